@@ -1,0 +1,81 @@
+//! Running cargo so that all tasks, and plain cargo commands, share one build.
+
+use std::env;
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::cache::{self, Cache};
+use crate::process;
+
+pub const OPERATOR: &str = "etcdetcetc";
+
+pub fn workspace() -> PathBuf {
+    // The value at run time is still right after the checkout has moved.
+    let mut folder = env::var_os("CARGO_MANIFEST_DIR")
+        .map_or_else(|| env!("CARGO_MANIFEST_DIR").into(), PathBuf::from);
+    folder.pop();
+    folder
+}
+
+pub struct Cargo<'a> {
+    cache: &'a Path,
+}
+
+impl<'a> Cargo<'a> {
+    pub fn new(cache: &'a Cache) -> Self {
+        Self {
+            cache: cache.root(),
+        }
+    }
+
+    pub fn command(&self, subcommand: &str) -> Result<Command> {
+        let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+        command
+            .arg(subcommand)
+            .current_dir(workspace())
+            .env(cache::VARIABLE, self.cache);
+        if let Some(target) = process::variable("CARGO_TARGET_DIR") {
+            command.env("CARGO_TARGET_DIR", path::absolute(target)?);
+        }
+        // `cargo run` set these for xtask. Build scripts such as ring's watch them, and would rerun.
+        for (name, _) in env::vars_os() {
+            let text = name.to_string_lossy();
+            if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+                command.env_remove(&name);
+            }
+        }
+        Ok(command)
+    }
+
+    /// Builds binaries of the workspace and returns their paths.
+    pub fn build<const N: usize>(&self, binaries: [&str; N]) -> Result<[PathBuf; N]> {
+        eprintln!("Building {}", binaries.join(" and "));
+        let mut command = self.command("build")?;
+        // --examples turns on the features of dev-dependencies as `cargo test` does, but builds no test.
+        command.args([
+            "--workspace",
+            "--examples",
+            "--message-format=json-render-diagnostics",
+        ]);
+        for binary in binaries {
+            command.args(["--bin", binary]);
+        }
+        let built: Vec<PathBuf> = process::output(&mut command)?
+            .lines()
+            .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+            .filter_map(|message| message["executable"].as_str().map(PathBuf::from))
+            .collect();
+
+        let mut paths = binaries.map(PathBuf::from);
+        for path in &mut paths {
+            let found = built.iter().find(|built| built.ends_with(&path));
+            *path = found
+                .with_context(|| format!("cargo built no {}", path.display()))?
+                .clone();
+        }
+        Ok(paths)
+    }
+}

@@ -1,0 +1,112 @@
+//! The command line, parsed by hand so that xtask builds in seconds.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+
+use crate::{process, tools};
+
+pub const HELP: &str = "\
+Usage: cargo xtask COMMAND [--tools DIR]
+
+Commands:
+  demo [--once]       Run the operator with a local kube-apiserver and etcd until Ctrl-C;
+                      with --once, exit after the walk-through
+  test [ARG...]       Run every test; each ARG goes to the test binaries (a filter, --nocapture)
+  generate [--check]  Write the generated files; with --check, fail if one is stale
+  tools               Fetch the programs that the tests need, and print their folder
+  protoc              Set up only protoc, which plain cargo commands need, and print its path
+  help                Print this text
+
+Options:
+  --tools DIR         Fetch nothing, and take the programs from DIR: a flat folder, or one with
+                      bin/ and a subfolder for each etcd version
+
+Environment:
+  TESTBED_TOOLS       The default for --tools
+  XTASK_CACHE         Where fetched programs are kept [default: .cache]
+  XTASK_SOURCES       The sources to consider [default: conda,debian,release]
+  XTASK_MIRROR        Download https://HOST/PATH releases from $XTASK_MIRROR/HOST/PATH
+  RUST_TEST_THREADS   How many tests run at once [default: 4]
+";
+
+#[derive(Debug, PartialEq)]
+pub enum Task {
+    Demo { once: bool },
+    Test { arguments: Vec<OsString> },
+    Generate { check: bool },
+    Tools,
+    Protoc,
+}
+
+#[derive(Debug)]
+pub struct Cli {
+    pub task: Task,
+    pub named_tools: Option<PathBuf>,
+}
+
+impl Cli {
+    /// Returns `None` when the user asks for help.
+    pub fn parse(arguments: impl IntoIterator<Item = OsString>) -> Result<Option<Self>> {
+        let mut arguments = arguments.into_iter();
+        let mut task = None;
+        let mut named_tools = process::variable(tools::FOLDER_VARIABLE).map(PathBuf::from);
+        while let Some(argument) = arguments.next() {
+            let text = argument.to_str().unwrap_or_default();
+            if let Some(folder) = text.strip_prefix("--tools=") {
+                named_tools = Some(folder.into());
+                continue;
+            }
+            match (&mut task, text) {
+                (_, "-h" | "--help") | (None, "help") => return Ok(None),
+                (_, "--tools") => {
+                    named_tools = Some(arguments.next().context("--tools needs a folder")?.into());
+                }
+                (None, "demo") => task = Some(Task::Demo { once: false }),
+                (None, "test") => task = Some(Task::Test { arguments: vec![] }),
+                (None, "generate") => task = Some(Task::Generate { check: false }),
+                (None, "tools") => task = Some(Task::Tools),
+                (None, "protoc") => task = Some(Task::Protoc),
+                (Some(Task::Demo { once }), "--once") => *once = true,
+                (Some(Task::Generate { check }), "--check") => *check = true,
+                // Typed out of habit from `cargo test`; passed on, it would turn flags into filters.
+                (Some(Task::Test { .. }), "--") => {}
+                (Some(Task::Test { arguments }), _) => arguments.push(argument),
+                _ => bail!("unexpected argument {argument:?}; see `cargo xtask help`"),
+            }
+        }
+        Ok(task.map(|task| Self { task, named_tools }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Option<Cli>> {
+        Cli::parse(line.split(' ').map(OsString::from))
+    }
+
+    #[test]
+    fn test_arguments_pass_through_without_our_own() {
+        let cli = parse("test demo --tools dir -- --nocapture")
+            .unwrap()
+            .unwrap();
+        let arguments = vec!["demo".into(), "--nocapture".into()];
+        assert_eq!(cli.task, Task::Test { arguments });
+        assert_eq!(cli.named_tools, Some("dir".into()));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (line, named) in [
+            ("dmeo", "dmeo"),
+            ("generate --once", "--once"),
+            ("demo --tools", "needs a folder"),
+        ] {
+            let error = parse(line).unwrap_err().to_string();
+            assert!(error.contains(named), "{line}: {error}");
+        }
+    }
+}
