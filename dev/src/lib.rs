@@ -1,1 +1,36 @@
-//! Test bed.
+//! Real etcd and Kubernetes servers on loopback, for the tests, the demo and benchmarks.
+//!
+//! Nothing here needs root or Docker. A server stops when its handle is dropped, and at the latest
+//! when this process ends, however it ends. [`Etcd`] and [`ControlPlane`] hold no connections, so
+//! tests on different runtimes can share them through statics.
+
+pub mod etcd;
+pub mod examples;
+pub mod kube;
+pub mod operator;
+pub mod pki;
+pub mod port;
+pub mod process;
+pub mod proxy;
+pub mod sandbox;
+pub mod tools;
+pub mod wait;
+
+pub use crate::{
+    etcd::{Access, Etcd},
+    kube::{ApiServer, ControlPlane, Kube, Object},
+    operator::Operator,
+    port::Port,
+    proxy::{Fault, Faults, Proxy},
+    wait::{eventually, throughout},
+};
+
+/// The contents of a Secret or ConfigMap, as text.
+pub type Data = std::collections::BTreeMap<String, String>;
+
+/// Builds [`Data`] from pairs.
+pub fn data<const N: usize>(pairs: [(&str, &str); N]) -> Data {
+    pairs
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .into()
+}

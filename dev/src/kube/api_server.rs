@@ -1,0 +1,139 @@
+//! A real kube-apiserver with RBAC and service account tokens.
+
+use anyhow::Result;
+use k8s_openapi::ByteString;
+use serde_json::{Value, json};
+
+use super::Kube;
+use crate::{
+    Access, Port,
+    pki::{Authority, Key, KeyKind, Profile},
+    process::Process,
+    sandbox::{self, Folder},
+    tools,
+};
+
+/// A running kube-apiserver, with no controllers and none of our CRDs.
+#[derive(Debug)]
+pub struct ApiServer {
+    pub process: Process,
+    pub(crate) authority: Authority,
+    pub(crate) port: Port,
+    admin_kubeconfig: String,
+    folder: Folder,
+}
+
+impl ApiServer {
+    /// Starts one that keeps its objects under `prefix` in the etcd that `storage` reaches.
+    pub async fn start(storage: &Access, prefix: &str) -> Result<Self> {
+        let folder = Folder::new("kube-apiserver")?;
+        let port = Port::reserve()?;
+        let authority = Authority::new("Kubernetes CA")?;
+        let serving = authority.issue(Profile::loopback_server())?;
+        let token_key = Key::generate(KeyKind::EcdsaPkcs8)?;
+
+        let mut command = sandbox::command(tools::program("kube-apiserver")?)?;
+        command.args([
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            // Endpoints may not hold a loopback address.
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--authorization-mode=RBAC",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--enable-priority-and-fairness=false",
+            // A tenant may not compact.
+            "--etcd-compaction-interval=0",
+        ]);
+        command.arg(format!("--secure-port={}", port.number()));
+        command.arg(format!("--etcd-servers={}", storage.endpoints.join(",")));
+        command.arg(format!("--etcd-prefix={prefix}"));
+        let token_public_key = token_key.public_pem()?;
+        let storage_identity = storage.identity.as_ref();
+        for (flag, contents) in [
+            ("client-ca-file", Some(authority.root())),
+            ("tls-cert-file", Some(&*serving.cert)),
+            ("tls-private-key-file", Some(&*serving.key)),
+            ("service-account-key-file", Some(&*token_public_key)),
+            (
+                "service-account-signing-key-file",
+                Some(token_key.private_pem()),
+            ),
+            ("etcd-cafile", storage.ca.as_deref()),
+            (
+                "etcd-certfile",
+                storage_identity.map(|identity| &*identity.cert),
+            ),
+            (
+                "etcd-keyfile",
+                storage_identity.map(|identity| &*identity.key),
+            ),
+        ] {
+            if let Some(contents) = contents {
+                command.arg(format!("--{flag}={}", folder.write(flag, contents)?));
+            }
+        }
+
+        let admin = authority.issue(Profile::named("admin").organization("system:masters"))?;
+        let user = json!({"client-certificate-data": base64(&admin.cert), "client-key-data": base64(&admin.key)});
+        let admin_kubeconfig = folder.write(
+            "admin.kubeconfig",
+            kubeconfig(&port.url("https"), &authority, user),
+        )?;
+        let process = Process::spawn(command, folder.file("log"))?;
+        let server = Self {
+            process,
+            authority,
+            port,
+            admin_kubeconfig,
+            folder,
+        };
+        server.wait_until_ready().await?;
+        Ok(server)
+    }
+
+    pub async fn wait_until_ready(&self) -> Result<()> {
+        let client = self.admin().await?.client();
+        let ready = async || {
+            Ok(client
+                .request_text(http::Request::get("/readyz").body(Vec::new())?)
+                .await?)
+        };
+        self.process
+            .wait_until("kube-apiserver to be ready", ready)
+            .await
+            .map(drop)
+    }
+
+    /// A new client with every right. It belongs to the current runtime.
+    pub async fn admin(&self) -> Result<Kube> {
+        Kube::connect(&self.admin_kubeconfig, self.folder.file("kubectl-cache")).await
+    }
+
+    /// The path of a kubeconfig with every right.
+    pub fn admin_kubeconfig(&self) -> &str {
+        &self.admin_kubeconfig
+    }
+
+    pub fn url(&self) -> String {
+        self.port.url("https")
+    }
+}
+
+pub(super) fn kubeconfig(url: &str, authority: &Authority, user: Value) -> String {
+    let cluster = json!({"server": url, "certificate-authority-data": base64(authority.root())});
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "testbed", "cluster": cluster}],
+        "users": [{"name": "testbed", "user": user}],
+        "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "testbed"}}],
+        "current-context": "testbed",
+    })
+    .to_string()
+}
+
+/// Text that serializes as base64.
+pub(super) fn base64(text: &str) -> ByteString {
+    ByteString(text.into())
+}

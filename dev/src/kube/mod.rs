@@ -1,0 +1,13 @@
+//! A real Kubernetes control plane, and an administrator's client for it.
+
+mod api_server;
+mod client;
+mod control_plane;
+mod object;
+
+pub use self::{
+    api_server::ApiServer,
+    client::{Kube, config_map, secret},
+    control_plane::ControlPlane,
+    object::{Condition, Event, Object},
+};

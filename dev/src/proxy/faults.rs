@@ -1,0 +1,151 @@
+//! The counter that a group of proxies shares, and the fault that waits on it.
+
+use std::{
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use tokio::time::Instant;
+
+use crate::{
+    Operator, eventually,
+    process::{Process, lock},
+};
+
+/// What goes wrong once the server has carried out a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The operator dies before it sees the reply.
+    Kill,
+    /// The operator lives, and gets a broken stream in place of the reply.
+    SwallowReply,
+}
+
+/// Counts the writes through all of its proxies, in the order in which they were answered.
+///
+/// A call is named by method and path, such as `POST /etcdserverpb.Auth/UserAdd`.
+#[derive(Clone, Debug, Default)]
+pub struct Faults(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    writes: Vec<String>,
+    last_write: Option<Instant>,
+    calls: Vec<String>,
+    logins: usize,
+    armed: Option<Armed>,
+    struck: Option<String>,
+    refused: Option<String>,
+}
+
+#[derive(Debug)]
+struct Armed {
+    fault: Fault,
+    after: usize,
+    operator: Weak<Process>,
+}
+
+impl Faults {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the counts to zero, and lifts any fault or refusal.
+    pub fn reset(&self) {
+        *lock(&self.0) = State::default();
+    }
+
+    /// Resets, then has `fault` strike at write number `after`, counting from one.
+    pub fn arm(&self, fault: Fault, after: usize, operator: &Operator) {
+        let armed = Armed {
+            fault,
+            after,
+            operator: Arc::downgrade(&operator.process),
+        };
+        *lock(&self.0) = State {
+            armed: Some(armed),
+            ..State::default()
+        };
+    }
+
+    /// The write at which the armed fault struck, if it has.
+    pub fn struck(&self) -> Option<String> {
+        lock(&self.0).struck.clone()
+    }
+
+    /// Lifts the armed fault, and returns the write at which it struck, if it did.
+    pub fn disarm(&self) -> Option<String> {
+        let mut state = lock(&self.0);
+        state.armed = None;
+        state.struck.clone()
+    }
+
+    /// Fails each call whose name holds `part` before it reaches the server, until the next reset.
+    pub fn refuse(&self, part: &str) {
+        lock(&self.0).refused = Some(part.to_owned());
+    }
+
+    pub fn writes(&self) -> Vec<String> {
+        lock(&self.0).writes.clone()
+    }
+
+    pub fn logins(&self) -> usize {
+        lock(&self.0).logins
+    }
+
+    /// How many calls of any kind, refused ones too, had `part` in their name.
+    pub fn calls(&self, part: &str) -> usize {
+        lock(&self.0)
+            .calls
+            .iter()
+            .filter(|call| call.contains(part))
+            .count()
+    }
+
+    /// Waits until `period` has passed without a write.
+    pub async fn quiet_for(&self, period: Duration) -> Result<()> {
+        let start = Instant::now();
+        eventually("the writes to stop", async || {
+            let state = lock(&self.0);
+            let since = state.last_write.map_or(start, |last| last.max(start));
+            ensure!(
+                since.elapsed() >= period,
+                "the last was {:?}",
+                state.writes.last()
+            );
+            Ok(())
+        })
+        .await
+    }
+
+    /// Notes a call, and says whether it may go on.
+    pub(super) fn admit(&self, call: &str) -> bool {
+        let mut state = lock(&self.0);
+        state.calls.push(call.to_owned());
+        state
+            .refused
+            .as_ref()
+            .is_none_or(|part| !call.contains(part))
+    }
+
+    pub(super) fn count_login(&self) {
+        lock(&self.0).logins += 1;
+    }
+
+    /// Counts a write, and says whether its reply may be delivered.
+    pub(super) fn count_write(&self, call: String) -> bool {
+        let mut state = lock(&self.0);
+        state.writes.push(call.clone());
+        state.last_write = Some(Instant::now());
+        let count = state.writes.len();
+        let Some(armed) = state.armed.take_if(|armed| armed.after == count) else {
+            return true;
+        };
+        if let (Fault::Kill, Some(operator)) = (armed.fault, armed.operator.upgrade()) {
+            operator.kill();
+        }
+        state.struck = Some(call);
+        false
+    }
+}

@@ -1,0 +1,127 @@
+//! The fault proxy. It sits between the operator and the real servers, counts writes, and makes
+//! one of them go wrong.
+
+mod calls;
+mod faults;
+mod relay;
+mod tls;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::Result;
+use tokio::{
+    net::TcpListener,
+    sync::watch,
+    task::{AbortHandle, JoinSet},
+};
+
+pub use self::faults::{Fault, Faults};
+use self::{calls::Protocol, relay::Relay, tls::Tls};
+use crate::{ApiServer, Etcd, Port, etcd::Clients};
+
+/// A proxy before one server. It runs on the current runtime until it is dropped.
+#[derive(Debug)]
+pub struct Proxy {
+    url: String,
+    cut: watch::Sender<bool>,
+    task: AbortHandle,
+    _port: Port,
+}
+
+impl Faults {
+    /// A proxy before the API server. Bearer tokens pass through it; client certificates do not.
+    pub async fn before_api_server(&self, server: &ApiServer) -> Result<Proxy> {
+        let tls = Tls::new(&server.authority, None)?;
+        self.proxy(Protocol::Kubernetes, server.port.address(), Some(tls))
+            .await
+    }
+
+    /// A proxy before the first member of `etcd`.
+    pub async fn before_etcd(&self, etcd: &Etcd) -> Result<Proxy> {
+        self.before_member(etcd, 0).await
+    }
+
+    /// A proxy before one member. It dials etcd under the common name that its client presents.
+    pub async fn before_member(&self, etcd: &Etcd, index: usize) -> Result<Proxy> {
+        let tls = match etcd.clients {
+            Clients::Plain => None,
+            Clients::Tls => Some(Tls::new(&etcd.server_ca, None)?),
+            Clients::MutualTls => Some(Tls::new(
+                &etcd.server_ca,
+                Some((&etcd.trusted, &etcd.client_ca)),
+            )?),
+        };
+        self.proxy(
+            Protocol::Etcd,
+            etcd.members[index].client_port.address(),
+            tls,
+        )
+        .await
+    }
+
+    async fn proxy(
+        &self,
+        protocol: Protocol,
+        upstream: SocketAddr,
+        tls: Option<Tls>,
+    ) -> Result<Proxy> {
+        let port = Port::reserve()?;
+        // A child that another thread is starting can hold the reservation's trial socket for a moment.
+        let listener = crate::eventually("the proxy's port", async || {
+            Ok(TcpListener::bind(port.address()).await?)
+        })
+        .await?;
+        let url = port.url(if tls.is_some() { "https" } else { "http" });
+        let relay = Arc::new(Relay {
+            protocol,
+            upstream,
+            tls,
+            faults: self.clone(),
+        });
+        let (cut, is_cut) = watch::channel(false);
+        let task = tokio::spawn(accept(listener, relay, is_cut)).abort_handle();
+        Ok(Proxy {
+            url,
+            cut,
+            task,
+            _port: port,
+        })
+    }
+}
+
+impl Proxy {
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Closes every connection, and each new one, until [`Proxy::restore`].
+    pub fn cut(&self) {
+        self.cut.send_replace(true);
+    }
+
+    pub fn restore(&self) {
+        self.cut.send_replace(false);
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn accept(listener: TcpListener, relay: Arc<Relay>, is_cut: watch::Receiver<bool>) {
+    let mut connections = JoinSet::new();
+    while let Ok((stream, _)) = listener.accept().await {
+        while connections.try_join_next().is_some() {}
+        let (relay, mut is_cut) = (relay.clone(), is_cut.clone());
+        connections.spawn(async move {
+            // The client sees any failure as a closed connection, as it would without a proxy.
+            tokio::select! {
+                biased;
+                _ = is_cut.wait_for(|cut| *cut) => {}
+                _ = relay.serve(stream) => {}
+            }
+        });
+    }
+}

@@ -1,0 +1,123 @@
+//! Carries one connection's requests to the server, and the replies back.
+
+use std::{net::SocketAddr, sync::Arc};
+
+use anyhow::{Result, anyhow, ensure};
+use http::{Request, Response, Uri, Version, header::HOST};
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use hyper::{
+    body::{Bytes, Incoming},
+    client::conn::http2::{self, SendRequest},
+    service::service_fn,
+};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+
+use super::{
+    Faults,
+    calls::{self, Kind, Protocol},
+    tls::Tls,
+};
+
+type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+pub(super) struct Relay {
+    pub protocol: Protocol,
+    pub upstream: SocketAddr,
+    pub tls: Option<Tls>,
+    pub faults: Faults,
+}
+
+impl Relay {
+    /// Returns when either side closes.
+    pub async fn serve(self: Arc<Self>, client: TcpStream) -> Result<()> {
+        let server = TcpStream::connect(self.upstream).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        match &self.tls {
+            Some(tls) => {
+                let (client, server) = tls.bridge(client, server).await?;
+                self.relay(client, server).await
+            }
+            None => self.relay(client, server).await,
+        }
+    }
+
+    async fn relay(
+        self: Arc<Self>,
+        client: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        server: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<()> {
+        let (sender, upstream) =
+            http2::handshake(TokioExecutor::new(), TokioIo::new(server)).await?;
+        let service = service_fn(move |request| self.clone().forward(sender.clone(), request));
+        let builder = auto::Builder::new(TokioExecutor::new());
+        tokio::select! {
+            closed = upstream => Ok(closed?),
+            closed = builder.serve_connection(TokioIo::new(client), service) => closed.map_err(|error| anyhow!(error)),
+        }
+    }
+
+    /// An error here resets the client's stream or connection, so that it gets no reply.
+    async fn forward(
+        self: Arc<Self>,
+        mut sender: SendRequest<Body>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Body>> {
+        let (mut head, body) = request.into_parts();
+        let call = format!("{} {}", head.method, head.uri.path());
+        ensure!(self.faults.admit(&call), "refused {call}");
+
+        let mut kind = self.protocol.classify(&head);
+        let body = if kind == Kind::Alarm {
+            let (message, body) = buffer(body).await?;
+            kind = if calls::alarm_changes(&message) {
+                Kind::Write
+            } else {
+                Kind::Read
+            };
+            body
+        } else {
+            body.boxed_unsync()
+        };
+        head.uri = Uri::builder()
+            .scheme(if self.tls.is_some() { "https" } else { "http" })
+            .authority(self.upstream.to_string())
+            .path_and_query(head.uri.path_and_query().map_or("/", |path| path.as_str()))
+            .build()?;
+        head.version = Version::HTTP_2;
+        head.headers.remove(HOST);
+        let response = sender.send_request(Request::from_parts(head, body)).await?;
+
+        if kind == Kind::Login {
+            self.faults.count_login();
+        }
+        if matches!(kind, Kind::Read | Kind::Login) {
+            return Ok(response.map(BodyExt::boxed_unsync));
+        }
+        // Only the whole reply shows that the server is done with the write.
+        let (head, body) = response.into_parts();
+        let (message, body) = buffer(body).await?;
+        if kind == Kind::Write || calls::transaction_wrote(&message) {
+            ensure!(self.faults.count_write(call), "swallowed the reply");
+        }
+        Ok(Response::from_parts(head, body))
+    }
+}
+
+/// Reads a body to its end. Returns its bytes, and a copy of it that still has the trailers.
+async fn buffer(body: Incoming) -> Result<(Bytes, Body)> {
+    let collected = body.collect().await?;
+    let trailers = collected.trailers().cloned();
+    let bytes = collected.to_bytes();
+    let copy = Full::new(bytes.clone())
+        .map_err(|never| match never {})
+        .with_trailers(std::future::ready(trailers.map(Ok)));
+    Ok((bytes, copy.boxed_unsync()))
+}

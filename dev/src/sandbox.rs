@@ -1,0 +1,96 @@
+//! Keeps child processes and temporary files from outliving this process.
+//!
+//! Destructors do not run for statics or after SIGKILL. So every child joins one process group,
+//! every file goes under one folder, and a watchdog removes both once its pipe from us closes.
+
+use std::{
+    ffi::OsStr,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::LazyLock,
+};
+
+use anyhow::{Context, Result, anyhow};
+use tempfile::TempDir;
+
+// A dying server can still create a file while `rm` runs, hence the second try.
+const WATCHDOG: &str = r#"
+trap '' HUP INT TERM
+read -r _
+kill -s KILL -- "-$1"
+rm -rf "$2" || { sleep 1; rm -rf "$2"; }
+"#;
+
+struct Sandbox {
+    root: PathBuf,
+    /// Leads the children's group, so that the group exists while no server runs.
+    anchor: Child,
+    _watchdog: Child,
+}
+
+impl Sandbox {
+    fn get() -> Result<&'static Self> {
+        static SANDBOX: LazyLock<Result<Sandbox>> = LazyLock::new(Sandbox::create);
+        SANDBOX
+            .as_ref()
+            .map_err(|error| anyhow!("cannot start the watchdog: {error:#}"))
+    }
+
+    fn create() -> Result<Self> {
+        let on_a_pipe = |command: &mut Command| {
+            command.process_group(0).stdin(Stdio::piped());
+            command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+        };
+        let root = TempDir::with_prefix("etcdetcetc-")?;
+        let anchor = on_a_pipe(&mut Command::new("cat"))?;
+        let watchdog = on_a_pipe(
+            Command::new("sh")
+                .args(["-c", WATCHDOG, "watchdog", &anchor.id().to_string()])
+                .arg(root.path()),
+        )?;
+        Ok(Self {
+            root: root.keep(),
+            anchor,
+            _watchdog: watchdog,
+        })
+    }
+}
+
+/// A command whose process dies with this one.
+pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
+    let mut command = Command::new(program);
+    command
+        .process_group(Sandbox::get()?.anchor.id().try_into()?)
+        .stdin(Stdio::null());
+    Ok(command)
+}
+
+/// A temporary folder that goes when it is dropped or this process ends.
+#[derive(Debug)]
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn new(label: &str) -> Result<Self> {
+        Ok(Self(TempDir::with_prefix_in(
+            format!("{label}-"),
+            &Sandbox::get()?.root,
+        )?))
+    }
+
+    /// The path of `name` in this folder, as text, ready for a flag.
+    pub fn file(&self, name: &str) -> String {
+        self.path().join(name).display().to_string()
+    }
+
+    /// Writes a file and returns its path.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> Result<String> {
+        let path = self.file(name);
+        std::fs::write(&path, contents).with_context(|| format!("cannot write {path}"))?;
+        Ok(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+}

@@ -1,0 +1,62 @@
+//! Finds the programs that `cargo xtask tools` fetched.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+const MEND: &str = "run `cargo xtask tools`, or point TESTBED_TOOLS at a folder that it filled";
+
+/// An etcd release, chosen among those that are installed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// The newest 3.4.
+    V3_4,
+    /// The oldest 3.5.
+    Early3_5,
+    /// The newest 3.5.
+    V3_5,
+}
+
+impl Version {
+    /// The release number, such as `3.5.30`.
+    pub fn number(self) -> Result<String> {
+        let series = if self == Self::V3_4 { "3.4." } else { "3.5." };
+        let folder = root().join("etcd");
+        let patches = folder.read_dir().into_iter().flatten().filter_map(|entry| {
+            let name = entry.ok()?.file_name();
+            name.to_str()?.strip_prefix(series)?.parse::<u32>().ok()
+        });
+        let patch = if self == Self::Early3_5 {
+            patches.min()
+        } else {
+            patches.max()
+        };
+        let patch =
+            patch.with_context(|| format!("no etcd {series}x in {}: {MEND}", folder.display()))?;
+        Ok(format!("{series}{patch}"))
+    }
+
+    /// The path of `etcd`, `etcdctl` or `etcdutl` in this release.
+    pub fn program(self, name: &str) -> Result<PathBuf> {
+        existing(root().join("etcd").join(self.number()?).join(name))
+    }
+}
+
+/// The path of a Kubernetes program, such as `kubectl`.
+pub fn program(name: &str) -> Result<PathBuf> {
+    existing(root().join("bin").join(name))
+}
+
+fn root() -> PathBuf {
+    match std::env::var_os("TESTBED_TOOLS") {
+        Some(folder) => folder.into(),
+        None => Path::new(env!("CARGO_MANIFEST_DIR"))
+            .with_file_name(".cache")
+            .join("tools"),
+    }
+}
+
+fn existing(path: PathBuf) -> Result<PathBuf> {
+    ensure!(path.is_file(), "{} is missing: {MEND}", path.display());
+    Ok(path)
+}

@@ -1,0 +1,56 @@
+//! Bounded waits for conditions.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::time::{Instant, sleep, timeout_at};
+
+/// How long any wait may take. Generous, since only a failure spends it.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// Repeats `check` until it passes. On timeout, reports `what` was awaited and the last failure.
+pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    within(PATIENCE, what, check).await
+}
+
+/// [`eventually`] with a limit of your own.
+pub async fn within<T>(
+    limit: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Result<T>,
+) -> Result<T> {
+    let deadline = Instant::now() + limit;
+    let mut last = anyhow!("the first check never returned");
+    let mut pause = FIRST_PAUSE;
+    while Instant::now() < deadline {
+        match timeout_at(deadline, check()).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => last = error,
+            Err(_) => break,
+        }
+        sleep(pause).await;
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+    bail!("waited {limit:?} for {what}: {last:#}")
+}
+
+/// Repeats `check` for the whole of `period`, and fails as soon as it does.
+pub async fn throughout(
+    period: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> Result<()>,
+) -> Result<()> {
+    let start = Instant::now();
+    loop {
+        check()
+            .await
+            .with_context(|| format!("after {:.1?}, no longer true: {what}", start.elapsed()))?;
+        if start.elapsed() >= period {
+            return Ok(());
+        }
+        sleep(LONGEST_PAUSE).await;
+    }
+}
