@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use kube::{
-    Client, Config,
+    Api, Client, Config,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
     config::{KubeConfigOptions, Kubeconfig},
 };
 use serde_json::{Map, Value, json};
@@ -51,6 +52,27 @@ impl Kube {
     /// A handle on an object, which need not exist. `namespace` is empty for cluster-scoped kinds.
     pub fn object(&self, api_version: &str, kind: &str, namespace: &str, name: &str) -> Object {
         Object::new(self.clone(), api_version, kind, namespace, name)
+    }
+
+    /// Every object of a kind in a namespace.
+    pub async fn list(&self, api_version: &str, kind: &str, namespace: &str) -> Result<Vec<Value>> {
+        let objects = self
+            .api(api_version, kind, namespace)
+            .list(&ListParams::default())
+            .await?;
+        objects
+            .iter()
+            .map(|object| Ok(serde_json::to_value(object)?))
+            .collect()
+    }
+
+    pub(super) fn api(&self, api_version: &str, kind: &str, namespace: &str) -> Api<DynamicObject> {
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        match namespace {
+            "" => Api::all_with(self.client(), &resource),
+            _ => Api::namespaced_with(self.client(), namespace, &resource),
+        }
     }
 
     pub fn secret(&self, namespace: &str, name: &str) -> Object {

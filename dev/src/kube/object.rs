@@ -6,9 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::{ByteString, api::events::v1 as events};
 use kube::{
     Api,
-    api::{
-        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
-    },
+    api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -53,12 +51,7 @@ impl Object {
         namespace: &str,
         name: &str,
     ) -> Self {
-        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
-        let api = match namespace {
-            "" => Api::all_with(kube.client(), &resource),
-            _ => Api::namespaced_with(kube.client(), namespace, &resource),
-        };
+        let api = kube.api(api_version, kind, namespace);
         Self {
             namespace: namespace.to_owned(),
             name: name.to_owned(),

@@ -94,6 +94,12 @@ impl Proxy {
         &self.url
     }
 
+    /// How many client connections are open.
+    pub fn connections(&self) -> usize {
+        // Each connection holds a receiver, and so does the listener.
+        self.cut.receiver_count().saturating_sub(1)
+    }
+
     /// Closes every connection, and each new one, until [`Proxy::restore`].
     pub fn cut(&self) {
         self.cut.send_replace(true);

@@ -1,0 +1,20 @@
+//! The operator's real binary against real servers, seen only as its users see it.
+//!
+//! Start at [`support::Scene`].
+
+mod support;
+
+mod allow_namespaces;
+mod connect_a_cluster;
+mod create_a_tenant;
+mod delete_things;
+mod make_mistakes;
+mod mount_outputs;
+mod repair_drift;
+mod rotate_passwords;
+mod run_the_binary;
+mod stay_at_rest;
+mod survive_crashes;
+mod survive_outages;
+mod take_tenants_back;
+mod try_the_demo;

@@ -1,0 +1,99 @@
+//! With nothing to do, the operator writes nothing: every auth change disturbs every tenant.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn settled_objects_cause_no_writes_and_no_logins() -> Result<()> {
+    let etcd = Etcd::builder().start().await?;
+    let wiretap = Wiretap::before(&etcd).await?;
+    let (scene, hub) = wiretap.scene().await?;
+    let (_, own_password) = scene.own_password("chosen").await?;
+    scene.tenant(&hub, "chosen", own_password).await?;
+    let tenant = scene
+        .tenant(
+            &hub,
+            "generated",
+            json!({"outputMetadata": {"labels": {"a": "b"}}}),
+        )
+        .await?;
+    tenant
+        .access()
+        .await?
+        .put(&tenant.key("key"), "value")
+        .await?;
+    let revision = etcd.revision().await?;
+
+    wiretap.ensure_at_rest(&tenant).await?;
+    assert_eq!(wiretap.faults.logins(), 0);
+    assert_eq!(etcd.revision().await?, revision);
+
+    scene.operator.restart()?;
+    wiretap.faults.reset();
+    tenant
+        .eventually("the new process to check both tenants twice", async || {
+            ensure!(wiretap.faults.calls("Auth/UserGet") >= 4);
+            Ok(())
+        })
+        .await?;
+    assert_eq!(wiretap.faults.writes(), [""; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn objects_that_are_stuck_cause_no_writes_either() -> Result<()> {
+    let etcd = Etcd::builder().start().await?;
+    let wiretap = Wiretap::before(&etcd).await?;
+    let (scene, hub) = wiretap.scene().await?;
+    let closed = Port::reserve()?;
+    let down = scene
+        .apply_cluster("down", &etcd.root().at([closed.url("https")]), json!({}))
+        .await?;
+    down.not_ready("Unreachable").await?;
+    scene
+        .apply_tenant(&down, "waiting", json!({}))
+        .await?
+        .not_ready("ClusterNotReady")
+        .await?;
+
+    etcd.ctl(&["role", "add", &format!("{}_taken", scene.team)])
+        .await?;
+    scene
+        .apply_tenant(&hub, "taken", json!({}))
+        .await?
+        .not_ready("IdentityConflict")
+        .await?;
+    scene
+        .apply_secret(&scene.team, "blocked-etcd", &data([]))
+        .await?;
+    scene
+        .apply_tenant(&hub, "blocked", json!({}))
+        .await?
+        .not_ready("OutputConflict")
+        .await?;
+    let expelled = scene
+        .apply_tenant_in(&scene.neighbour, &hub, "expelled", json!({}))
+        .await?;
+    expelled.ready().await?;
+    hub.patch_spec(json!({"allowedNamespaces": [scene.team]}))
+        .await?;
+    expelled.not_ready("NamespaceNotAllowed").await?;
+
+    wiretap.ensure_at_rest(&hub).await
+}
+
+#[tokio::test]
+async fn jwts_that_every_auth_change_ends_are_not_taken_for_drift() -> Result<()> {
+    let etcd = Etcd::builder().jwt("3s").start().await?;
+    let wiretap = Wiretap::before(&etcd).await?;
+    let (scene, hub) = wiretap.scene().await?;
+    let tenant = scene.tenant(&hub, "first", json!({})).await?;
+    scene.tenant(&hub, "second", json!({})).await?;
+
+    wiretap.ensure_at_rest(&tenant).await?;
+    let events = tenant.events().await?;
+    assert!(
+        events.iter().all(|event| event.reason != "DriftRepaired"),
+        "{events:?}"
+    );
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! What every test needs. `use crate::support::*` brings it all in.
+
+mod cluster;
+mod scene;
+mod sweep;
+mod tenant;
+mod wiretap;
+
+pub use std::time::Duration;
+
+pub use anyhow::{Context, Result, ensure};
+pub use serde_json::{Value, json};
+pub use testbed::{
+    Access, ControlPlane, Data, Etcd, Kube, Object, Operator, Port, data,
+    etcd::{Clients, Grant, Version},
+    eventually,
+    operator::RESYNC,
+    pki::{Authority, KeyKind, Profile},
+};
+use tokio::sync::OnceCell;
+
+pub use self::{
+    cluster::Cluster,
+    scene::{Namespaces, Scene},
+    sweep::{Run, sweep},
+    tenant::{Tenant, ensure_confined},
+    wiretap::Wiretap,
+};
+
+pub const OPERATOR: &str = env!("CARGO_BIN_EXE_etcdetcetc");
+pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
+pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
+pub const ROTATE: &str = "etcdetcetc.io/rotate";
+pub const ABANDON: &str = "etcdetcetc.io/abandon";
+
+/// Long enough for a whole resync to come and go.
+pub const A_RESYNC: Duration = RESYNC.saturating_add(Duration::from_secs(1));
+
+/// The Kubernetes cluster of all tests.
+pub async fn shared_plane() -> Result<&'static ControlPlane> {
+    static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
+    PLANE
+        .get_or_try_init(|| ControlPlane::start(OPERATOR))
+        .await
+}
+
+/// An etcd with TLS and a root password, for tests that touch only their own tenants in it.
+pub async fn shared_etcd() -> Result<&'static Etcd> {
+    static ETCD: OnceCell<Etcd> = OnceCell::const_new();
+    ETCD.get_or_try_init(|| Etcd::builder().start()).await
+}
+
+/// The manifest of one of our kinds. The fields of `extra` replace those of `spec`.
+pub fn manifest(kind: &str, namespace: &str, name: &str, mut spec: Value, extra: Value) -> Value {
+    for (field, value) in extra.as_object().into_iter().flatten() {
+        spec[field] = value.clone();
+    }
+    json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+}
+
+/// Passes if the API server refused a change as invalid, and named `field`.
+pub fn ensure_refused<T>(outcome: Result<T>, field: &str) -> Result<()> {
+    let error = outcome
+        .err()
+        .with_context(|| format!("a bad {field} was accepted"))?;
+    match error.downcast_ref() {
+        Some(kube::Error::Api(status)) if status.code == 422 && status.message.contains(field) => {
+            Ok(())
+        }
+        _ => Err(error.context(format!("expected a refusal that names {field}"))),
+    }
+}
+
+pub fn keys(data: &Data) -> Vec<&str> {
+    data.keys().map(String::as_str).collect()
+}

@@ -1,0 +1,156 @@
+//! One test's corner of a Kubernetes cluster.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use testbed::{kube::secret, operator};
+
+use super::*;
+
+/// Three namespaces, and an operator that sees only those.
+pub struct Scene {
+    pub kube: Kube,
+    pub operator: Operator,
+    /// Holds the clusters.
+    pub platform: String,
+    /// Holds the tenants.
+    pub team: String,
+    /// Holds another team's tenants.
+    pub neighbour: String,
+}
+
+#[derive(Clone)]
+pub struct Namespaces {
+    pub platform: String,
+    pub team: String,
+    pub neighbour: String,
+}
+
+impl Namespaces {
+    /// Names that no other test has.
+    pub fn unique() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let name = |role| format!("{role}-{number:04}");
+        Self {
+            platform: name("platform"),
+            team: name("team"),
+            neighbour: name("neighbour"),
+        }
+    }
+}
+
+impl Scene {
+    pub async fn start() -> Result<Self> {
+        Self::with(|operator| operator).await
+    }
+
+    /// With other operator settings, such as `Scene::with(|operator| operator.without_timers())`.
+    pub async fn with(
+        configure: impl FnOnce(operator::Builder) -> operator::Builder,
+    ) -> Result<Self> {
+        Self::on(shared_plane().await?, Namespaces::unique(), configure).await
+    }
+
+    /// On a Kubernetes cluster and in namespaces of your choice.
+    pub async fn on(
+        plane: &ControlPlane,
+        Namespaces {
+            platform,
+            team,
+            neighbour,
+        }: Namespaces,
+        configure: impl FnOnce(operator::Builder) -> operator::Builder,
+    ) -> Result<Self> {
+        let kube = plane.admin().await?;
+        let mut builder = Operator::builder(plane);
+        for namespace in [&platform, &team, &neighbour] {
+            kube.create_namespace(namespace).await?;
+            builder = builder.namespace(namespace);
+        }
+        let operator = configure(builder).start()?;
+        kube.show_log_on_failure(operator.process.log_path());
+        Ok(Self {
+            kube,
+            operator,
+            platform,
+            team,
+            neighbour,
+        })
+    }
+
+    /// Applies the EtcdCluster `hub` with root's credentials, and waits until it is Ready.
+    pub async fn hub(&self, etcd: &Etcd) -> Result<Cluster> {
+        let cluster = self.apply_cluster("hub", &etcd.root(), json!({})).await?;
+        cluster.ready().await?;
+        Ok(cluster)
+    }
+
+    /// Applies an EtcdCluster that both teams may use, and its Secret. `spec` adds or replaces fields.
+    pub async fn apply_cluster(&self, name: &str, admin: &Access, spec: Value) -> Result<Cluster> {
+        let secret_name = format!("{name:.200}-root");
+        let admin_secret = self
+            .apply_secret(&self.platform, &secret_name, &admin.secret())
+            .await?;
+        let defaults = json!({
+            "endpoints": admin.endpoints,
+            "authSecretRef": {"name": secret_name},
+            "allowedNamespaces": [self.team, self.neighbour],
+        });
+        let object = self
+            .kube
+            .apply(manifest(
+                "EtcdCluster",
+                &self.platform,
+                name,
+                defaults,
+                spec,
+            ))
+            .await?;
+        Ok(Cluster {
+            object,
+            admin_secret,
+        })
+    }
+
+    /// Applies a tenant in `team`, and waits until it is Ready.
+    pub async fn tenant(&self, cluster: &Cluster, name: &str, spec: Value) -> Result<Tenant> {
+        let tenant = self.apply_tenant(cluster, name, spec).await?;
+        tenant.ready().await?;
+        Ok(tenant)
+    }
+
+    /// Applies a tenant in `team`. `spec` adds or replaces fields.
+    pub async fn apply_tenant(&self, cluster: &Cluster, name: &str, spec: Value) -> Result<Tenant> {
+        self.apply_tenant_in(&self.team, cluster, name, spec).await
+    }
+
+    pub async fn apply_tenant_in(
+        &self,
+        namespace: &str,
+        cluster: &Cluster,
+        name: &str,
+        spec: Value,
+    ) -> Result<Tenant> {
+        let defaults = json!({"clusterRef": cluster.reference()});
+        Ok(Tenant(
+            self.kube
+                .apply(manifest("EtcdTenant", namespace, name, defaults, spec))
+                .await?,
+        ))
+    }
+
+    pub async fn apply_secret(&self, namespace: &str, name: &str, data: &Data) -> Result<Object> {
+        self.kube.apply(secret(namespace, name, data)).await
+    }
+
+    /// Stores a password in `team`. Returns the Secret, and the spec of a tenant that uses it.
+    pub async fn own_password(&self, password: &str) -> Result<(Object, Value)> {
+        let secret = self
+            .apply_secret(&self.team, "mine", &data([("password", password)]))
+            .await?;
+        Ok((
+            secret,
+            json!({"passwordSecretRef": {"name": "mine", "key": "password"}}),
+        ))
+    }
+}
