@@ -13,6 +13,7 @@ pub mod port;
 pub mod process;
 pub mod proxy;
 pub mod sandbox;
+mod tls;
 pub mod tools;
 pub mod wait;
 

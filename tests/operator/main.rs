@@ -5,14 +5,19 @@
 mod support;
 
 mod allow_namespaces;
+mod choose_prefixes;
 mod connect_a_cluster;
 mod create_a_tenant;
 mod delete_things;
+mod issue_certificates;
+mod keep_etcd_small;
+mod limit_usage;
 mod make_mistakes;
 mod mount_outputs;
 mod repair_drift;
 mod rotate_passwords;
 mod run_the_binary;
+mod serve_real_clients;
 mod stay_at_rest;
 mod survive_crashes;
 mod survive_outages;

@@ -97,3 +97,22 @@ async fn jwts_that_every_auth_change_ends_are_not_taken_for_drift() -> Result<()
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn certificates_quotas_and_overrides_cause_no_writes() -> Result<()> {
+    let etcd = Etcd::builder().clients(Clients::MutualTls).start().await?;
+    let wiretap = Wiretap::before(&etcd).await?;
+    let (scene, hub) = wiretap.scene().await?;
+    let mut spec = scene.issuer("hub-ca", &etcd.client_ca).await?;
+    spec["tenantQuota"] = json!({"bytes": "1Ki", "action": "ReadOnly"});
+    spec["tenantOverrides"] =
+        json!([{"namespace": scene.team, "name": "tls", "prefix": "chosen/"}]);
+    hub.patch_spec(spec).await?;
+    hub.ready().await?;
+    scene.tenant(&hub, "tls", tls_mode()).await?;
+    let full = scene.tenant(&hub, "full", json!({})).await?;
+    etcd.root().put(&full.key("key"), &"x".repeat(2048)).await?;
+    full.not_ready("QuotaExceeded").await?;
+
+    wiretap.ensure_at_rest(&full).await
+}

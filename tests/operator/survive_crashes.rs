@@ -4,18 +4,18 @@ use testbed::Fault;
 
 use crate::support::*;
 
-async fn create_rotate_and_delete(run: &Run<'_>) -> Result<()> {
+async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
     let scene = &run.scene;
+    let cluster_spec = match mode {
+        "TLS" => scene.issuer("hub-ca", &run.etcd.client_ca).await?,
+        _ => json!({}),
+    };
+    let tenant_spec = json!({"credentialMode": mode, "deletionPolicy": "Delete"});
     let create = async {
         let hub = scene
-            .apply_cluster("hub", &run.wiretap.root, json!({}))
+            .apply_cluster("hub", &run.wiretap.root, cluster_spec)
             .await?;
-        Ok((
-            scene
-                .apply_tenant(&hub, "app", json!({"deletionPolicy": "Delete"}))
-                .await?,
-            hub,
-        ))
+        Ok((scene.apply_tenant(&hub, "app", tenant_spec).await?, hub))
     };
     let (tenant, hub) = run
         .step("create", create, async |(tenant, hub)| {
@@ -67,15 +67,34 @@ async fn create_rotate_and_delete(run: &Run<'_>) -> Result<()> {
 
 #[tokio::test]
 async fn a_password_tenant_survives_a_kill_after_any_write() -> Result<()> {
-    sweep(Fault::Kill, Etcd::builder(), create_rotate_and_delete).await
+    sweep(Fault::Kill, Etcd::builder(), async |run| {
+        create_rotate_and_delete(run, "Password").await
+    })
+    .await
 }
 
 #[tokio::test]
 async fn a_password_tenant_survives_a_lost_reply_to_any_write() -> Result<()> {
-    sweep(
-        Fault::SwallowReply,
-        Etcd::builder(),
-        create_rotate_and_delete,
-    )
+    sweep(Fault::SwallowReply, Etcd::builder(), async |run| {
+        create_rotate_and_delete(run, "Password").await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_tls_tenant_survives_a_kill_after_any_write() -> Result<()> {
+    let etcd = Etcd::builder().clients(Clients::MutualTls);
+    sweep(Fault::Kill, etcd, async |run| {
+        create_rotate_and_delete(run, "TLS").await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_tls_tenant_survives_a_lost_reply_to_any_write() -> Result<()> {
+    let etcd = Etcd::builder().clients(Clients::MutualTls);
+    sweep(Fault::SwallowReply, etcd, async |run| {
+        create_rotate_and_delete(run, "TLS").await
+    })
     .await
 }

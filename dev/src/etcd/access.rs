@@ -208,7 +208,7 @@ impl Access {
     }
 
     /// `etcd-client` does not fail over, so the choice is made here.
-    async fn open_endpoint(&self) -> Result<&str> {
+    pub(super) async fn open_endpoint(&self) -> Result<&str> {
         for endpoint in &self.endpoints {
             let uri: http::Uri = endpoint.parse()?;
             let address = uri

@@ -2,6 +2,7 @@
 
 mod access;
 mod builder;
+mod gateway;
 
 use std::path::PathBuf;
 
@@ -11,6 +12,7 @@ use etcd_client::{Permission, PermissionType};
 pub use self::{
     access::{Access, Login},
     builder::{Builder, Clients, Peers},
+    gateway::Gateway,
 };
 pub use crate::tools::Version;
 use crate::{

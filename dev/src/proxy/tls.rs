@@ -1,20 +1,17 @@
 //! Ends a client's TLS at the proxy, and opens the server's under the same name.
 
-use std::sync::Arc;
-
 use anyhow::Result;
-use rustls::{
-    ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::ServerName,
-    server::WebPkiClientVerifier,
-};
 use tokio::net::TcpStream;
-use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
+use tokio_rustls::{TlsAcceptor, client, server};
 
-use crate::pki::{Authority, Profile, Summary, certificates};
+use crate::{
+    pki::{Authority, Profile, Summary},
+    tls,
+};
 
 pub(super) struct Tls {
     acceptor: TlsAcceptor,
-    server_roots: Arc<RootCertStore>,
+    server_ca: String,
     /// The proxy lacks its clients' keys, so it has this CA issue a stand-in for each.
     client_ca: Option<Authority>,
 }
@@ -22,22 +19,11 @@ pub(super) struct Tls {
 impl Tls {
     /// `clients` is the bundle that client certificates must chain to, and the CA for stand-ins.
     pub fn new(server_ca: &Authority, clients: Option<(&str, &Authority)>) -> Result<Self> {
-        let verifier = match clients {
-            Some((trusted, _)) => {
-                WebPkiClientVerifier::builder_with_provider(roots(trusted)?, ring()).build()?
-            }
-            None => WebPkiClientVerifier::no_client_auth(),
-        };
-        let (chain, key) = server_ca.issue(Profile::loopback_server())?.der()?;
-        let mut config = ServerConfig::builder_with_provider(ring())
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(verifier)
-            .with_single_cert(chain, key)?;
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        let (trusted, client_ca) = clients.unzip();
         Ok(Self {
-            acceptor: Arc::new(config).into(),
-            server_roots: roots(server_ca.root())?,
-            client_ca: clients.map(|(_, authority)| authority.clone()),
+            acceptor: tls::acceptor(&server_ca.issue(Profile::loopback_server())?, trusted)?,
+            server_ca: server_ca.root().to_owned(),
+            client_ca: client_ca.cloned(),
         })
     }
 
@@ -52,45 +38,21 @@ impl Tls {
             .1
             .peer_certificates()
             .and_then(<[_]>::first);
-        let builder = ClientConfig::builder_with_provider(ring())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(self.server_roots.clone());
-        let mut config = match self.client_ca.as_ref().zip(presented) {
+        let stand_in = match self.client_ca.as_ref().zip(presented) {
             Some((authority, certificate)) => {
                 let name = Summary::of_der(certificate)?.common_name;
-                let (chain, key) = authority
-                    .issue(
+                Some(
+                    authority.issue(
                         name.as_deref()
                             .map_or_else(Profile::nameless, Profile::named),
-                    )?
-                    .der()?;
-                builder.with_client_auth_cert(chain, key)?
+                    )?,
+                )
             }
-            None => builder.with_no_client_auth(),
+            None => None,
         };
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        let name = ServerName::from(server.peer_addr()?.ip());
         Ok((
             client,
-            TlsConnector::from(Arc::new(config))
-                .connect(name, server)
-                .await?,
+            tls::connect(server, &self.server_ca, stand_in.as_ref(), "h2").await?,
         ))
     }
-}
-
-fn roots(pem: &str) -> Result<Arc<RootCertStore>> {
-    let mut store = RootCertStore::empty();
-    for certificate in certificates(pem)? {
-        store.add(certificate)?;
-    }
-    Ok(Arc::new(store))
-}
-
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, and is the one provider here"
-)]
-fn ring() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -15,7 +15,7 @@ pub use testbed::{
     etcd::{Clients, Grant, Version},
     eventually,
     operator::RESYNC,
-    pki::{Authority, KeyKind, Profile},
+    pki::{Authority, KeyKind, Profile, Summary},
 };
 use tokio::sync::OnceCell;
 
@@ -23,7 +23,7 @@ pub use self::{
     cluster::Cluster,
     scene::{Namespaces, Scene},
     sweep::{Run, sweep},
-    tenant::{Tenant, ensure_confined},
+    tenant::{Tenant, certificate, ensure_confined},
     wiretap::Wiretap,
 };
 
@@ -50,6 +50,13 @@ pub async fn shared_etcd() -> Result<&'static Etcd> {
     ETCD.get_or_try_init(|| Etcd::builder().start()).await
 }
 
+/// Like [`shared_etcd`], with `--client-cert-auth`.
+pub async fn shared_mutual_etcd() -> Result<&'static Etcd> {
+    static ETCD: OnceCell<Etcd> = OnceCell::const_new();
+    ETCD.get_or_try_init(|| Etcd::builder().clients(Clients::MutualTls).start())
+        .await
+}
+
 /// The manifest of one of our kinds. The fields of `extra` replace those of `spec`.
 pub fn manifest(kind: &str, namespace: &str, name: &str, mut spec: Value, extra: Value) -> Value {
     for (field, value) in extra.as_object().into_iter().flatten() {
@@ -69,6 +76,11 @@ pub fn ensure_refused<T>(outcome: Result<T>, field: &str) -> Result<()> {
         }
         _ => Err(error.context(format!("expected a refusal that names {field}"))),
     }
+}
+
+/// The spec of a tenant in TLS mode.
+pub fn tls_mode() -> Value {
+    json!({"credentialMode": "TLS"})
 }
 
 pub fn keys(data: &Data) -> Vec<&str> {

@@ -85,6 +85,21 @@ impl Scene {
         Ok(cluster)
     }
 
+    /// Like [`Scene::hub`], issuing tenants' certificates from etcd's client CA.
+    pub async fn issuing_hub(&self, etcd: &Etcd) -> Result<Cluster> {
+        let spec = self.issuer("hub-ca", &etcd.client_ca).await?;
+        let cluster = self.apply_cluster("hub", &etcd.root(), spec).await?;
+        cluster.ready().await?;
+        Ok(cluster)
+    }
+
+    /// Stores a CA in the Secret `name`, and returns the spec of a cluster that issues from it.
+    pub async fn issuer(&self, name: &str, authority: &Authority) -> Result<Value> {
+        self.apply_secret(&self.platform, name, &authority.identity().data())
+            .await?;
+        Ok(json!({"tenantCertificates": {"caSecretRef": {"name": name}}}))
+    }
+
     /// Applies an EtcdCluster that both teams may use, and its Secret. `spec` adds or replaces fields.
     pub async fn apply_cluster(&self, name: &str, admin: &Access, spec: Value) -> Result<Cluster> {
         let secret_name = format!("{name:.200}-root");

@@ -136,3 +136,14 @@ pub async fn ensure_confined(access: &Access, prefix: &str) -> Result<()> {
     }
     Ok(())
 }
+
+/// The client certificate in `access`.
+pub fn certificate(access: &Access) -> Result<Summary> {
+    Summary::of(
+        &access
+            .identity
+            .as_ref()
+            .context("there is no certificate")?
+            .cert,
+    )
+}

@@ -1,0 +1,66 @@
+//! Both ends of a TLS connection, from PEM.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, server::WebPkiClientVerifier,
+};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
+
+use crate::pki::{Identity, certificates};
+
+/// Serves HTTP/2 and HTTP/1.1. Given `client_cas`, it demands a certificate from one of them.
+pub(crate) fn acceptor(identity: &Identity, client_cas: Option<&str>) -> Result<TlsAcceptor> {
+    let verifier = match client_cas {
+        Some(bundle) => {
+            WebPkiClientVerifier::builder_with_provider(roots(bundle)?, ring()).build()?
+        }
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let (chain, key) = identity.der()?;
+    let mut config = ServerConfig::builder_with_provider(ring())
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+/// Shakes hands with a server whose certificate is for its IP address.
+pub(crate) async fn connect(
+    server: TcpStream,
+    ca: &str,
+    identity: Option<&Identity>,
+    protocol: &str,
+) -> Result<TlsStream<TcpStream>> {
+    let builder = ClientConfig::builder_with_provider(ring())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots(ca)?);
+    let mut config = match identity.map(Identity::der).transpose()? {
+        Some((chain, key)) => builder.with_client_auth_cert(chain, key)?,
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![protocol.into()];
+    let name = server.peer_addr()?.ip().into();
+    Ok(TlsConnector::from(Arc::new(config))
+        .connect(name, server)
+        .await?)
+}
+
+fn roots(pem: &str) -> Result<Arc<RootCertStore>> {
+    let mut store = RootCertStore::empty();
+    for certificate in certificates(pem)? {
+        store.add(certificate)?;
+    }
+    Ok(Arc::new(store))
+}
+
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, and is the one provider here"
+)]
+fn ring() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}

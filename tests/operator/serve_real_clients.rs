@@ -1,0 +1,120 @@
+//! Real consumers run on nothing but a tenant's Secret and ConfigMap.
+
+use futures::{StreamExt, TryStreamExt};
+use k8s_openapi::{ByteString, api::core::v1::ConfigMap};
+use kube::{
+    Api,
+    api::{ListParams, WatchEvent, WatchParams},
+};
+use testbed::{ApiServer, etcd::Gateway, kube::config_map};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn two_kube_apiservers_share_one_etcd_and_see_only_their_own_objects() -> Result<()> {
+    let (scene, etcd) = (
+        Scene::start().await?,
+        Etcd::builder().clients(Clients::MutualTls).start().await?,
+    );
+    let hub = scene.issuing_hub(&etcd).await?;
+    let mut guests = Vec::new();
+    for name in ["first", "second"] {
+        let tenant = scene.tenant(&hub, name, tls_mode()).await?;
+        let prefix = tenant.config_map().data().await?["prefixRoot"].clone();
+        let server = ApiServer::start(&tenant.access().await?, &prefix).await?;
+        let kube = server.admin().await?;
+        let api = Api::<ConfigMap>::namespaced(kube.client(), "default");
+        let since = api
+            .list(&ListParams::default())
+            .await?
+            .metadata
+            .resource_version
+            .context("no version")?;
+        let watch = api.watch(&WatchParams::default(), &since).await?.boxed();
+        guests.push((tenant, server, kube, api, watch));
+    }
+
+    for (tenant, _, kube, ..) in &guests {
+        kube.apply(config_map("default", &tenant.name, &data([])))
+            .await?;
+    }
+    for (tenant, _, _, api, watch) in &mut guests {
+        let added = async || match watch.try_next().await? {
+            Some(WatchEvent::Added(object)) => Ok(object.metadata.name),
+            other => anyhow::bail!("{other:?}"),
+        };
+        assert_eq!(
+            eventually("a watch event", added).await?.as_ref(),
+            Some(&tenant.name)
+        );
+        let listed = api.list(&ListParams::default()).await?;
+        assert_eq!(
+            listed
+                .iter()
+                .flat_map(|object| &object.metadata.name)
+                .collect::<Vec<_>>(),
+            [&tenant.name]
+        );
+        assert!(
+            etcd.root()
+                .get(&tenant.key(&format!("configmaps/default/{}", tenant.name)))
+                .await?
+                .is_some()
+        );
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_gateway_client_takes_a_leader_lock_as_patroni_does() -> Result<()> {
+    let base64 = |text: &str| ByteString(text.into());
+    for version in [Version::V3_4, Version::V3_5] {
+        let etcd = Etcd::builder()
+            .version(version)
+            .clients(Clients::MutualTls)
+            .start()
+            .await?;
+        let scene = Scene::start().await?;
+        let tenant = scene
+            .tenant(&scene.issuing_hub(&etcd).await?, "postgres", json!({}))
+            .await?;
+        let access = tenant.ensure_works().await?;
+        // The gateway refuses any certificate that has one.
+        assert_eq!(certificate(&access)?.common_name, None);
+        access
+            .clone()
+            .without_login()
+            .ensure_denied(&tenant.key("leader"))
+            .await?;
+
+        let gateway = Gateway::login(&access).await?;
+        let lease = gateway.post("lease/grant", json!({"TTL": 30})).await?["ID"].clone();
+        let key = base64(&tenant.key("leader"));
+        let acquire = json!({
+            "compare": [{"key": key, "target": "CREATE", "create_revision": 0}],
+            "success": [{"request_put": {"key": key, "value": base64("node-1"), "lease": lease}}],
+        });
+        assert_eq!(
+            gateway.post("kv/txn", acquire.clone()).await?["succeeded"],
+            true
+        );
+        assert_ne!(gateway.post("kv/txn", acquire).await?["succeeded"], true);
+        assert_eq!(
+            gateway
+                .post("lease/keepalive", json!({"ID": lease}))
+                .await?["result"]["TTL"],
+            "30"
+        );
+        assert_eq!(
+            gateway.post("kv/range", json!({"key": key})).await?["kvs"][0]["value"],
+            json!(base64("node-1"))
+        );
+
+        let denied = gateway
+            .post("kv/put", json!({"key": base64("/service/leader")}))
+            .await
+            .unwrap_err();
+        assert!(denied.to_string().contains("permission denied"), "{denied}");
+    }
+    Ok(())
+}
