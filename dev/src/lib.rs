@@ -8,6 +8,7 @@ pub mod etcd;
 pub mod examples;
 pub mod kube;
 pub mod operator;
+pub mod patroni;
 pub mod pki;
 pub mod port;
 pub mod process;

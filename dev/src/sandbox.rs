@@ -5,7 +5,8 @@
 
 use std::{
     ffi::OsStr,
-    os::unix::process::CommandExt,
+    fs::Permissions,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::LazyLock,
@@ -42,7 +43,8 @@ impl Sandbox {
             command.process_group(0).stdin(Stdio::piped());
             command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()
         };
-        let root = TempDir::with_prefix("etcdetcetc-")?;
+        // Others may pass through, since PostgreSQL must run as another user than root.
+        let root = temp_dir("etcdetcetc", 0o711, &std::env::temp_dir())?;
         let anchor = on_a_pipe(&mut Command::new("cat"))?;
         let watchdog = on_a_pipe(
             Command::new("sh")
@@ -66,16 +68,13 @@ pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
     Ok(command)
 }
 
-/// A temporary folder that goes when it is dropped or this process ends.
+/// A private temporary folder that goes when it is dropped or this process ends.
 #[derive(Debug)]
 pub struct Folder(TempDir);
 
 impl Folder {
     pub fn new(label: &str) -> Result<Self> {
-        Ok(Self(TempDir::with_prefix_in(
-            format!("{label}-"),
-            &Sandbox::get()?.root,
-        )?))
+        Ok(Self(temp_dir(label, 0o700, &Sandbox::get()?.root)?))
     }
 
     /// The path of `name` in this folder, as text, ready for a flag.
@@ -93,4 +92,10 @@ impl Folder {
     pub fn path(&self) -> &Path {
         self.0.path()
     }
+}
+
+fn temp_dir(label: &str, mode: u32, parent: &Path) -> Result<TempDir> {
+    let folder = TempDir::with_prefix_in(format!("{label}-"), parent)?;
+    std::fs::set_permissions(&folder, Permissions::from_mode(mode))?;
+    Ok(folder)
 }

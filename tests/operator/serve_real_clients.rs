@@ -6,7 +6,7 @@ use kube::{
     Api,
     api::{ListParams, WatchEvent, WatchParams},
 };
-use testbed::{ApiServer, etcd::Gateway, kube::config_map};
+use testbed::{ApiServer, etcd::Gateway, kube::config_map, patroni::Patroni};
 
 use crate::support::*;
 
@@ -66,7 +66,7 @@ async fn two_kube_apiservers_share_one_etcd_and_see_only_their_own_objects() -> 
 }
 
 #[tokio::test]
-async fn a_gateway_client_takes_a_leader_lock_as_patroni_does() -> Result<()> {
+async fn the_gateway_takes_a_password_and_keeps_to_the_prefix() -> Result<()> {
     let base64 = |text: &str| ByteString(text.into());
     for version in [Version::V3_4, Version::V3_5] {
         let etcd = Etcd::builder()
@@ -116,5 +116,36 @@ async fn a_gateway_client_takes_a_leader_lock_as_patroni_does() -> Result<()> {
             .unwrap_err();
         assert!(denied.to_string().contains("permission denied"), "{denied}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn patroni_bootstraps_postgresql_and_takes_the_leader_lock() -> Result<()> {
+    let (scene, etcd) = (
+        Scene::start().await?,
+        Etcd::builder().clients(Clients::MutualTls).start().await?,
+    );
+    let tenant = scene
+        .tenant(&scene.issuing_hub(&etcd).await?, "postgres", json!({}))
+        .await?;
+    let (access, prefix) = (
+        tenant.access().await?,
+        tenant.config_map().data().await?["prefix"].clone(),
+    );
+
+    let patroni = Patroni::start(&access, &prefix, "orders", "node-1")?;
+    let leader = async || {
+        access
+            .get(&tenant.key("orders/leader"))
+            .await?
+            .context("there is no leader")
+    };
+    assert_eq!(
+        patroni
+            .process
+            .wait_until("Patroni to lead", leader)
+            .await?,
+        "node-1"
+    );
     Ok(())
 }
