@@ -18,12 +18,8 @@ pub async fn apply(kube: &Kube, etcd: &Etcd) -> Result<String> {
         CLUSTER.contains(EXAMPLE_ENDPOINTS),
         "cluster.yaml must have the endpoints {EXAMPLE_ENDPOINTS}"
     );
-    let cluster = CLUSTER.replace(
-        EXAMPLE_ENDPOINTS,
-        &serde_json::to_string(&etcd.endpoints())?,
-    );
+    let cluster = CLUSTER.replace(EXAMPLE_ENDPOINTS, &serde_json::to_string(&etcd.endpoints())?);
     let applied = kube.apply_yaml(&format!("{cluster}---\n{TENANTS}")).await?;
-    kube.apply(secret("etcd-system", "hub-root", &etcd.root().secret()))
-        .await?;
+    kube.apply(secret("etcd-system", "hub-root", &etcd.root().secret())).await?;
     Ok(applied)
 }

@@ -32,7 +32,5 @@ pub type Data = std::collections::BTreeMap<String, String>;
 
 /// Builds [`Data`] from pairs.
 pub fn data<const N: usize>(pairs: [(&str, &str); N]) -> Data {
-    pairs
-        .map(|(key, value)| (key.to_owned(), value.to_owned()))
-        .into()
+    pairs.map(|(key, value)| (key.to_owned(), value.to_owned())).into()
 }

@@ -47,10 +47,7 @@ impl Operator {
             .set("--listen", "127.0.0.1:0")
             .set("--health-interval", "500ms")
             .set("--resync-interval", &format!("{}s", RESYNC.as_secs()))
-            .set(
-                "--rotation-grace",
-                &format!("{}s", ROTATION_GRACE.as_secs()),
-            )
+            .set("--rotation-grace", &format!("{}s", ROTATION_GRACE.as_secs()))
     }
 
     /// All that it has printed, across restarts.
@@ -106,16 +103,12 @@ impl Builder<'_> {
 
     /// Makes both intervals an hour, so that only a watch can explain what it does next.
     pub fn without_timers(self) -> Self {
-        self.set("--health-interval", "1h")
-            .set("--resync-interval", "1h")
+        self.set("--health-interval", "1h").set("--resync-interval", "1h")
     }
 
     /// Has it reach the API server through `proxy`.
     pub fn through(self, proxy: &Proxy) -> Self {
-        Self {
-            url: proxy.url().to_owned(),
-            ..self
-        }
+        Self { url: proxy.url().to_owned(), ..self }
     }
 
     pub fn start(self) -> Result<Operator> {
@@ -124,17 +117,11 @@ impl Builder<'_> {
         let mut command = sandbox::command(&self.plane.operator_program)?;
         command.arg("run").args(self.namespaces).args(self.flags);
         // The caller's ETCDETCETC_* and proxy variables must not steer it.
-        command
-            .env_clear()
-            .env("KUBECONFIG", kubeconfig)
-            .env("NO_COLOR", "1");
+        command.env_clear().env("KUBECONFIG", kubeconfig).env("NO_COLOR", "1");
         command
             .envs(std::env::var_os("RUST_LOG").map(|filter| ("RUST_LOG", filter)))
             .envs(self.env);
         let process = Arc::new(Process::spawn(command, folder.file("operator.log"))?);
-        Ok(Operator {
-            process,
-            _folder: folder,
-        })
+        Ok(Operator { process, _folder: folder })
     }
 }

@@ -72,33 +72,22 @@ impl Patroni {
             },
         });
         let mut command = sandbox::command("patroni")?;
-        command
-            .arg(folder.write("patroni.yaml", config.to_string())?)
-            .current_dir(folder.path());
-        command
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command.arg(folder.write("patroni.yaml", config.to_string())?).current_dir(folder.path());
+        command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.env("REAL_POSTGRES", programs.join("postgres"));
         if folder.path().metadata()?.uid() == 0 {
             chown(folder.path(), Some(NOBODY), Some(NOBODY))?;
             command.uid(NOBODY).gid(NOBODY);
         }
         let process = Process::spawn(command, folder.file("log")).context("install Patroni")?;
-        Ok(Self {
-            process,
-            _folder: folder,
-            _ports: [rest, sql],
-        })
+        Ok(Self { process, _folder: folder, _ports: [rest, sql] })
     }
 }
 
 fn etcd_settings(access: &Access, folder: &Folder) -> Result<Value> {
     let login = access.login.as_ref().context("Patroni needs a password")?;
-    let hosts: Vec<_> = access
-        .endpoints
-        .iter()
-        .filter_map(|url| url.rsplit("://").next())
-        .collect();
+    let hosts: Vec<_> =
+        access.endpoints.iter().filter_map(|url| url.rsplit("://").next()).collect();
     let mut settings =
         json!({"hosts": hosts, "username": login.username, "password": login.password});
     if let Some(ca) = &access.ca {
@@ -115,17 +104,11 @@ fn etcd_settings(access: &Access, folder: &Folder) -> Result<Value> {
 /// The folder that holds `postgres`. Debian keeps it off PATH.
 fn postgres_programs() -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let versions = Path::new("/usr/lib/postgresql")
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten();
+    let versions = Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten();
     let mut folders =
         std::env::split_paths(&path).chain(versions.map(|version| version.path().join("bin")));
     // PATH may hold links to only some of the programs.
     let postgres = folders.find_map(|folder| folder.join("postgres").canonicalize().ok());
     let folder = postgres.as_deref().and_then(Path::parent);
-    Ok(folder
-        .context("`postgres` is missing: install PostgreSQL")?
-        .to_owned())
+    Ok(folder.context("`postgres` is missing: install PostgreSQL")?.to_owned())
 }

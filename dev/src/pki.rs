@@ -40,10 +40,7 @@ pub struct Profile {
 
 impl Profile {
     pub fn named(common_name: &str) -> Self {
-        Self {
-            common_name: Some(common_name.to_owned()),
-            ..Self::nameless()
-        }
+        Self { common_name: Some(common_name.to_owned()), ..Self::nameless() }
     }
 
     /// Without a common name, so that etcd takes it for no user.
@@ -95,13 +92,9 @@ impl Profile {
         let mut params = CertificateParams::new(self.hosts.clone())?;
         params.distinguished_name = DistinguishedName::new();
         let organization = self.organization.as_deref().unwrap_or("testbed");
-        params
-            .distinguished_name
-            .push(DnType::OrganizationName, organization);
+        params.distinguished_name.push(DnType::OrganizationName, organization);
         if let Some(name) = &self.common_name {
-            params
-                .distinguished_name
-                .push(DnType::CommonName, name.as_str());
+            params.distinguished_name.push(DnType::CommonName, name.as_str());
         }
         params.not_before = self.not_before;
         params.not_after = self.not_after;
@@ -131,10 +124,7 @@ impl Identity {
     }
 
     pub(crate) fn der(&self) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
-        Ok((
-            certificates(&self.cert)?,
-            PrivateKeyDer::from_pem_slice(self.key.as_bytes())?,
-        ))
+        Ok((certificates(&self.cert)?, PrivateKeyDer::from_pem_slice(self.key.as_bytes())?))
     }
 }
 
@@ -155,35 +145,22 @@ impl Authority {
     pub fn with(profile: Profile) -> Result<Self> {
         let key = Key::generate(profile.key)?;
         let root = profile.authority_params()?.self_signed(&key.pair()?)?.pem();
-        Ok(Self {
-            root,
-            intermediates: String::new(),
-            key,
-        })
+        Ok(Self { root, intermediates: String::new(), key })
     }
 
     pub fn intermediate(&self, profile: Profile) -> Result<Self> {
         let key = Key::generate(profile.key)?;
         let intermediates = self.sign(profile.authority_params()?, &key)?;
-        Ok(Self {
-            root: self.root.clone(),
-            intermediates,
-            key,
-        })
+        Ok(Self { root: self.root.clone(), intermediates, key })
     }
 
     /// Issues a certificate for clients and servers alike, as etcd needs of its own.
     pub fn issue(&self, profile: Profile) -> Result<Identity> {
         let key = Key::generate(profile.key)?;
         let mut params = profile.params()?;
-        params.extended_key_usages = vec![
-            ExtendedKeyUsagePurpose::ClientAuth,
-            ExtendedKeyUsagePurpose::ServerAuth,
-        ];
-        Ok(Identity {
-            cert: self.sign(params, &key)?,
-            key: key.written,
-        })
+        params.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
+        Ok(Identity { cert: self.sign(params, &key)?, key: key.written })
     }
 
     /// The root certificate: what a verifier must trust.
@@ -193,15 +170,8 @@ impl Authority {
 
     /// This CA's own certificate and key, as cert-manager would store them.
     pub fn identity(&self) -> Identity {
-        let cert = if self.intermediates.is_empty() {
-            &self.root
-        } else {
-            &self.intermediates
-        };
-        Identity {
-            cert: cert.clone(),
-            key: self.key.written.clone(),
-        }
+        let cert = if self.intermediates.is_empty() { &self.root } else { &self.intermediates };
+        Identity { cert: cert.clone(), key: self.key.written.clone() }
     }
 
     fn sign(&self, mut params: CertificateParams, subject: &Key) -> Result<String> {
@@ -222,24 +192,15 @@ impl Key {
     pub fn generate(kind: KeyKind) -> Result<Self> {
         let pkcs8 = match kind {
             KeyKind::EcdsaPkcs8 | KeyKind::EcdsaSec1 => KeyPair::generate()?.serialize_pem(),
-            KeyKind::RsaPkcs8 | KeyKind::RsaPkcs1 => openssl(&[
-                "genpkey",
-                "-algorithm",
-                "RSA",
-                "-pkeyopt",
-                "rsa_keygen_bits:2048",
-            ])?,
+            KeyKind::RsaPkcs8 | KeyKind::RsaPkcs1 => {
+                openssl(&["genpkey", "-algorithm", "RSA", "-pkeyopt", "rsa_keygen_bits:2048"])?
+            }
         };
         let written = match kind {
             KeyKind::EcdsaPkcs8 | KeyKind::RsaPkcs8 => pkcs8.clone(),
             KeyKind::EcdsaSec1 | KeyKind::RsaPkcs1 => {
                 let folder = Folder::new("key")?;
-                openssl(&[
-                    "pkey",
-                    "-traditional",
-                    "-in",
-                    &folder.write("key.pem", &pkcs8)?,
-                ])?
+                openssl(&["pkey", "-traditional", "-in", &folder.write("key.pem", &pkcs8)?])?
             }
         };
         Ok(Self { pkcs8, written })
@@ -275,12 +236,8 @@ impl Summary {
     pub(crate) fn of_der(der: &[u8]) -> Result<Self> {
         let (_, cert) = X509Certificate::from_der(der)
             .map_err(|error| anyhow!("not a certificate: {error}"))?;
-        let common_name = cert
-            .subject()
-            .iter_common_name()
-            .next()
-            .map(|name| name.as_str())
-            .transpose()?;
+        let common_name =
+            cert.subject().iter_common_name().next().map(|name| name.as_str()).transpose()?;
         Ok(Self {
             common_name: common_name.map(str::to_owned),
             not_before: cert.validity().not_before.to_datetime(),
@@ -299,10 +256,6 @@ fn openssl(args: &[&str]) -> Result<String> {
         .args(args)
         .output()
         .context("cannot run `openssl`: install OpenSSL")?;
-    ensure!(
-        output.status.success(),
-        "openssl failed: {}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    ensure!(output.status.success(), "openssl failed: {}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8(output.stdout)?)
 }

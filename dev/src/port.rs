@@ -23,10 +23,7 @@ impl Port {
         let claim = |number| {
             let lock = UdpSocket::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
             TcpListener::bind((Ipv4Addr::LOCALHOST, number)).ok()?;
-            Some(Self {
-                number,
-                _lock: lock,
-            })
+            Some(Self { number, _lock: lock })
         };
         (0..1000)
             .find_map(|_| claim(rand::random_range(CANDIDATES)))

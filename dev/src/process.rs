@@ -35,24 +35,16 @@ impl Process {
         let file = File::options().create(true).append(true).open(&log)?;
         command.stdout(file.try_clone()?).stderr(file);
         let name = command.get_program().display().to_string();
-        let child = command
-            .spawn()
-            .with_context(|| format!("cannot start {name}"))?;
-        Ok(Self {
-            name,
-            log,
-            state: Mutex::new(State { command, child }),
-        })
+        let child = command.spawn().with_context(|| format!("cannot start {name}"))?;
+        Ok(Self { name, log, state: Mutex::new(State { command, child }) })
     }
 
     /// Kills the process if it runs, and starts it with the same arguments.
     pub fn restart(&self) -> Result<()> {
         self.kill();
         let mut state = lock(&self.state);
-        state.child = state
-            .command
-            .spawn()
-            .with_context(|| format!("cannot start {}", self.name))?;
+        state.child =
+            state.command.spawn().with_context(|| format!("cannot start {}", self.name))?;
         Ok(())
     }
 
@@ -69,13 +61,7 @@ impl Process {
         let child = &mut lock(&self.state).child;
         ensure!(child.try_wait()?.is_none(), "{} is not running", self.name);
         let status = sandbox::command("sh")?
-            .args([
-                "-c",
-                r#"kill -s "$1" "$2""#,
-                "sh",
-                signal,
-                &child.id().to_string(),
-            ])
+            .args(["-c", r#"kill -s "$1" "$2""#, "sh", signal, &child.id().to_string()])
             .status()?;
         ensure!(status.success(), "cannot send SIG{signal} to {}", self.name);
         Ok(())
@@ -89,8 +75,7 @@ impl Process {
     /// Waits for the process to end.
     pub async fn exited(&self) -> Result<ExitStatus> {
         eventually(&format!("{} to exit", self.name), async || {
-            self.exit_status()
-                .with_context(|| format!("it still runs:\n{}", tail(&self.log)))
+            self.exit_status().with_context(|| format!("it still runs:\n{}", tail(&self.log)))
         })
         .await
     }
@@ -132,10 +117,7 @@ impl Drop for Process {
 pub async fn output(command: Command) -> Result<Output> {
     let name = command.get_program().display().to_string();
     let mut command = tokio::process::Command::from(command);
-    command
-        .kill_on_drop(true)
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.kill_on_drop(true).stdout(Stdio::piped()).stderr(Stdio::piped());
     tokio::time::timeout(PATIENCE * 2, command.output())
         .await
         .with_context(|| format!("{name} did not finish"))?
@@ -145,19 +127,9 @@ pub async fn output(command: Command) -> Result<Output> {
 /// Runs a [`sandbox::command`] that must succeed, and returns what it printed.
 pub async fn run(command: Command) -> Result<String> {
     let name = command.get_program().display().to_string();
-    let Output {
-        status,
-        stdout,
-        stderr,
-    } = output(command).await?;
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&stdout),
-        String::from_utf8_lossy(&stderr),
-    );
-    ensure!(
-        status.success(),
-        "{name} failed ({status}):\n{stdout}{stderr}"
-    );
+    let Output { status, stdout, stderr } = output(command).await?;
+    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    ensure!(status.success(), "{name} failed ({status}):\n{stdout}{stderr}");
     Ok(stdout.into_owned())
 }
 

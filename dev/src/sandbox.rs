@@ -33,9 +33,7 @@ struct Sandbox {
 impl Sandbox {
     fn get() -> Result<&'static Self> {
         static SANDBOX: LazyLock<Result<Sandbox>> = LazyLock::new(Sandbox::create);
-        SANDBOX
-            .as_ref()
-            .map_err(|error| anyhow!("cannot start the watchdog: {error:#}"))
+        SANDBOX.as_ref().map_err(|error| anyhow!("cannot start the watchdog: {error:#}"))
     }
 
     fn create() -> Result<Self> {
@@ -51,20 +49,14 @@ impl Sandbox {
                 .args(["-c", WATCHDOG, "watchdog", &anchor.id().to_string()])
                 .arg(root.path()),
         )?;
-        Ok(Self {
-            root: root.keep(),
-            anchor,
-            _watchdog: watchdog,
-        })
+        Ok(Self { root: root.keep(), anchor, _watchdog: watchdog })
     }
 }
 
 /// A command whose process dies with this one.
 pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
     let mut command = Command::new(program);
-    command
-        .process_group(Sandbox::get()?.anchor.id().try_into()?)
-        .stdin(Stdio::null());
+    command.process_group(Sandbox::get()?.anchor.id().try_into()?).stdin(Stdio::null());
     Ok(command)
 }
 

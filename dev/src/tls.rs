@@ -44,9 +44,7 @@ pub(crate) async fn connect(
     };
     config.alpn_protocols = vec![protocol.into()];
     let name = server.peer_addr()?.ip().into();
-    Ok(TlsConnector::from(Arc::new(config))
-        .connect(name, server)
-        .await?)
+    Ok(TlsConnector::from(Arc::new(config)).connect(name, server).await?)
 }
 
 fn roots(pem: &str) -> Result<Arc<RootCertStore>> {
@@ -57,10 +55,7 @@ fn roots(pem: &str) -> Result<Arc<RootCertStore>> {
     Ok(Arc::new(store))
 }
 
-#[allow(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, and is the one provider here"
-)]
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is the one provider here")]
 fn ring() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -26,11 +26,7 @@ impl Version {
             let name = entry.ok()?.file_name();
             name.to_str()?.strip_prefix(series)?.parse::<u32>().ok()
         });
-        let patch = if self == Self::Early3_5 {
-            patches.min()
-        } else {
-            patches.max()
-        };
+        let patch = if self == Self::Early3_5 { patches.min() } else { patches.max() };
         let patch =
             patch.with_context(|| format!("no etcd {series}x in {}: {MEND}", folder.display()))?;
         Ok(format!("{series}{patch}"))
@@ -50,9 +46,7 @@ pub fn program(name: &str) -> Result<PathBuf> {
 fn root() -> PathBuf {
     match std::env::var_os("TESTBED_TOOLS") {
         Some(folder) => folder.into(),
-        None => Path::new(env!("CARGO_MANIFEST_DIR"))
-            .with_file_name(".cache")
-            .join("tools"),
+        None => Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".cache").join("tools"),
     }
 }
 

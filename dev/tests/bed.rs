@@ -21,8 +21,7 @@ const DEMO: &str = env!("CARGO_BIN_EXE_demo");
 async fn a_missing_tool_is_an_error_that_says_how_to_get_it() -> Result<()> {
     let empty = Folder::new("no-tools")?;
     let mut demo = sandbox::command(DEMO)?;
-    demo.args(["--once", "--operator=unused"])
-        .env("TESTBED_TOOLS", empty.path());
+    demo.args(["--once", "--operator=unused"]).env("TESTBED_TOOLS", empty.path());
     let error = process::run(demo).await.unwrap_err().to_string();
     assert!(error.contains("cargo xtask tools"), "{error}");
     Ok(())
@@ -35,15 +34,10 @@ async fn a_killed_run_leaves_no_process_and_no_file() -> Result<()> {
     let pid_file = folder.file("pid");
     let script = folder.write("crds", "echo $$ >pid\nexec sleep 600\n")?;
     let mut command = sandbox::command(DEMO)?;
-    command
-        .arg("--operator=sh")
-        .current_dir(folder.path())
-        .env("TMPDIR", temp.path());
+    command.arg("--operator=sh").current_dir(folder.path()).env("TMPDIR", temp.path());
     let demo = Process::spawn(command, format!("{script}.log"))?;
     let pid: u32 = demo
-        .wait_until("a child", async || {
-            Ok(std::fs::read_to_string(&pid_file)?.trim().parse()?)
-        })
+        .wait_until("a child", async || Ok(std::fs::read_to_string(&pid_file)?.trim().parse()?))
         .await?;
     assert_eq!(temp.path().read_dir()?.count(), 1);
 
@@ -52,9 +46,7 @@ async fn a_killed_run_leaves_no_process_and_no_file() -> Result<()> {
         ensure!(temp.path().read_dir()?.next().is_none(), "files remain");
         // Where nothing reaps orphans, a dead process stays listed, without a command line.
         ensure!(
-            std::fs::read(format!("/proc/{pid}/cmdline"))
-                .unwrap_or_default()
-                .is_empty(),
+            std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty(),
             "the child lives"
         );
         Ok(())
@@ -74,11 +66,7 @@ fn keys_are_written_in_the_format_asked_for() -> Result<()> {
         let issuer = authority.intermediate(Profile::named("intermediate").key(kind))?;
         assert!(issuer.identity().key.contains(label), "{kind:?}");
         assert_eq!(
-            issuer
-                .issue(Profile::named("leaf"))?
-                .cert
-                .matches("BEGIN CERTIFICATE")
-                .count(),
+            issuer.issue(Profile::named("leaf"))?.cert.matches("BEGIN CERTIFICATE").count(),
             2
         );
     }
@@ -87,12 +75,7 @@ fn keys_are_written_in_the_format_asked_for() -> Result<()> {
 
 #[tokio::test]
 async fn etcd_keeps_its_keys_over_a_restart_and_loses_them_in_a_wipe() -> Result<()> {
-    let etcd = Etcd::builder()
-        .version(Version::V3_4)
-        .members(3)
-        .jwt("5m")
-        .start()
-        .await?;
+    let etcd = Etcd::builder().version(Version::V3_4).members(3).jwt("5m").start().await?;
     etcd.root().put("key", "value").await?;
     etcd.stop();
     etcd.start().await?;
@@ -117,33 +100,16 @@ async fn the_proxy_counts_only_writes_and_keeps_the_clients_identity() -> Result
     let mut client = root.connect().await?;
     let mut watch = client.watch("key", None).await?;
     client.get("key", None).await?;
-    client
-        .alarm(AlarmAction::Get, AlarmType::None, None)
-        .await?;
-    client
-        .txn(put_if_version(7).or_else([TxnOp::get("key", None)]))
-        .await?;
+    client.alarm(AlarmAction::Get, AlarmType::None, None).await?;
+    client.txn(put_if_version(7).or_else([TxnOp::get("key", None)])).await?;
     assert_eq!((faults.writes().len(), faults.logins()), (0, 1));
 
     client.txn(put_if_version(0)).await?;
-    client
-        .alarm(AlarmAction::Deactivate, AlarmType::Nospace, None)
-        .await?;
-    assert!(
-        client
-            .role_add("root")
-            .await
-            .unwrap_err()
-            .to_string()
-            .contains("already exists")
-    );
+    client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, None).await?;
+    assert!(client.role_add("root").await.unwrap_err().to_string().contains("already exists"));
     assert_eq!(faults.writes().len(), 3);
     tokio::time::timeout(Duration::from_secs(30), async {
-        while watch
-            .message()
-            .await?
-            .is_some_and(|reply| reply.events().is_empty())
-        {}
+        while watch.message().await?.is_some_and(|reply| reply.events().is_empty()) {}
         anyhow::Ok(())
     })
     .await??;
@@ -151,11 +117,7 @@ async fn the_proxy_counts_only_writes_and_keeps_the_clients_identity() -> Result
     let by_certificate = root.without_login();
     by_certificate.put("key", "as root").await?;
     let stranger = etcd.client_ca.issue(Profile::named("stranger"))?;
-    by_certificate
-        .clone()
-        .with_identity(stranger)
-        .ensure_denied("key")
-        .await?;
+    by_certificate.clone().with_identity(stranger).ensure_denied("key").await?;
 
     proxy.cut();
     assert!(by_certificate.get("key").await.is_err());

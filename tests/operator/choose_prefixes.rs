@@ -18,23 +18,12 @@ async fn a_chosen_prefix_adopts_the_keys_under_it() -> Result<()> {
 
     let tenant = scene.tenant(&hub, "cilium", json!({})).await?;
     let access = tenant.ensure_works().await?;
-    assert_eq!(
-        access.get("cilium/state").await?.as_deref(),
-        Some("from before")
-    );
-    assert_eq!(
-        etcd.grants_of(&tenant.identity()).await?,
-        [Grant::read_write("cilium/")]
-    );
+    assert_eq!(access.get("cilium/state").await?.as_deref(), Some("from before"));
+    assert_eq!(etcd.grants_of(&tenant.identity()).await?, [Grant::read_write("cilium/")]);
     let config_map = tenant.config_map().data().await?;
-    assert_eq!(
-        (&*config_map["prefix"], &*config_map["prefixRoot"]),
-        ("cilium/", "cilium")
-    );
+    assert_eq!((&*config_map["prefix"], &*config_map["prefixRoot"]), ("cilium/", "cilium"));
 
-    let namesake = scene
-        .apply_tenant_in(&scene.neighbour, &hub, "cilium", json!({}))
-        .await?;
+    let namesake = scene.apply_tenant_in(&scene.neighbour, &hub, "cilium", json!({})).await?;
     namesake.works().await?.ensure_denied("cilium/state").await
 }
 
@@ -42,12 +31,7 @@ async fn a_chosen_prefix_adopts_the_keys_under_it() -> Result<()> {
 async fn a_prefix_that_overlaps_anyone_elses_is_a_conflict() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, Etcd::builder().start().await?);
     let hub = scene.hub(&etcd).await?;
-    set_overrides(
-        &scene,
-        &hub,
-        &[("live", "live/data/"), ("retired", "retired/")],
-    )
-    .await?;
+    set_overrides(&scene, &hub, &[("live", "live/data/"), ("retired", "retired/")]).await?;
     let live = scene.tenant(&hub, "live", json!({})).await?;
     let retired = scene.tenant(&hub, "retired", json!({})).await?;
     retired.access().await?.put("retired/key", "kept").await?;
@@ -67,19 +51,14 @@ async fn a_prefix_that_overlaps_anyone_elses_is_a_conflict() -> Result<()> {
     ];
     for (name, prefix) in conflicts {
         set_overrides(&scene, &hub, &[("live", "live/data/"), (name, prefix)]).await?;
-        let tenant = scene
-            .apply_tenant(&hub, name, json!({"deletionPolicy": "Delete"}))
-            .await?;
+        let tenant = scene.apply_tenant(&hub, name, json!({"deletionPolicy": "Delete"})).await?;
         tenant.not_ready("PrefixConflict").await?;
         assert!(tenant.accounts(&etcd).await?.is_empty());
         live.works().await?;
         tenant.delete().await?;
         tenant.gone().await?;
     }
-    assert_eq!(
-        etcd.root().get("retired/key").await?.as_deref(),
-        Some("kept")
-    );
+    assert_eq!(etcd.root().get("retired/key").await?.as_deref(), Some("kept"));
     Ok(())
 }
 
@@ -88,9 +67,7 @@ async fn editing_an_override_never_moves_a_live_tenant() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, Etcd::builder().start().await?);
     let hub = scene.hub(&etcd).await?;
     set_overrides(&scene, &hub, &[("chosen", "first/")]).await?;
-    let chosen = scene
-        .tenant(&hub, "chosen", json!({"deletionPolicy": "Delete"}))
-        .await?;
+    let chosen = scene.tenant(&hub, "chosen", json!({"deletionPolicy": "Delete"})).await?;
     let default = scene.tenant(&hub, "default", json!({})).await?;
     etcd.root().put("first/key", "its own").await?;
     etcd.root().put("second/key", "not its own").await?;
@@ -108,9 +85,7 @@ async fn editing_an_override_never_moves_a_live_tenant() -> Result<()> {
             }
             Ok(())
         };
-        chosen
-            .throughout(A_RESYNC, "the prefixes stay", unmoved)
-            .await?;
+        chosen.throughout(A_RESYNC, "the prefixes stay", unmoved).await?;
     }
 
     chosen.delete().await?;

@@ -9,15 +9,9 @@ async fn a_tenant_gets_a_user_a_role_and_one_prefix() -> Result<()> {
     let tenant = scene.tenant(&hub, "app", json!({})).await?;
     tenant.ensure_works().await?;
 
-    let (identity, prefix) = (
-        format!("{}_app", scene.team),
-        format!("/{}_app/", scene.team),
-    );
+    let (identity, prefix) = (format!("{}_app", scene.team), format!("/{}_app/", scene.team));
     assert_eq!(etcd.roles_of(&identity).await?, [identity.as_str()]);
-    assert_eq!(
-        etcd.grants_of(&identity).await?,
-        [Grant::read_write(&prefix)]
-    );
+    assert_eq!(etcd.grants_of(&identity).await?, [Grant::read_write(&prefix)]);
     assert!(tenant.record(etcd).await?.is_some());
 
     let status = tenant.field("/status").await?;
@@ -30,9 +24,7 @@ async fn a_tenant_gets_a_user_a_role_and_one_prefix() -> Result<()> {
     assert_eq!(tenant.ready().await?.reason, "Ready");
     assert_eq!(tenant.finalizers().await?, [FINALIZER]);
     tenant
-        .eventually("an Event", async || {
-            tenant.events().await?.pop().context("there is none")
-        })
+        .eventually("an Event", async || tenant.events().await?.pop().context("there is none"))
         .await
         .map(drop)
 }
@@ -40,47 +32,27 @@ async fn a_tenant_gets_a_user_a_role_and_one_prefix() -> Result<()> {
 #[tokio::test]
 async fn kubectl_waits_for_lists_and_explains_both_kinds() -> Result<()> {
     let scene = Scene::start().await?;
-    let hub = scene
-        .apply_cluster("hub", &shared_etcd().await?.root(), json!({}))
-        .await?;
+    let hub = scene.apply_cluster("hub", &shared_etcd().await?.root(), json!({})).await?;
     let tenant = scene.apply_tenant(&hub, "app", json!({})).await?;
     for (namespace, object) in [(&scene.platform, "etcdc/hub"), (&scene.team, "etcdt/app")] {
         scene
             .kube
-            .kubectl(&[
-                "-n",
-                namespace,
-                "wait",
-                "--for=condition=Ready",
-                "--timeout=60s",
-                object,
-            ])
+            .kubectl(&["-n", namespace, "wait", "--for=condition=Ready", "--timeout=60s", object])
             .await?;
     }
     let access = tenant.ensure_works().await?;
-    access
-        .etcdctl(Version::V3_5, &["put", &tenant.key("key"), "value"])
-        .await?;
+    access.etcdctl(Version::V3_5, &["put", &tenant.key("key"), "value"]).await?;
 
     scene
         .apply_tenant(&hub, "lost", json!({"clusterRef": {"name": "none"}}))
         .await?
         .not_ready("ClusterNotFound")
         .await?;
-    let table = scene
-        .kube
-        .kubectl(&["-n", &scene.team, "get", "etcdetcetc"])
-        .await?;
-    assert!(
-        table.contains("True") && table.contains("ClusterNotFound"),
-        "{table}"
-    );
+    let table = scene.kube.kubectl(&["-n", &scene.team, "get", "etcdetcetc"]).await?;
+    assert!(table.contains("True") && table.contains("ClusterNotFound"), "{table}");
     for field in ["etcdcluster.spec", "etcdtenant.spec"] {
         let help = scene.kube.kubectl(&["explain", field]).await?;
-        assert!(
-            help.contains("Ref") && !help.contains("<no description>"),
-            "{help}"
-        );
+        assert!(help.contains("Ref") && !help.contains("<no description>"), "{help}");
     }
     Ok(())
 }
@@ -92,22 +64,15 @@ async fn names_that_differ_only_in_where_the_hyphen_falls_share_nothing() -> Res
     let scene = Scene::on(shared_plane().await?, names, |operator| operator).await?;
     let hub = scene.hub(shared_etcd().await?).await?;
     let mut tenants = Vec::new();
-    for (namespace, name) in [
-        (&scene.team, "b-c"),
-        (&scene.neighbour, "c"),
-        (&scene.team, "b"),
-    ] {
-        let tenant = scene
-            .apply_tenant_in(namespace, &hub, name, json!({}))
-            .await?;
+    for (namespace, name) in [(&scene.team, "b-c"), (&scene.neighbour, "c"), (&scene.team, "b")] {
+        let tenant = scene.apply_tenant_in(namespace, &hub, name, json!({})).await?;
         tenants.push((tenant.works().await?, tenant));
     }
 
     for (access, tenant) in &tenants {
         assert!(access.list("/").await.is_err());
-        for (others_access, other) in tenants
-            .iter()
-            .filter(|(_, other)| other.identity() != tenant.identity())
+        for (others_access, other) in
+            tenants.iter().filter(|(_, other)| other.identity() != tenant.identity())
         {
             access.ensure_denied(&other.key("key")).await?;
             let password = |access: &Access| access.login.clone().map(|login| login.password);
@@ -119,47 +84,32 @@ async fn names_that_differ_only_in_where_the_hyphen_falls_share_nothing() -> Res
 
 #[tokio::test]
 async fn resources_may_be_applied_in_any_order() -> Result<()> {
-    let (scene, etcd) = (
-        Scene::with(|operator| operator.without_timers()).await?,
-        shared_etcd().await?,
-    );
+    let (scene, etcd) =
+        (Scene::with(|operator| operator.without_timers()).await?, shared_etcd().await?);
     let spec = json!({
         "clusterRef": {"name": "hub", "namespace": scene.platform},
         "passwordSecretRef": {"name": "mine", "key": "password"},
     });
     let tenant = Tenant(
-        scene
-            .kube
-            .apply(manifest("EtcdTenant", &scene.team, "app", spec, json!({})))
-            .await?,
+        scene.kube.apply(manifest("EtcdTenant", &scene.team, "app", spec, json!({}))).await?,
     );
     tenant.not_ready_saying("ClusterNotFound", &["hub"]).await?;
 
     let (_, own_password) = scene.own_password("chosen").await?;
     let hub = scene
-        .apply_cluster(
-            "hub",
-            &etcd.root(),
-            json!({"authSecretRef": {"name": "late"}}),
-        )
+        .apply_cluster("hub", &etcd.root(), json!({"authSecretRef": {"name": "late"}}))
         .await?;
     hub.not_ready_saying("SecretNotFound", &["late"]).await?;
     tenant.not_ready("ClusterNotReady").await?;
 
-    scene
-        .apply_secret(&scene.platform, "late", &etcd.root().secret())
-        .await?;
+    scene.apply_secret(&scene.platform, "late", &etcd.root().secret()).await?;
     tenant.works().await?;
 
     let mut spec = own_password;
     spec["passwordSecretRef"]["name"] = json!("later");
     let second = scene.apply_tenant(&hub, "second", spec).await?;
-    second
-        .not_ready_saying("SecretNotFound", &["later"])
-        .await?;
-    scene
-        .apply_secret(&scene.team, "later", &data([("password", "chosen")]))
-        .await?;
+    second.not_ready_saying("SecretNotFound", &["later"]).await?;
+    scene.apply_secret(&scene.team, "later", &data([("password", "chosen")])).await?;
     second.works().await.map(drop)
 }
 
@@ -167,30 +117,14 @@ async fn resources_may_be_applied_in_any_order() -> Result<()> {
 async fn a_user_or_role_that_someone_else_made_is_left_alone() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
     let hub = scene.hub(etcd).await?;
-    let (user, role) = (
-        format!("{}_user", scene.team),
-        format!("{}_role", scene.team),
-    );
-    etcd.ctl(&["user", "add", &format!("{user}:theirs")])
-        .await?;
+    let (user, role) = (format!("{}_user", scene.team), format!("{}_role", scene.team));
+    etcd.ctl(&["user", "add", &format!("{user}:theirs")]).await?;
     etcd.ctl(&["role", "add", &role]).await?;
-    etcd.ctl(&[
-        "role",
-        "grant-permission",
-        &role,
-        "--prefix",
-        "read",
-        "theirs/",
-    ])
-    .await?;
+    etcd.ctl(&["role", "grant-permission", &role, "--prefix", "read", "theirs/"]).await?;
 
     for name in ["user", "role"] {
-        let tenant = scene
-            .apply_tenant(&hub, name, json!({"deletionPolicy": "Delete"}))
-            .await?;
-        tenant
-            .not_ready_saying("IdentityConflict", &[&tenant.identity()])
-            .await?;
+        let tenant = scene.apply_tenant(&hub, name, json!({"deletionPolicy": "Delete"})).await?;
+        tenant.not_ready_saying("IdentityConflict", &[&tenant.identity()]).await?;
         assert!(!tenant.secret().exists().await?);
         tenant.delete().await?;
         tenant.gone().await?;
@@ -210,10 +144,7 @@ async fn a_user_or_role_that_someone_else_made_is_left_alone() -> Result<()> {
 async fn a_prefix_with_someone_elses_keys_or_role_is_left_alone() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
     let hub = scene.hub(etcd).await?;
-    let (key, role) = (
-        format!("/{}_keys/theirs", scene.team),
-        format!("legacy-{}", scene.team),
-    );
+    let (key, role) = (format!("/{}_keys/theirs", scene.team), format!("legacy-{}", scene.team));
     etcd.root().put(&key, "value").await?;
     etcd.ctl(&["role", "add", &role]).await?;
     etcd.ctl(&[
@@ -227,12 +158,8 @@ async fn a_prefix_with_someone_elses_keys_or_role_is_left_alone() -> Result<()> 
     .await?;
 
     for name in ["keys", "role"] {
-        let tenant = scene
-            .apply_tenant(&hub, name, json!({"deletionPolicy": "Delete"}))
-            .await?;
-        tenant
-            .not_ready_saying("PrefixConflict", &[&tenant.prefix()])
-            .await?;
+        let tenant = scene.apply_tenant(&hub, name, json!({"deletionPolicy": "Delete"})).await?;
+        tenant.not_ready_saying("PrefixConflict", &[&tenant.prefix()]).await?;
         assert!(tenant.accounts(etcd).await?.is_empty());
         tenant.delete().await?;
         tenant.gone().await?;

@@ -18,11 +18,7 @@ async fn deleting_a_tenant_revokes_access_and_keeps_its_keys_for_the_next() -> R
     tenant.secret().gone().await?;
     tenant.config_map().gone().await?;
 
-    let new = scene
-        .tenant(&hub, "app", json!({}))
-        .await?
-        .ensure_works()
-        .await?;
+    let new = scene.tenant(&hub, "app", json!({})).await?.ensure_works().await?;
     assert_eq!(new.get(&key).await?.as_deref(), Some("kept"));
     old.ensure_denied(&key).await
 }
@@ -30,16 +26,10 @@ async fn deleting_a_tenant_revokes_access_and_keeps_its_keys_for_the_next() -> R
 #[tokio::test]
 async fn the_delete_policy_removes_the_tenants_keys_and_no_others() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
-    let tenant = scene
-        .tenant(&scene.hub(etcd).await?, "app", json!({}))
-        .await?;
+    let tenant = scene.tenant(&scene.hub(etcd).await?, "app", json!({})).await?;
     let access = tenant.access().await?;
     let root = format!("/{}", tenant.identity());
-    let others = data([
-        (&root, ""),
-        (&format!("{root}0"), ""),
-        (&format!("{root}-2/key"), ""),
-    ]);
+    let others = data([(&root, ""), (&format!("{root}0"), ""), (&format!("{root}-2/key"), "")]);
     for key in others.keys() {
         etcd.root().put(key, "").await?;
     }
@@ -47,9 +37,7 @@ async fn the_delete_policy_removes_the_tenants_keys_and_no_others() -> Result<()
         access.put(&tenant.key(name), "").await?;
     }
 
-    tenant
-        .patch_spec(json!({"deletionPolicy": "Delete"}))
-        .await?;
+    tenant.patch_spec(json!({"deletionPolicy": "Delete"})).await?;
     tenant.delete().await?;
     tenant.gone().await?;
     assert_eq!(etcd.root().list(&root).await?, others);
@@ -69,9 +57,7 @@ async fn with_etcd_unreachable_deletion_waits_until_it_is_back_or_abandoned() ->
     etcd.stop();
     for tenant in [&patient, &abandoned] {
         tenant.delete().await?;
-        tenant
-            .not_ready_saying("DeletionBlocked", &[ABANDON])
-            .await?;
+        tenant.not_ready_saying("DeletionBlocked", &[ABANDON]).await?;
     }
     patient.annotate(ABANDON, "false").await?;
     abandoned.annotate(ABANDON, "true").await?;
@@ -87,10 +73,8 @@ async fn with_etcd_unreachable_deletion_waits_until_it_is_back_or_abandoned() ->
 async fn a_tenant_that_never_found_its_cluster_goes_at_once() -> Result<()> {
     let scene = Scene::start().await?;
     let spec = json!({"clusterRef": {"name": "none"}});
-    let tenant = scene
-        .kube
-        .apply(manifest("EtcdTenant", &scene.team, "app", spec, json!({})))
-        .await?;
+    let tenant =
+        scene.kube.apply(manifest("EtcdTenant", &scene.team, "app", spec, json!({}))).await?;
     tenant.not_ready("ClusterNotFound").await?;
     tenant.delete().await?;
     tenant.gone().await
@@ -107,21 +91,15 @@ async fn other_controllers_finalizers_survive() -> Result<()> {
     for object in objects {
         let mut finalizers = object.finalizers().await?;
         assert!(
-            finalizers
-                .iter()
-                .any(|name| name.starts_with("etcdetcetc.io/")),
+            finalizers.iter().any(|name| name.starts_with("etcdetcetc.io/")),
             "{object}: {finalizers:?}"
         );
         finalizers.insert(0, THEIRS.to_owned());
-        object
-            .patch(json!({"metadata": {"finalizers": finalizers}}))
-            .await?;
+        object.patch(json!({"metadata": {"finalizers": finalizers}})).await?;
     }
     for object in objects {
         object.delete().await?;
-        object
-            .wait_field("/metadata/finalizers", json!([THEIRS]))
-            .await?;
+        object.wait_field("/metadata/finalizers", json!([THEIRS])).await?;
     }
     assert!(tenant.accounts(etcd).await?.is_empty());
     Ok(())
@@ -135,8 +113,7 @@ async fn a_cluster_waits_for_its_tenants_and_names_them() -> Result<()> {
     let access = tenant.access().await?;
 
     hub.delete().await?;
-    hub.not_ready_saying("TenantsRemain", &[&format!("{}/app", scene.team)])
-        .await?;
+    hub.not_ready_saying("TenantsRemain", &[&format!("{}/app", scene.team)]).await?;
     ensure_confined(&access, &tenant.prefix()).await?;
 
     tenant.delete().await?;
@@ -166,11 +143,7 @@ async fn an_admin_secret_is_held_only_while_some_cluster_uses_it() -> Result<()>
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
     let hub = scene.hub(etcd).await?;
     let twin = scene
-        .apply_cluster(
-            "twin",
-            &etcd.root(),
-            json!({"authSecretRef": {"name": "hub-root"}}),
-        )
+        .apply_cluster("twin", &etcd.root(), json!({"authSecretRef": {"name": "hub-root"}}))
         .await?;
     twin.ready().await?;
 
@@ -180,8 +153,7 @@ async fn an_admin_secret_is_held_only_while_some_cluster_uses_it() -> Result<()>
     scene.tenant(&twin, "app", json!({})).await?;
     assert!(hub.admin_secret.exists().await?);
 
-    twin.patch_spec(json!({"authSecretRef": {"name": twin.admin_secret.name}}))
-        .await?;
+    twin.patch_spec(json!({"authSecretRef": {"name": twin.admin_secret.name}})).await?;
     hub.admin_secret.gone().await
 }
 
@@ -189,15 +161,11 @@ async fn an_admin_secret_is_held_only_while_some_cluster_uses_it() -> Result<()>
 async fn deleting_a_namespace_with_everything_in_it_leaves_no_credential() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
     let hub = scene.hub(etcd).await?;
-    scene
-        .apply_secret(&scene.platform, "mine", &data([("password", "chosen")]))
-        .await?;
+    scene.apply_secret(&scene.platform, "mine", &data([("password", "chosen")])).await?;
     let own_password = json!({"passwordSecretRef": {"name": "mine", "key": "password"}});
     let mut tenants = Vec::new();
     for (name, spec) in [("generated", json!({})), ("chosen", own_password)] {
-        let tenant = scene
-            .apply_tenant_in(&scene.platform, &hub, name, spec)
-            .await?;
+        let tenant = scene.apply_tenant_in(&scene.platform, &hub, name, spec).await?;
         tenants.push((tenant.works().await?, tenant));
     }
 
@@ -218,10 +186,8 @@ async fn a_clusters_namespace_waits_for_tenants_in_other_namespaces() -> Result<
     let tenant = scene.tenant(&hub, "app", json!({})).await?;
     let access = tenant.access().await?;
 
-    let (platform, team) = (
-        scene.kube.namespace(&scene.platform),
-        scene.kube.namespace(&scene.team),
-    );
+    let (platform, team) =
+        (scene.kube.namespace(&scene.platform), scene.kube.namespace(&scene.team));
     platform.delete().await?;
     hub.not_ready("TenantsRemain").await?;
     // A new process has no cached connection to fall back on.

@@ -10,11 +10,7 @@ const MIB: usize = 1 << 20;
 
 async fn is_compacted(etcd: &Etcd, revision: i64) -> Result<bool> {
     let at = GetOptions::new().with_revision(revision);
-    match etcd
-        .root()
-        .call(async |client| client.get("any", Some(at.clone())).await)
-        .await
-    {
+    match etcd.root().call(async |client| client.get("any", Some(at.clone())).await).await {
         Err(error) if error.to_string().contains("has been compacted") => Ok(true),
         outcome => outcome.map(|_| false),
     }
@@ -45,11 +41,7 @@ async fn sizes(etcd: &Etcd) -> Result<Vec<usize>> {
 async fn history_is_kept_for_compact_after_and_no_longer() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, Etcd::builder().start().await?);
     let hub = scene
-        .apply_cluster(
-            "hub",
-            &etcd.root(),
-            json!({"maintenance": {"compactAfter": "4s"}}),
-        )
+        .apply_cluster("hub", &etcd.root(), json!({"maintenance": {"compactAfter": "4s"}}))
         .await?;
     let tenant = scene.tenant(&hub, "app", json!({})).await?;
     let (access, key) = (tenant.access().await?, tenant.key("key"));
@@ -58,10 +50,7 @@ async fn history_is_kept_for_compact_after_and_no_longer() -> Result<()> {
     access.put(&key, "new").await?;
 
     hub.eventually("a compaction", async || {
-        is_compacted(&etcd, old)
-            .await?
-            .then_some(())
-            .context("none yet")
+        is_compacted(&etcd, old).await?.then_some(()).context("none yet")
     })
     .await?;
     assert!(
@@ -75,59 +64,34 @@ async fn history_is_kept_for_compact_after_and_no_longer() -> Result<()> {
 
 #[tokio::test]
 async fn a_full_etcd_is_left_alone_without_maintenance_and_recovers_with_it() -> Result<()> {
-    let etcd = Etcd::builder()
-        .flag(&format!("--quota-backend-bytes={}", 16 * MIB))
-        .start()
-        .await?;
+    let etcd = Etcd::builder().flag(&format!("--quota-backend-bytes={}", 16 * MIB)).start().await?;
     let scene = Scene::start().await?;
     let hub = scene.hub(&etcd).await?;
     let tenant = scene.tenant(&hub, "app", json!({})).await?;
     let (access, key) = (tenant.access().await?, tenant.key("key"));
-    let full = churn(&access, &key, 64)
-        .await
-        .err()
-        .context("etcd never filled up")?;
-    assert!(
-        full.to_string().contains("database space exceeded"),
-        "{full}"
-    );
+    let full = churn(&access, &key, 64).await.err().context("etcd never filled up")?;
+    assert!(full.to_string().contains("database space exceeded"), "{full}");
 
     hub.not_ready_saying("AlarmActive", &["NOSPACE"]).await?;
     let untouched = async || {
         ensure!(!is_compacted(&etcd, 1).await? && !hub.is_ready().await?);
         Ok(())
     };
-    hub.throughout(A_RESYNC, "etcd is left alone", untouched)
-        .await?;
+    hub.throughout(A_RESYNC, "etcd is left alone", untouched).await?;
 
-    hub.patch_spec(json!({"maintenance": {"compactAfter": "1h", "defragment": true}}))
-        .await?;
+    hub.patch_spec(json!({"maintenance": {"compactAfter": "1h", "defragment": true}})).await?;
     hub.ready().await?;
-    assert_eq!(
-        tenant
-            .works()
-            .await?
-            .get(&key)
-            .await?
-            .map(|value| value.len()),
-        Some(MIB)
-    );
+    assert_eq!(tenant.works().await?.get(&key).await?.map(|value| value.len()), Some(MIB));
     assert!(sizes(&etcd).await?[0] < 8 * MIB);
     Ok(())
 }
 
 #[tokio::test]
 async fn an_etcd_full_of_live_keys_keeps_its_alarm() -> Result<()> {
-    let etcd = Etcd::builder()
-        .flag(&format!("--quota-backend-bytes={}", 8 * MIB))
-        .start()
-        .await?;
+    let etcd = Etcd::builder().flag(&format!("--quota-backend-bytes={}", 8 * MIB)).start().await?;
     let scene = Scene::start().await?;
     for number in 0..32 {
-        if churn(&etcd.root(), &format!("live-{number}"), 1)
-            .await
-            .is_err()
-        {
+        if churn(&etcd.root(), &format!("live-{number}"), 1).await.is_err() {
             break;
         }
     }
@@ -135,10 +99,7 @@ async fn an_etcd_full_of_live_keys_keeps_its_alarm() -> Result<()> {
     let hub = scene.apply_cluster("hub", &etcd.root(), upkeep).await?;
     hub.not_ready_saying("AlarmActive", &["NOSPACE"]).await?;
     let armed = async || {
-        ensure!(
-            etcd.ctl(&["alarm", "list"]).await?.contains("NOSPACE"),
-            "it was disarmed"
-        );
+        ensure!(etcd.ctl(&["alarm", "list"]).await?.contains("NOSPACE"), "it was disarmed");
         Ok(())
     };
     hub.throughout(A_RESYNC, "the alarm stays", armed).await
@@ -162,35 +123,22 @@ async fn members_are_defragmented_only_while_all_are_healthy_and_the_leader_last
             .lines()
             .find(|line| line.contains("\"defragmenting\""))
             .map(str::to_owned)?;
-        Some(
-            serde_json::from_str::<Value>(&line).ok()?["ts"]
-                .as_str()?
-                .to_owned(),
-        )
+        Some(serde_json::from_str::<Value>(&line).ok()?["ts"].as_str()?.to_owned())
     };
 
     let down = &etcd.members[(etcd.leader().await? + 1) % 3];
     down.stop();
     hub.wait_unhealthy(&[&down.name]).await?;
-    hub.patch_spec(json!({"maintenance": {"compactAfter": "1s", "defragment": true}}))
-        .await?;
+    hub.patch_spec(json!({"maintenance": {"compactAfter": "1s", "defragment": true}})).await?;
     hub.eventually("a compaction", async || {
-        is_compacted(&etcd, last - 1)
-            .await?
-            .then_some(())
-            .context("none")
+        is_compacted(&etcd, last - 1).await?.then_some(()).context("none")
     })
     .await?;
     let waits = async || {
-        ensure!(
-            etcd.members
-                .iter()
-                .all(|member| defragmented_at(member).is_none())
-        );
+        ensure!(etcd.members.iter().all(|member| defragmented_at(member).is_none()));
         Ok(())
     };
-    hub.throughout(A_RESYNC, "no member is defragmented", waits)
-        .await?;
+    hub.throughout(A_RESYNC, "no member is defragmented", waits).await?;
 
     etcd.start().await?;
     hub.eventually("every member to shrink", async || {

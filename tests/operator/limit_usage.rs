@@ -7,15 +7,9 @@ use crate::support::*;
 #[tokio::test]
 async fn usage_counts_the_bytes_of_keys_and_values() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, Etcd::builder().start().await?);
-    let tenant = scene
-        .tenant(&scene.hub(&etcd).await?, "app", json!({}))
-        .await?;
-    tenant
-        .wait_field("/status/usage", json!({"keys": 0, "bytes": 0}))
-        .await?;
-    etcd.root()
-        .put(&format!("/{}0", tenant.identity()), "not its own")
-        .await?;
+    let tenant = scene.tenant(&scene.hub(&etcd).await?, "app", json!({})).await?;
+    tenant.wait_field("/status/usage", json!({"keys": 0, "bytes": 0})).await?;
+    etcd.root().put(&format!("/{}0", tenant.identity()), "not its own").await?;
 
     // Many keys, and more bytes than one gRPC reply may hold.
     let mut client = tenant.access().await?.connect().await?;
@@ -28,18 +22,11 @@ async fn usage_counts_the_bytes_of_keys_and_values() -> Result<()> {
                 bytes += key.len() + value_size;
                 TxnOp::put(key, vec![0xff; value_size], None)
             });
-            client
-                .txn(Txn::new().and_then(puts.collect::<Vec<_>>()))
-                .await?;
+            client.txn(Txn::new().and_then(puts.collect::<Vec<_>>())).await?;
         }
     }
-    tenant
-        .wait_field("/status/usage", json!({"keys": keys, "bytes": bytes}))
-        .await?;
-    let table = scene
-        .kube
-        .kubectl(&["-n", &scene.team, "get", "etcdtenants"])
-        .await?;
+    tenant.wait_field("/status/usage", json!({"keys": keys, "bytes": bytes})).await?;
+    let table = scene.kube.kubectl(&["-n", &scene.team, "get", "etcdtenants"]).await?;
     assert!(table.contains(&format!(" {keys} ")), "{table}");
     Ok(())
 }
@@ -48,17 +35,11 @@ async fn usage_counts_the_bytes_of_keys_and_values() -> Result<()> {
 async fn a_tenant_over_a_warn_quota_is_told_and_goes_on() -> Result<()> {
     let scene = Scene::start().await?;
     let quota = json!({"tenantQuota": {"bytes": "1Ki", "action": "Warn"}});
-    let hub = scene
-        .apply_cluster("hub", &shared_etcd().await?.root(), quota)
-        .await?;
+    let hub = scene.apply_cluster("hub", &shared_etcd().await?.root(), quota).await?;
     let tenant = scene.tenant(&hub, "app", json!({})).await?;
     tenant.wait_condition("WithinQuota", "True").await?;
 
-    tenant
-        .access()
-        .await?
-        .put(&tenant.key("big"), &"x".repeat(2048))
-        .await?;
+    tenant.access().await?.put(&tenant.key("big"), &"x".repeat(2048)).await?;
     tenant.wait_condition("WithinQuota", "False").await?;
     assert!(tenant.wait_event("QuotaExceeded").await?.warning);
     let access = tenant.ensure_works().await?;
@@ -83,10 +64,7 @@ async fn a_read_only_quota_stops_writes_until_the_owner_raises_it_or_removes_key
     };
 
     fill(2048).await?;
-    assert_eq!(
-        etcd.grants_of(&tenant.identity()).await?,
-        [Grant::read_only(&tenant.prefix())]
-    );
+    assert_eq!(etcd.grants_of(&tenant.identity()).await?, [Grant::read_only(&tenant.prefix())]);
     neighbour.ensure_works().await?;
     let raised = json!([{"namespace": scene.team, "name": "app", "quotaBytes": "4Ki"}]);
     hub.patch_spec(json!({"tenantOverrides": raised})).await?;
@@ -96,9 +74,6 @@ async fn a_read_only_quota_stops_writes_until_the_owner_raises_it_or_removes_key
     etcd.ctl(&["del", &key]).await?;
     assert_eq!(tenant.works().await?, access);
     let events = tenant.events().await?;
-    assert!(
-        events.iter().all(|event| event.reason != "DriftRepaired"),
-        "{events:?}"
-    );
+    assert!(events.iter().all(|event| event.reason != "DriftRepaired"), "{events:?}");
     Ok(())
 }

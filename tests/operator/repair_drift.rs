@@ -5,9 +5,7 @@ use crate::support::*;
 /// Runs `etcdctl` commands, in which `NAME` and `PREFIX` stand for the tenant's, and expects a repair.
 async fn is_repaired(commands: &[&str]) -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
-    let tenant = scene
-        .tenant(&scene.hub(etcd).await?, "app", json!({}))
-        .await?;
+    let tenant = scene.tenant(&scene.hub(etcd).await?, "app", json!({})).await?;
     let (name, prefix) = (tenant.identity(), tenant.prefix());
     let access = tenant.ensure_works().await?;
     access.put(&tenant.key("key"), "kept").await?;
@@ -36,10 +34,7 @@ async fn is_repaired(commands: &[&str]) -> Result<()> {
         access,
         "a repair must not change the credentials that pods hold"
     );
-    assert_eq!(
-        access.get(&tenant.key("key")).await?.as_deref(),
-        Some("kept")
-    );
+    assert_eq!(access.get(&tenant.key("key")).await?.as_deref(), Some("kept"));
     Ok(())
 }
 
@@ -76,20 +71,14 @@ async fn a_deleted_role() -> Result<()> {
 #[tokio::test]
 async fn a_user_that_can_have_no_password() -> Result<()> {
     // etcd answers OK to a password change for such a user, and changes nothing.
-    is_repaired(&[
-        "user delete NAME",
-        "user add NAME --no-password",
-        "user grant-role NAME NAME",
-    ])
-    .await
+    is_repaired(&["user delete NAME", "user add NAME --no-password", "user grant-role NAME NAME"])
+        .await
 }
 
 #[tokio::test]
 async fn a_changed_password() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
-    let tenant = scene
-        .tenant(&scene.hub(etcd).await?, "app", json!({}))
-        .await?;
+    let tenant = scene.tenant(&scene.hub(etcd).await?, "app", json!({})).await?;
     let access = tenant.ensure_works().await?;
 
     let name = tenant.identity();
@@ -98,8 +87,5 @@ async fn a_changed_password() -> Result<()> {
         .await?;
     tenant.wait_event("DriftRepaired").await?;
     assert_eq!(tenant.works().await?, access);
-    access
-        .with_login(&name, "theirs")
-        .ensure_denied(&tenant.key("key"))
-        .await
+    access.with_login(&name, "theirs").ensure_denied(&tenant.key("key")).await
 }

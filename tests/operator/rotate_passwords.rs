@@ -5,9 +5,7 @@ use crate::support::*;
 #[tokio::test]
 async fn each_new_value_of_the_annotation_rotates_once() -> Result<()> {
     let scene = Scene::start().await?;
-    let tenant = scene
-        .tenant(&scene.hub(shared_etcd().await?).await?, "app", json!({}))
-        .await?;
+    let tenant = scene.tenant(&scene.hub(shared_etcd().await?).await?, "app", json!({})).await?;
     let mut current = tenant.ensure_works().await?;
     current.put(&tenant.key("key"), "kept").await?;
 
@@ -31,17 +29,10 @@ async fn each_new_value_of_the_annotation_rotates_once() -> Result<()> {
 #[tokio::test]
 async fn the_teams_own_password_is_used_and_followed() -> Result<()> {
     let scene = Scene::with(|operator| operator.without_timers()).await?;
-    let (mine, spec) = scene
-        .own_password("first: with spaces, ünïcode & $igns")
-        .await?;
-    let tenant = scene
-        .tenant(&scene.hub(shared_etcd().await?).await?, "app", spec)
-        .await?;
+    let (mine, spec) = scene.own_password("first: with spaces, ünïcode & $igns").await?;
+    let tenant = scene.tenant(&scene.hub(shared_etcd().await?).await?, "app", spec).await?;
     let first = tenant.ensure_works().await?;
-    assert_eq!(
-        tenant.secret().data().await?["password"],
-        "first: with spaces, ünïcode & $igns"
-    );
+    assert_eq!(tenant.secret().data().await?["password"], "first: with spaces, ünïcode & $igns");
 
     mine.set_key("password", "second").await?;
     tenant.secret().wait_key("password", "second").await?;
@@ -60,11 +51,8 @@ async fn a_password_that_etcd_never_took_is_never_published() -> Result<()> {
     let wiretap = Wiretap::before(shared_etcd().await?).await?;
     let (scene, hub) = wiretap.scene().await?;
     let tried = async |tenant: &Tenant, call: &str| {
-        let made = async || {
-            (wiretap.faults.calls(call) > 0)
-                .then_some(())
-                .context("it was not called")
-        };
+        let made =
+            async || (wiretap.faults.calls(call) > 0).then_some(()).context("it was not called");
         tenant.eventually(call, made).await
     };
 
@@ -75,11 +63,8 @@ async fn a_password_that_etcd_never_took_is_never_published() -> Result<()> {
     tenant
         .throughout(A_RESYNC, "nothing is published", async || {
             ensure!(!tenant.is_ready().await?, "it is Ready");
-            let published = tenant
-                .secret()
-                .data()
-                .await
-                .is_ok_and(|data| data.contains_key("password"));
+            let published =
+                tenant.secret().data().await.is_ok_and(|data| data.contains_key("password"));
             ensure!(!published, "the Secret holds a password");
             Ok(())
         })
@@ -92,12 +77,7 @@ async fn a_password_that_etcd_never_took_is_never_published() -> Result<()> {
     tried(&tenant, "Auth/UserChangePassword").await?;
     tenant
         .throughout(A_RESYNC, "the published password works", async || {
-            tenant
-                .access()
-                .await?
-                .get(&tenant.key("key"))
-                .await
-                .map(drop)
+            tenant.access().await?.get(&tenant.key("key")).await.map(drop)
         })
         .await?;
     wiretap.faults.reset();

@@ -12,10 +12,8 @@ use crate::support::*;
 
 #[tokio::test]
 async fn two_kube_apiservers_share_one_etcd_and_see_only_their_own_objects() -> Result<()> {
-    let (scene, etcd) = (
-        Scene::start().await?,
-        Etcd::builder().clients(Clients::MutualTls).start().await?,
-    );
+    let (scene, etcd) =
+        (Scene::start().await?, Etcd::builder().clients(Clients::MutualTls).start().await?);
     let hub = scene.issuing_hub(&etcd).await?;
     let mut guests = Vec::new();
     for name in ["first", "second"] {
@@ -35,24 +33,17 @@ async fn two_kube_apiservers_share_one_etcd_and_see_only_their_own_objects() -> 
     }
 
     for (tenant, _, kube, ..) in &guests {
-        kube.apply(config_map("default", &tenant.name, &data([])))
-            .await?;
+        kube.apply(config_map("default", &tenant.name, &data([]))).await?;
     }
     for (tenant, _, _, api, watch) in &mut guests {
         let added = async || match watch.try_next().await? {
             Some(WatchEvent::Added(object)) => Ok(object.metadata.name),
             other => anyhow::bail!("{other:?}"),
         };
-        assert_eq!(
-            eventually("a watch event", added).await?.as_ref(),
-            Some(&tenant.name)
-        );
+        assert_eq!(eventually("a watch event", added).await?.as_ref(), Some(&tenant.name));
         let listed = api.list(&ListParams::default()).await?;
         assert_eq!(
-            listed
-                .iter()
-                .flat_map(|object| &object.metadata.name)
-                .collect::<Vec<_>>(),
+            listed.iter().flat_map(|object| &object.metadata.name).collect::<Vec<_>>(),
             [&tenant.name]
         );
         assert!(
@@ -69,23 +60,13 @@ async fn two_kube_apiservers_share_one_etcd_and_see_only_their_own_objects() -> 
 async fn the_gateway_takes_a_password_and_keeps_to_the_prefix() -> Result<()> {
     let base64 = |text: &str| ByteString(text.into());
     for version in [Version::V3_4, Version::V3_5] {
-        let etcd = Etcd::builder()
-            .version(version)
-            .clients(Clients::MutualTls)
-            .start()
-            .await?;
+        let etcd = Etcd::builder().version(version).clients(Clients::MutualTls).start().await?;
         let scene = Scene::start().await?;
-        let tenant = scene
-            .tenant(&scene.issuing_hub(&etcd).await?, "postgres", json!({}))
-            .await?;
+        let tenant = scene.tenant(&scene.issuing_hub(&etcd).await?, "postgres", json!({})).await?;
         let access = tenant.ensure_works().await?;
         // The gateway refuses any certificate that has one.
         assert_eq!(certificate(&access)?.common_name, None);
-        access
-            .clone()
-            .without_login()
-            .ensure_denied(&tenant.key("leader"))
-            .await?;
+        access.clone().without_login().ensure_denied(&tenant.key("leader")).await?;
 
         let gateway = Gateway::login(&access).await?;
         let lease = gateway.post("lease/grant", json!({"TTL": 30})).await?["ID"].clone();
@@ -94,15 +75,10 @@ async fn the_gateway_takes_a_password_and_keeps_to_the_prefix() -> Result<()> {
             "compare": [{"key": key, "target": "CREATE", "create_revision": 0}],
             "success": [{"request_put": {"key": key, "value": base64("node-1"), "lease": lease}}],
         });
-        assert_eq!(
-            gateway.post("kv/txn", acquire.clone()).await?["succeeded"],
-            true
-        );
+        assert_eq!(gateway.post("kv/txn", acquire.clone()).await?["succeeded"], true);
         assert_ne!(gateway.post("kv/txn", acquire).await?["succeeded"], true);
         assert_eq!(
-            gateway
-                .post("lease/keepalive", json!({"ID": lease}))
-                .await?["result"]["TTL"],
+            gateway.post("lease/keepalive", json!({"ID": lease})).await?["result"]["TTL"],
             "30"
         );
         assert_eq!(
@@ -110,10 +86,8 @@ async fn the_gateway_takes_a_password_and_keeps_to_the_prefix() -> Result<()> {
             json!(base64("node-1"))
         );
 
-        let denied = gateway
-            .post("kv/put", json!({"key": base64("/service/leader")}))
-            .await
-            .unwrap_err();
+        let denied =
+            gateway.post("kv/put", json!({"key": base64("/service/leader")})).await.unwrap_err();
         assert!(denied.to_string().contains("permission denied"), "{denied}");
     }
     Ok(())
@@ -121,31 +95,15 @@ async fn the_gateway_takes_a_password_and_keeps_to_the_prefix() -> Result<()> {
 
 #[tokio::test]
 async fn patroni_bootstraps_postgresql_and_takes_the_leader_lock() -> Result<()> {
-    let (scene, etcd) = (
-        Scene::start().await?,
-        Etcd::builder().clients(Clients::MutualTls).start().await?,
-    );
-    let tenant = scene
-        .tenant(&scene.issuing_hub(&etcd).await?, "postgres", json!({}))
-        .await?;
-    let (access, prefix) = (
-        tenant.access().await?,
-        tenant.config_map().data().await?["prefix"].clone(),
-    );
+    let (scene, etcd) =
+        (Scene::start().await?, Etcd::builder().clients(Clients::MutualTls).start().await?);
+    let tenant = scene.tenant(&scene.issuing_hub(&etcd).await?, "postgres", json!({})).await?;
+    let (access, prefix) =
+        (tenant.access().await?, tenant.config_map().data().await?["prefix"].clone());
 
     let patroni = Patroni::start(&access, &prefix, "orders", "node-1")?;
-    let leader = async || {
-        access
-            .get(&tenant.key("orders/leader"))
-            .await?
-            .context("there is no leader")
-    };
-    assert_eq!(
-        patroni
-            .process
-            .wait_until("Patroni to lead", leader)
-            .await?,
-        "node-1"
-    );
+    let leader =
+        async || access.get(&tenant.key("orders/leader")).await?.context("there is no leader");
+    assert_eq!(patroni.process.wait_until("Patroni to lead", leader).await?, "node-1");
     Ok(())
 }

@@ -9,18 +9,9 @@ async fn settled_objects_cause_no_writes_and_no_logins() -> Result<()> {
     let (scene, hub) = wiretap.scene().await?;
     let (_, own_password) = scene.own_password("chosen").await?;
     scene.tenant(&hub, "chosen", own_password).await?;
-    let tenant = scene
-        .tenant(
-            &hub,
-            "generated",
-            json!({"outputMetadata": {"labels": {"a": "b"}}}),
-        )
-        .await?;
-    tenant
-        .access()
-        .await?
-        .put(&tenant.key("key"), "value")
-        .await?;
+    let tenant =
+        scene.tenant(&hub, "generated", json!({"outputMetadata": {"labels": {"a": "b"}}})).await?;
+    tenant.access().await?.put(&tenant.key("key"), "value").await?;
     let revision = etcd.revision().await?;
 
     wiretap.ensure_at_rest(&tenant).await?;
@@ -45,37 +36,18 @@ async fn objects_that_are_stuck_cause_no_writes_either() -> Result<()> {
     let wiretap = Wiretap::before(&etcd).await?;
     let (scene, hub) = wiretap.scene().await?;
     let closed = Port::reserve()?;
-    let down = scene
-        .apply_cluster("down", &etcd.root().at([closed.url("https")]), json!({}))
-        .await?;
+    let down =
+        scene.apply_cluster("down", &etcd.root().at([closed.url("https")]), json!({})).await?;
     down.not_ready("Unreachable").await?;
-    scene
-        .apply_tenant(&down, "waiting", json!({}))
-        .await?
-        .not_ready("ClusterNotReady")
-        .await?;
+    scene.apply_tenant(&down, "waiting", json!({})).await?.not_ready("ClusterNotReady").await?;
 
-    etcd.ctl(&["role", "add", &format!("{}_taken", scene.team)])
-        .await?;
-    scene
-        .apply_tenant(&hub, "taken", json!({}))
-        .await?
-        .not_ready("IdentityConflict")
-        .await?;
-    scene
-        .apply_secret(&scene.team, "blocked-etcd", &data([]))
-        .await?;
-    scene
-        .apply_tenant(&hub, "blocked", json!({}))
-        .await?
-        .not_ready("OutputConflict")
-        .await?;
-    let expelled = scene
-        .apply_tenant_in(&scene.neighbour, &hub, "expelled", json!({}))
-        .await?;
+    etcd.ctl(&["role", "add", &format!("{}_taken", scene.team)]).await?;
+    scene.apply_tenant(&hub, "taken", json!({})).await?.not_ready("IdentityConflict").await?;
+    scene.apply_secret(&scene.team, "blocked-etcd", &data([])).await?;
+    scene.apply_tenant(&hub, "blocked", json!({})).await?.not_ready("OutputConflict").await?;
+    let expelled = scene.apply_tenant_in(&scene.neighbour, &hub, "expelled", json!({})).await?;
     expelled.ready().await?;
-    hub.patch_spec(json!({"allowedNamespaces": [scene.team]}))
-        .await?;
+    hub.patch_spec(json!({"allowedNamespaces": [scene.team]})).await?;
     expelled.not_ready("NamespaceNotAllowed").await?;
 
     wiretap.ensure_at_rest(&hub).await
@@ -91,10 +63,7 @@ async fn jwts_that_every_auth_change_ends_are_not_taken_for_drift() -> Result<()
 
     wiretap.ensure_at_rest(&tenant).await?;
     let events = tenant.events().await?;
-    assert!(
-        events.iter().all(|event| event.reason != "DriftRepaired"),
-        "{events:?}"
-    );
+    assert!(events.iter().all(|event| event.reason != "DriftRepaired"), "{events:?}");
     Ok(())
 }
 

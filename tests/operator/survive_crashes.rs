@@ -12,22 +12,13 @@ async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
     };
     let tenant_spec = json!({"credentialMode": mode, "deletionPolicy": "Delete"});
     let create = async {
-        let hub = scene
-            .apply_cluster("hub", &run.wiretap.root, cluster_spec)
-            .await?;
+        let hub = scene.apply_cluster("hub", &run.wiretap.root, cluster_spec).await?;
         Ok((scene.apply_tenant(&hub, "app", tenant_spec).await?, hub))
     };
     let (tenant, hub) = run
         .step("create", create, async |(tenant, hub)| {
-            ensure!(
-                hub.field("/status/tenants").await? == 1,
-                "the tenant is not counted"
-            );
-            run.direct(tenant)
-                .await?
-                .get(&tenant.key("key"))
-                .await
-                .map(drop)
+            ensure!(hub.field("/status/tenants").await? == 1, "the tenant is not counted");
+            run.direct(tenant).await?.get(&tenant.key("key")).await.map(drop)
         })
         .await?;
     let (first, key) = (run.direct(&tenant).await?, tenant.key("key"));
@@ -37,10 +28,7 @@ async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
     run.step("rotate", tenant.annotate(ROTATE, "1"), async |()| {
         let second = run.direct(&tenant).await?;
         ensure!(second != first, "the credentials are the old ones");
-        ensure!(
-            second.get(&key).await?.as_deref() == Some("kept"),
-            "the key is lost"
-        );
+        ensure!(second.get(&key).await?.as_deref() == Some("kept"), "the key is lost");
         first.ensure_denied(&key).await
     })
     .await?;
@@ -51,13 +39,7 @@ async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
         hub.delete().await
     };
     run.step("delete", delete, async |()| {
-        for object in [
-            &*tenant,
-            &tenant.secret(),
-            &tenant.config_map(),
-            &*hub,
-            &hub.connection(),
-        ] {
+        for object in [&*tenant, &tenant.secret(), &tenant.config_map(), &*hub, &hub.connection()] {
             ensure!(!object.exists().await?, "{object} remains");
         }
         second.ensure_denied(&key).await
@@ -67,10 +49,8 @@ async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
 
 #[tokio::test]
 async fn a_password_tenant_survives_a_kill_after_any_write() -> Result<()> {
-    sweep(Fault::Kill, Etcd::builder(), async |run| {
-        create_rotate_and_delete(run, "Password").await
-    })
-    .await
+    sweep(Fault::Kill, Etcd::builder(), async |run| create_rotate_and_delete(run, "Password").await)
+        .await
 }
 
 #[tokio::test]
@@ -84,17 +64,11 @@ async fn a_password_tenant_survives_a_lost_reply_to_any_write() -> Result<()> {
 #[tokio::test]
 async fn a_tls_tenant_survives_a_kill_after_any_write() -> Result<()> {
     let etcd = Etcd::builder().clients(Clients::MutualTls);
-    sweep(Fault::Kill, etcd, async |run| {
-        create_rotate_and_delete(run, "TLS").await
-    })
-    .await
+    sweep(Fault::Kill, etcd, async |run| create_rotate_and_delete(run, "TLS").await).await
 }
 
 #[tokio::test]
 async fn a_tls_tenant_survives_a_lost_reply_to_any_write() -> Result<()> {
     let etcd = Etcd::builder().clients(Clients::MutualTls);
-    sweep(Fault::SwallowReply, etcd, async |run| {
-        create_rotate_and_delete(run, "TLS").await
-    })
-    .await
+    sweep(Fault::SwallowReply, etcd, async |run| create_rotate_and_delete(run, "TLS").await).await
 }

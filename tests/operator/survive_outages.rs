@@ -4,10 +4,7 @@ use crate::support::*;
 
 #[tokio::test]
 async fn one_member_down_degrades_and_two_lose_the_quorum() -> Result<()> {
-    let (scene, etcd) = (
-        Scene::start().await?,
-        Etcd::builder().members(3).start().await?,
-    );
+    let (scene, etcd) = (Scene::start().await?, Etcd::builder().members(3).start().await?);
     let hub = scene.hub(&etcd).await?;
     let leader = &etcd.members[etcd.leader().await?];
     hub.wait_field("/status/leader", json!(leader.name)).await?;
@@ -18,8 +15,7 @@ async fn one_member_down_degrades_and_two_lose_the_quorum() -> Result<()> {
     let tenant = scene.tenant(&hub, "app", json!({})).await?;
     tenant.works().await?;
     let successor = &etcd.members[etcd.leader().await?];
-    hub.wait_field("/status/leader", json!(successor.name))
-        .await?;
+    hub.wait_field("/status/leader", json!(successor.name)).await?;
 
     successor.stop();
     hub.not_ready("NoQuorum").await?;
@@ -33,28 +29,19 @@ async fn one_member_down_degrades_and_two_lose_the_quorum() -> Result<()> {
 
 #[tokio::test]
 async fn calls_fail_over_from_a_closed_endpoint_and_a_frozen_one() -> Result<()> {
-    let (scene, etcd) = (
-        Scene::start().await?,
-        Etcd::builder().members(3).start().await?,
-    );
+    let (scene, etcd) = (Scene::start().await?, Etcd::builder().members(3).start().await?);
     let closed = Port::reserve()?;
     let leader = etcd.leader().await?;
     let (follower, leader) = (&etcd.members[(leader + 1) % 3], &etcd.members[leader]);
-    let admin = etcd.root().at([
-        closed.url("https"),
-        follower.endpoint.clone(),
-        leader.endpoint.clone(),
-    ]);
+    let admin =
+        etcd.root().at([closed.url("https"), follower.endpoint.clone(), leader.endpoint.clone()]);
     let hub = scene.apply_cluster("hub", &admin, json!({})).await?;
     scene.tenant(&hub, "before", json!({})).await?;
 
     follower.freeze()?;
     let tenant = scene.tenant(&hub, "after", json!({})).await?;
-    ensure_confined(
-        &tenant.access().await?.at([leader.endpoint.clone()]),
-        &tenant.prefix(),
-    )
-    .await?;
+    ensure_confined(&tenant.access().await?.at([leader.endpoint.clone()]), &tenant.prefix())
+        .await?;
     hub.wait_unhealthy(&[&follower.name]).await
 }
 
@@ -66,17 +53,10 @@ async fn a_restarted_etcd_is_unreachable_then_ready_with_the_same_credentials() 
     let before = tenant.ensure_works().await?;
 
     etcd.stop();
-    hub.not_ready_saying(
-        "Unreachable",
-        &[etcd.members[0].endpoint.trim_start_matches("https://")],
-    )
-    .await?;
+    hub.not_ready_saying("Unreachable", &[etcd.members[0].endpoint.trim_start_matches("https://")])
+        .await?;
     tenant.not_ready("ClusterNotReady").await?;
-    assert_eq!(
-        tenant.access().await?,
-        before,
-        "the outputs must outlast an outage"
-    );
+    assert_eq!(tenant.access().await?, before, "the outputs must outlast an outage");
 
     etcd.start().await?;
     assert_eq!(tenant.works().await?, before);
@@ -93,16 +73,9 @@ async fn renews_its_token(etcd: Etcd) -> Result<()> {
     let mut witness = etcd.root().connect().await?;
     // Polling would keep the token alive.
     tokio::time::sleep(Duration::from_secs(5)).await;
-    assert!(
-        witness.get("any", None).await.is_err(),
-        "a token of that age must have expired"
-    );
+    assert!(witness.get("any", None).await.is_err(), "a token of that age must have expired");
 
-    scene
-        .tenant(&hub, "after", json!({}))
-        .await?
-        .works()
-        .await?;
+    scene.tenant(&hub, "after", json!({})).await?.works().await?;
     assert_eq!(hub.ready().await?, ready);
     Ok(())
 }
@@ -120,26 +93,16 @@ async fn an_expired_jwt_is_renewed() -> Result<()> {
 #[tokio::test]
 async fn a_frozen_etcd_holds_up_no_other_clusters_tenants() -> Result<()> {
     let (scene, frozen) = (Scene::start().await?, Etcd::builder().start().await?);
-    let stuck = scene
-        .apply_cluster("stuck", &frozen.root(), json!({}))
-        .await?;
+    let stuck = scene.apply_cluster("stuck", &frozen.root(), json!({})).await?;
     stuck.ready().await?;
     let hub = scene.hub(shared_etcd().await?).await?;
 
     frozen.freeze()?;
     let mut waiting = Vec::new();
     for number in 0..20 {
-        waiting.push(
-            scene
-                .apply_tenant(&stuck, &format!("waiting-{number}"), json!({}))
-                .await?,
-        );
+        waiting.push(scene.apply_tenant(&stuck, &format!("waiting-{number}"), json!({})).await?);
     }
-    scene
-        .tenant(&hub, "app", json!({}))
-        .await?
-        .ensure_works()
-        .await?;
+    scene.tenant(&hub, "app", json!({})).await?.ensure_works().await?;
     stuck.not_ready("Unreachable").await?;
 
     frozen.thaw()?;
@@ -159,28 +122,17 @@ async fn a_wiped_etcd_is_not_used_until_its_owner_accepts_it() -> Result<()> {
     scene.operator.kill();
     etcd.wipe().await?;
     scene.operator.restart()?;
-    let changed = hub
-        .not_ready_saying("StoreChanged", &["etcdetcetc.io/accept-store"])
-        .await?;
+    let changed = hub.not_ready_saying("StoreChanged", &["etcdetcetc.io/accept-store"]).await?;
     tenant.not_ready("ClusterNotReady").await?;
-    hub.annotate("etcdetcetc.io/accept-store", "another-id")
-        .await?;
+    hub.annotate("etcdetcetc.io/accept-store", "another-id").await?;
     hub.throughout(A_RESYNC, "the new store is left alone", async || {
-        ensure!(
-            hub.text("/status/storeId").await? == pinned,
-            "the pin moved"
-        );
-        ensure!(
-            tenant.accounts(&etcd).await?.is_empty(),
-            "the tenant was set up"
-        );
+        ensure!(hub.text("/status/storeId").await? == pinned, "the pin moved");
+        ensure!(tenant.accounts(&etcd).await?.is_empty(), "the tenant was set up");
         Ok(())
     })
     .await?;
 
-    let mut words = changed
-        .message
-        .split(|c: char| !c.is_ascii_hexdigit() && c != '-');
+    let mut words = changed.message.split(|c: char| !c.is_ascii_hexdigit() && c != '-');
     let offered = words.find(|word| word.len() == pinned.len() && *word != pinned);
     let offered = offered.with_context(|| format!("no new ID in {changed:?}"))?;
     hub.annotate("etcdetcetc.io/accept-store", offered).await?;

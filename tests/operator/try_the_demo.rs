@@ -12,14 +12,9 @@ use crate::support::*;
 /// The demo, with its temporary files in `temp`.
 fn demo(temp: &Folder) -> Result<Command> {
     let program = Path::new(OPERATOR).with_file_name("demo");
-    ensure!(
-        program.exists(),
-        "the demo is not built: run the tests with `--workspace`"
-    );
+    ensure!(program.exists(), "the demo is not built: run the tests with `--workspace`");
     let mut command = sandbox::command(program)?;
-    command
-        .env("TESTBED_OPERATOR", OPERATOR)
-        .env("TMPDIR", temp.path());
+    command.env("TESTBED_OPERATOR", OPERATOR).env("TMPDIR", temp.path());
     Ok(command)
 }
 
@@ -52,14 +47,11 @@ async fn the_printed_kubeconfig_works_until_ctrl_c() -> Result<()> {
     let (temp, logs) = (Folder::new("demo")?, Folder::new("demo-log")?);
     let demo = Process::spawn(demo(&temp)?, logs.file("log"))?;
     let printed = async || {
-        Some(demo.log())
-            .filter(|log| log.contains("Ctrl-C"))
-            .context("it is still starting")
+        Some(demo.log()).filter(|log| log.contains("Ctrl-C")).context("it is still starting")
     };
     let printed = demo.wait_until("the demo", printed).await?;
-    let kubeconfig = printed
-        .lines()
-        .find_map(|line| line.trim().strip_prefix("export KUBECONFIG="));
+    let kubeconfig =
+        printed.lines().find_map(|line| line.trim().strip_prefix("export KUBECONFIG="));
 
     let mut kubectl = sandbox::command(testbed::tools::program("kubectl")?)?;
     kubectl
@@ -67,11 +59,7 @@ async fn the_printed_kubeconfig_works_until_ctrl_c() -> Result<()> {
         .args(["--cache-dir", &logs.file("cache")]);
     kubectl.args(["get", "etcdetcetc", "--all-namespaces", "--no-headers"]);
     let table = process::run(kubectl).await?;
-    assert_eq!(
-        table.lines().filter(|line| line.contains("True")).count(),
-        3,
-        "{table}"
-    );
+    assert_eq!(table.lines().filter(|line| line.contains("True")).count(), 3, "{table}");
 
     demo.signal("INT")?;
     assert!(demo.exited().await?.success(), "{}", demo.log());

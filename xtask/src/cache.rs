@@ -32,10 +32,7 @@ impl Cache {
         let file = File::create(self.root.join("lock")).with_context(|| unwritable(&self.root))?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => {
-                eprintln!(
-                    "Waiting for another xtask that is filling {}",
-                    self.root.display()
-                );
+                eprintln!("Waiting for another xtask that is filling {}", self.root.display());
                 file.lock()?;
             }
             other => other?,
@@ -45,10 +42,7 @@ impl Cache {
 }
 
 fn unwritable(root: &Path) -> String {
-    format!(
-        "cannot write to {} (set {VARIABLE} to use another folder)",
-        root.display()
-    )
+    format!("cannot write to {} (set {VARIABLE} to use another folder)", root.display())
 }
 
 /// Removes a folder if it exists.

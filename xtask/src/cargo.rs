@@ -26,17 +26,12 @@ pub struct Cargo<'a> {
 
 impl<'a> Cargo<'a> {
     pub fn new(cache: &'a Cache) -> Self {
-        Self {
-            cache: cache.root(),
-        }
+        Self { cache: cache.root() }
     }
 
     pub fn command(&self, subcommand: &str) -> Result<Command> {
         let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-        command
-            .arg(subcommand)
-            .current_dir(workspace())
-            .env(cache::VARIABLE, self.cache);
+        command.arg(subcommand).current_dir(workspace()).env(cache::VARIABLE, self.cache);
         if let Some(target) = process::variable("CARGO_TARGET_DIR") {
             command.env("CARGO_TARGET_DIR", path::absolute(target)?);
         }
@@ -55,11 +50,7 @@ impl<'a> Cargo<'a> {
         eprintln!("Building {}", binaries.join(" and "));
         let mut command = self.command("build")?;
         // --examples turns on the features of dev-dependencies as `cargo test` does, but builds no test.
-        command.args([
-            "--workspace",
-            "--examples",
-            "--message-format=json-render-diagnostics",
-        ]);
+        command.args(["--workspace", "--examples", "--message-format=json-render-diagnostics"]);
         for binary in binaries {
             command.args(["--bin", binary]);
         }
@@ -72,9 +63,7 @@ impl<'a> Cargo<'a> {
         let mut paths = binaries.map(PathBuf::from);
         for path in &mut paths {
             let found = built.iter().find(|built| built.ends_with(&path));
-            *path = found
-                .with_context(|| format!("cargo built no {}", path.display()))?
-                .clone();
+            *path = found.with_context(|| format!("cargo built no {}", path.display()))?.clone();
         }
         Ok(paths)
     }

@@ -90,9 +90,7 @@ mod tests {
 
     #[test]
     fn test_arguments_pass_through_without_our_own() {
-        let cli = parse("test demo --tools dir -- --nocapture")
-            .unwrap()
-            .unwrap();
+        let cli = parse("test demo --tools dir -- --nocapture").unwrap().unwrap();
         let arguments = vec!["demo".into(), "--nocapture".into()];
         assert_eq!(cli.task, Task::Test { arguments });
         assert_eq!(cli.named_tools, Some("dir".into()));
@@ -100,11 +98,9 @@ mod tests {
 
     #[test]
     fn mistakes_are_named() {
-        for (line, named) in [
-            ("dmeo", "dmeo"),
-            ("generate --once", "--once"),
-            ("demo --tools", "needs a folder"),
-        ] {
+        for (line, named) in
+            [("dmeo", "dmeo"), ("generate --once", "--once"), ("demo --tools", "needs a folder")]
+        {
             let error = parse(line).unwrap_err().to_string();
             assert!(error.contains(named), "{line}: {error}");
         }

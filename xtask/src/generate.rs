@@ -27,10 +27,7 @@ pub fn run(cargo: &Cargo, check: bool) -> Result<()> {
 fn update(workspace: &Path, files: &[Generated], check: bool) -> Result<()> {
     let mut stale = Vec::new();
     for Generated { path, content } in files {
-        ensure!(
-            !content.is_empty(),
-            "the generator of {path} printed nothing"
-        );
+        ensure!(!content.is_empty(), "the generator of {path} printed nothing");
         let target = workspace.join(path);
         if fs::read(&target).is_ok_and(|current| current == content.as_bytes()) {
             eprintln!("{path} is current");
@@ -60,24 +57,13 @@ mod tests {
         let workspace = tempfile::tempdir().unwrap();
         let path = "deploy/file.yaml";
         for content in ["new", "changed"] {
-            let files = [Generated {
-                path,
-                content: content.into(),
-            }];
+            let files = [Generated { path, content: content.into() }];
             for _ in 0..2 {
-                let error = update(workspace.path(), &files, true)
-                    .unwrap_err()
-                    .to_string();
-                assert!(
-                    error.contains(path) && error.contains("cargo xtask generate"),
-                    "{error}"
-                );
+                let error = update(workspace.path(), &files, true).unwrap_err().to_string();
+                assert!(error.contains(path) && error.contains("cargo xtask generate"), "{error}");
             }
             update(workspace.path(), &files, false).unwrap();
-            assert_eq!(
-                fs::read_to_string(workspace.path().join(path)).unwrap(),
-                content
-            );
+            assert_eq!(fs::read_to_string(workspace.path().join(path)).unwrap(), content);
             update(workspace.path(), &files, true).unwrap();
         }
     }

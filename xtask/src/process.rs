@@ -17,25 +17,18 @@ pub fn run(command: &mut Command) -> Result<()> {
 /// Runs a command and returns its stdout.
 pub fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
-    let output = command
-        .stdin(Stdio::null())
-        .stderr(Stdio::inherit())
-        .output()
-        .map_err(|error| match error.kind() {
+    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output().map_err(
+        |error| match error.kind() {
             ErrorKind::NotFound => anyhow!("{program} is missing: install it"),
             _ => anyhow!("cannot run {program}: {error}"),
-        })?;
-    ensure!(
-        output.status.success(),
-        "{program} failed ({})",
-        output.status
-    );
+        },
+    )?;
+    ensure!(output.status.success(), "{program} failed ({})", output.status);
     String::from_utf8(output.stdout).with_context(|| format!("{program} did not print text"))
 }
 
 pub fn is_program(path: &Path) -> bool {
-    path.metadata()
-        .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
 pub fn is_on_path(program: &str) -> bool {

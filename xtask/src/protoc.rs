@@ -23,10 +23,7 @@ pub fn install(cache: &Cache) -> Result<()> {
     cache::remove(&staging)?;
     fs::create_dir_all(staging.join("bin"))?;
     copy(&vendored, &staging.join("bin/protoc"))?;
-    copy(
-        &protoc_bin_vendored::include_path()?,
-        &staging.join("include"),
-    )?;
+    copy(&protoc_bin_vendored::include_path()?, &staging.join("include"))?;
 
     let folder = cache.root().join("protoc");
     cache::remove(&folder)?;

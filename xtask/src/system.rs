@@ -14,18 +14,9 @@ struct SystemPackage {
 
 /// `.ci/run` installs these.
 const PACKAGES: &[SystemPackage] = &[
-    SystemPackage {
-        debian_name: "patroni",
-        is_installed: || process::is_on_path("patroni"),
-    },
-    SystemPackage {
-        debian_name: "python3-etcd",
-        is_installed: has_python_etcd,
-    },
-    SystemPackage {
-        debian_name: "postgresql",
-        is_installed: has_postgres,
-    },
+    SystemPackage { debian_name: "patroni", is_installed: || process::is_on_path("patroni") },
+    SystemPackage { debian_name: "python3-etcd", is_installed: has_python_etcd },
+    SystemPackage { debian_name: "postgresql", is_installed: has_postgres },
 ];
 
 pub fn check() -> Result<()> {
@@ -46,9 +37,7 @@ pub fn check() -> Result<()> {
 fn has_python_etcd() -> bool {
     // A packaged Patroni runs on the system's Python, which need not be first on PATH.
     ["/usr/bin/python3", "python3"].into_iter().any(|python| {
-        let import = Command::new(python)
-            .args(["-I", "-c", "import etcd"])
-            .output();
+        let import = Command::new(python).args(["-I", "-c", "import etcd"]).output();
         import.is_ok_and(|import| import.status.success())
     })
 }

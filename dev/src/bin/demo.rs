@@ -21,10 +21,8 @@ struct Args {
 #[tokio::main]
 async fn main() -> Result<()> {
     let args = Args::parse();
-    let (mut interrupt, mut terminate) = (
-        signal(SignalKind::interrupt())?,
-        signal(SignalKind::terminate())?,
-    );
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // Dropping the demo stops its servers and removes their files.
     tokio::select! {
         outcome = demo(&args) => outcome?,
@@ -96,9 +94,7 @@ async fn demo(args: &Args) -> Result<()> {
 async fn mount(kube: &Kube, namespace: &str) -> Result<(Access, String)> {
     let secret = kube.secret(namespace, "app-etcd").data().await?;
     let config_map = kube.config_map(namespace, "app-etcd").data().await?;
-    let prefix = config_map
-        .get("prefix")
-        .context("the ConfigMap has no `prefix`")?;
+    let prefix = config_map.get("prefix").context("the ConfigMap has no `prefix`")?;
     Ok((Access::from_outputs(&secret, &config_map)?, prefix.clone()))
 }
 

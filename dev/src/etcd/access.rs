@@ -19,12 +19,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const OVERTAKEN: [&str; 2] = ["revision of auth store is old", "invalid auth token"];
 
 /// What etcd answers when it knows the caller, or the lack of one, and says no.
-const REFUSALS: [&str; 4] = [
-    "permission denied",
-    "authentication failed",
-    "user name is empty",
-    "user name not found",
-];
+const REFUSALS: [&str; 4] =
+    ["permission denied", "authentication failed", "user name is empty", "user name not found"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Login {
@@ -44,9 +40,7 @@ pub struct Access {
 impl Access {
     /// What a pod gets from mounting a tenant's Secret and ConfigMap.
     pub fn from_outputs(secret: &Data, config_map: &Data) -> Result<Self> {
-        let endpoints = config_map
-            .get("endpoints")
-            .context("the ConfigMap has no `endpoints`")?;
+        let endpoints = config_map.get("endpoints").context("the ConfigMap has no `endpoints`")?;
         let pair = |first, second| secret.get(first).cloned().zip(secret.get(second).cloned());
         Ok(Self {
             endpoints: endpoints.split(',').map(str::to_owned).collect(),
@@ -59,57 +53,37 @@ impl Access {
 
     /// The credentials in the shape of an EtcdCluster's `authSecretRef`.
     pub fn secret(&self) -> Data {
-        let mut data = self
-            .identity
-            .as_ref()
-            .map(Identity::data)
-            .unwrap_or_default();
+        let mut data = self.identity.as_ref().map(Identity::data).unwrap_or_default();
         data.extend(self.ca.clone().map(|ca| ("ca.crt".to_owned(), ca)));
         if let Some(Login { username, password }) = &self.login {
-            data.extend(crate::data([
-                ("username", username),
-                ("password", password),
-            ]));
+            data.extend(crate::data([("username", username), ("password", password)]));
         }
         data
     }
 
     pub fn at(self, endpoints: impl IntoIterator<Item = String>) -> Self {
-        Self {
-            endpoints: endpoints.into_iter().collect(),
-            ..self
-        }
+        Self { endpoints: endpoints.into_iter().collect(), ..self }
     }
 
     pub fn with_login(self, username: &str, password: &str) -> Self {
         Self {
-            login: Some(Login {
-                username: username.to_owned(),
-                password: password.to_owned(),
-            }),
+            login: Some(Login { username: username.to_owned(), password: password.to_owned() }),
             ..self
         }
     }
 
     pub fn without_login(self) -> Self {
-        Self {
-            login: None,
-            ..self
-        }
+        Self { login: None, ..self }
     }
 
     pub fn with_identity(self, identity: Identity) -> Self {
-        Self {
-            identity: Some(identity),
-            ..self
-        }
+        Self { identity: Some(identity), ..self }
     }
 
     /// A client of the first endpoint that accepts connections.
     pub async fn connect(&self) -> Result<Client> {
-        let mut options = ConnectOptions::new()
-            .with_timeout(CALL_TIMEOUT)
-            .with_connect_timeout(CALL_TIMEOUT);
+        let mut options =
+            ConnectOptions::new().with_timeout(CALL_TIMEOUT).with_connect_timeout(CALL_TIMEOUT);
         if let Some(ca) = &self.ca {
             let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(ca));
             if let Some(Identity { cert, key }) = &self.identity {
@@ -138,36 +112,21 @@ impl Access {
     }
 
     pub async fn put(&self, key: &str, value: &str) -> Result<()> {
-        self.call(async |client| client.put(key, value, None).await)
-            .await
-            .map(drop)
+        self.call(async |client| client.put(key, value, None).await).await.map(drop)
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<String>> {
-        let reply = self
-            .call(async |client| client.get(key, None).await)
-            .await?;
-        Ok(reply
-            .kvs()
-            .first()
-            .map(|pair| String::from_utf8_lossy(pair.value()).into_owned()))
+        let reply = self.call(async |client| client.get(key, None).await).await?;
+        Ok(reply.kvs().first().map(|pair| String::from_utf8_lossy(pair.value()).into_owned()))
     }
 
     /// The keys and values under `prefix`.
     pub async fn list(&self, prefix: &str) -> Result<Data> {
         let reply = self
-            .call(async |client| {
-                client
-                    .get(prefix, Some(GetOptions::new().with_prefix()))
-                    .await
-            })
+            .call(async |client| client.get(prefix, Some(GetOptions::new().with_prefix())).await)
             .await?;
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        Ok(reply
-            .kvs()
-            .iter()
-            .map(|pair| (text(pair.key()), text(pair.value())))
-            .collect())
+        Ok(reply.kvs().iter().map(|pair| (text(pair.key()), text(pair.value()))).collect())
     }
 
     /// Passes only if etcd itself refuses both to read and to write `key`. An outage is no refusal.
@@ -185,9 +144,7 @@ impl Access {
     pub async fn etcdctl(&self, version: Version, args: &[&str]) -> Result<String> {
         let folder = Folder::new("etcdctl")?;
         let mut command = sandbox::command(version.program("etcdctl")?)?;
-        command
-            .env_clear()
-            .args(["--dial-timeout=20s", "--command-timeout=20s"]);
+        command.env_clear().args(["--dial-timeout=20s", "--command-timeout=20s"]);
         command.args(["--endpoints", self.open_endpoint().await?]);
         if let Some(ca) = &self.ca {
             command.args(["--cacert", &folder.write("ca.crt", ca)?]);
@@ -211,13 +168,8 @@ impl Access {
     pub(super) async fn open_endpoint(&self) -> Result<&str> {
         for endpoint in &self.endpoints {
             let uri: http::Uri = endpoint.parse()?;
-            let address = uri
-                .authority()
-                .ok_or_else(|| anyhow!("{endpoint} has no host"))?;
-            if tokio::net::TcpStream::connect(address.as_str())
-                .await
-                .is_ok()
-            {
+            let address = uri.authority().ok_or_else(|| anyhow!("{endpoint} has no host"))?;
+            if tokio::net::TcpStream::connect(address.as_str()).await.is_ok() {
                 return Ok(endpoint);
             }
         }
@@ -227,10 +179,7 @@ impl Access {
 
 fn ensure_refused<T>(outcome: Result<T>) -> Result<()> {
     let error = outcome.err().context("etcd allowed it")?;
-    ensure!(
-        says(&error, &REFUSALS),
-        "it failed, but not as a refusal: {error:#}"
-    );
+    ensure!(says(&error, &REFUSALS), "it failed, but not as a refusal: {error:#}");
     Ok(())
 }
 

@@ -82,33 +82,21 @@ impl Builder {
     }
 
     pub fn auth_off(self) -> Self {
-        Self {
-            auth: false,
-            ..self
-        }
+        Self { auth: false, ..self }
     }
 
     /// Signed tokens that last for `ttl`, such as `2s`, in place of simple ones.
     pub fn jwt(self, ttl: &str) -> Self {
-        Self {
-            jwt_ttl: Some(ttl.to_owned()),
-            ..self
-        }
+        Self { jwt_ttl: Some(ttl.to_owned()), ..self }
     }
 
     pub fn server_ca(self, authority: &Authority) -> Self {
-        Self {
-            server_ca: Some(authority.clone()),
-            ..self
-        }
+        Self { server_ca: Some(authority.clone()), ..self }
     }
 
     /// The CA of root's certificate. By default it is a new one, other than the server's.
     pub fn client_ca(self, authority: &Authority) -> Self {
-        Self {
-            client_ca: Some(authority.clone()),
-            ..self
-        }
+        Self { client_ca: Some(authority.clone()), ..self }
     }
 
     /// Trusts one more CA for clients.
@@ -144,16 +132,8 @@ impl Builder {
             flags.extend(["--heartbeat-interval=40", "--election-timeout=200"].map(String::from));
         }
 
-        let client_scheme = if self.clients == Clients::Plain {
-            "http"
-        } else {
-            "https"
-        };
-        let peer_scheme = if self.peers == Peers::Plain {
-            "http"
-        } else {
-            "https"
-        };
+        let client_scheme = if self.clients == Clients::Plain { "http" } else { "https" };
+        let peer_scheme = if self.peers == Peers::Plain { "http" } else { "https" };
         let seats = (1..=self.members)
             .map(|number| Ok((format!("etcd-{number}"), Port::reserve()?, Port::reserve()?)))
             .collect::<Result<Vec<_>>>()?;
@@ -168,26 +148,15 @@ impl Builder {
             let data_dir = folder.path().join(&name);
             let mut command = sandbox::command(&program)?;
             // etcd refuses to start when an ETCD_* variable shadows a flag.
-            command
-                .env_clear()
-                .args(["--name", &name, "--data-dir"])
-                .arg(&data_dir);
-            command.args([
-                "--listen-client-urls",
-                &endpoint,
-                "--advertise-client-urls",
-                &endpoint,
-            ]);
+            command.env_clear().args(["--name", &name, "--data-dir"]).arg(&data_dir);
+            command.args(["--listen-client-urls", &endpoint, "--advertise-client-urls", &endpoint]);
             command.args([
                 "--listen-peer-urls",
                 &peer_url,
                 "--initial-advertise-peer-urls",
                 &peer_url,
             ]);
-            command
-                .args(["--initial-cluster", &roster.join(",")])
-                .args(&flags)
-                .args(&self.flags);
+            command.args(["--initial-cluster", &roster.join(",")]).args(&flags).args(&self.flags);
             let process = Process::spawn(command, folder.file(&format!("{name}.log")))?;
             members.push(Member {
                 name,
@@ -231,10 +200,7 @@ impl Builder {
         ];
         if self.clients == Clients::MutualTls {
             flags.push("--client-cert-auth".to_owned());
-            flags.push(format!(
-                "--trusted-ca-file={}",
-                folder.write("clients-ca.crt", trusted)?
-            ));
+            flags.push(format!("--trusted-ca-file={}", folder.write("clients-ca.crt", trusted)?));
         }
         Ok(flags)
     }
@@ -249,10 +215,7 @@ impl Builder {
         Ok(vec![
             format!("--peer-cert-file={}", folder.write("peer.crt", peer.cert)?),
             format!("--peer-key-file={}", folder.write("peer.key", peer.key)?),
-            format!(
-                "--peer-trusted-ca-file={}",
-                folder.write("peers-ca.crt", authority.root())?
-            ),
+            format!("--peer-trusted-ca-file={}", folder.write("peers-ca.crt", authority.root())?),
             "--peer-client-cert-auth".to_owned(),
         ])
     }

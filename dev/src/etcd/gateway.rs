@@ -19,19 +19,11 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn login(access: &Access) -> Result<Self> {
-        let Login { username, password } = access
-            .login
-            .as_ref()
-            .context("the gateway needs a password")?;
-        let mut gateway = Self {
-            access: access.clone(),
-            token: None,
-        };
+        let Login { username, password } =
+            access.login.as_ref().context("the gateway needs a password")?;
+        let mut gateway = Self { access: access.clone(), token: None };
         let reply = gateway
-            .post(
-                "auth/authenticate",
-                json!({"name": username, "password": password}),
-            )
+            .post("auth/authenticate", json!({"name": username, "password": password}))
             .await?;
         gateway.token = Some(reply["token"].as_str().context("no token")?.to_owned());
         Ok(gateway)
@@ -47,11 +39,7 @@ impl Gateway {
         }
         let request = request.body(Full::new(Bytes::from(body.to_string())))?;
 
-        let ca = self
-            .access
-            .ca
-            .as_deref()
-            .context("this client speaks only TLS")?;
+        let ca = self.access.ca.as_deref().context("this client speaks only TLS")?;
         let exchange = async {
             let stream = TcpStream::connect(address).await?;
             let stream =

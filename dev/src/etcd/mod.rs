@@ -64,20 +64,13 @@ impl Etcd {
     }
 
     pub fn endpoints(&self) -> Vec<String> {
-        self.members
-            .iter()
-            .map(|member| member.endpoint.clone())
-            .collect()
+        self.members.iter().map(|member| member.endpoint.clone()).collect()
     }
 
     /// Root's access: the password if auth is on, and a certificate if etcd demands one.
     pub fn root(&self) -> Access {
         let access = self.anonymous();
-        if self.auth {
-            access.with_login("root", &self.root_password)
-        } else {
-            access
-        }
+        if self.auth { access.with_login("root", &self.root_password) } else { access }
     }
 
     /// Enough to connect, without a login. Under mutual TLS that is root's certificate.
@@ -96,68 +89,35 @@ impl Etcd {
     }
 
     pub async fn users(&self) -> Result<Vec<String>> {
-        Ok(self
-            .root()
-            .call(async |client| client.user_list().await)
-            .await?
-            .users()
-            .to_vec())
+        Ok(self.root().call(async |client| client.user_list().await).await?.users().to_vec())
     }
 
     pub async fn roles(&self) -> Result<Vec<String>> {
-        Ok(self
-            .root()
-            .call(async |client| client.role_list().await)
-            .await?
-            .roles()
-            .to_vec())
+        Ok(self.root().call(async |client| client.role_list().await).await?.roles().to_vec())
     }
 
     pub async fn roles_of(&self, user: &str) -> Result<Vec<String>> {
-        Ok(self
-            .root()
-            .call(async |client| client.user_get(user).await)
-            .await?
-            .roles()
-            .to_vec())
+        Ok(self.root().call(async |client| client.user_get(user).await).await?.roles().to_vec())
     }
 
     pub async fn grants_of(&self, role: &str) -> Result<Vec<Grant>> {
-        let role = self
-            .root()
-            .call(async |client| client.role_get(role).await)
-            .await?;
+        let role = self.root().call(async |client| client.role_get(role).await).await?;
         role.permissions().iter().map(Grant::of).collect()
     }
 
     /// The revision of the key space.
     pub async fn revision(&self) -> Result<i64> {
-        let reply = self
-            .root()
-            .call(async |client| client.get("any", None).await)
-            .await?;
+        let reply = self.root().call(async |client| client.get("any", None).await).await?;
         Ok(reply.header().map_or(0, |header| header.revision()))
     }
 
     /// The index of the leader in `members`.
     pub async fn leader(&self) -> Result<usize> {
-        let status = self
-            .root()
-            .call(async |client| client.status().await)
-            .await?;
-        let list = self
-            .root()
-            .call(async |client| client.member_list().await)
-            .await?;
-        let leader = list
-            .members()
-            .iter()
-            .find(|member| member.id() == status.leader());
-        let index = leader.and_then(|leader| {
-            self.members
-                .iter()
-                .position(|member| member.name == leader.name())
-        });
+        let status = self.root().call(async |client| client.status().await).await?;
+        let list = self.root().call(async |client| client.member_list().await).await?;
+        let leader = list.members().iter().find(|member| member.id() == status.leader());
+        let index = leader
+            .and_then(|leader| self.members.iter().position(|member| member.name == leader.name()));
         index.context("etcd has no leader")
     }
 
@@ -194,9 +154,7 @@ impl Etcd {
     /// Adds root, with `root_password`, and turns auth on.
     pub async fn enable_auth(&self) -> Result<()> {
         let mut client = self.anonymous().connect().await?;
-        client
-            .user_add("root", self.root_password.as_str(), None)
-            .await?;
+        client.user_add("root", self.root_password.as_str(), None).await?;
         client.role_add("root").await?;
         client.user_grant_role("root", "root").await?;
         client.auth_enable().await?;
@@ -215,10 +173,7 @@ impl Etcd {
     async fn wait_until_serving(&self, access: Access) -> Result<()> {
         for member in &self.members {
             let access = access.clone().at([member.endpoint.clone()]);
-            member
-                .process
-                .wait_until("etcd to serve", async || access.get("any").await)
-                .await?;
+            member.process.wait_until("etcd to serve", async || access.get("any").await).await?;
         }
         Ok(())
     }
@@ -250,18 +205,11 @@ impl Member {
 impl Grant {
     /// What a tenant's role should hold.
     pub fn read_write(prefix: &str) -> Self {
-        Self {
-            kind: PermissionType::Readwrite,
-            key: prefix.to_owned(),
-            prefix: true,
-        }
+        Self { kind: PermissionType::Readwrite, key: prefix.to_owned(), prefix: true }
     }
 
     pub fn read_only(prefix: &str) -> Self {
-        Self {
-            kind: PermissionType::Read,
-            ..Self::read_write(prefix)
-        }
+        Self { kind: PermissionType::Read, ..Self::read_write(prefix) }
     }
 
     fn of(permission: &Permission) -> Result<Self> {

@@ -55,19 +55,10 @@ impl ApiServer {
             ("tls-cert-file", Some(&*serving.cert)),
             ("tls-private-key-file", Some(&*serving.key)),
             ("service-account-key-file", Some(&*token_public_key)),
-            (
-                "service-account-signing-key-file",
-                Some(token_key.private_pem()),
-            ),
+            ("service-account-signing-key-file", Some(token_key.private_pem())),
             ("etcd-cafile", storage.ca.as_deref()),
-            (
-                "etcd-certfile",
-                storage_identity.map(|identity| &*identity.cert),
-            ),
-            (
-                "etcd-keyfile",
-                storage_identity.map(|identity| &*identity.key),
-            ),
+            ("etcd-certfile", storage_identity.map(|identity| &*identity.cert)),
+            ("etcd-keyfile", storage_identity.map(|identity| &*identity.key)),
         ] {
             if let Some(contents) = contents {
                 command.arg(format!("--{flag}={}", folder.write(flag, contents)?));
@@ -76,18 +67,10 @@ impl ApiServer {
 
         let admin = authority.issue(Profile::named("admin").organization("system:masters"))?;
         let user = json!({"client-certificate-data": base64(&admin.cert), "client-key-data": base64(&admin.key)});
-        let admin_kubeconfig = folder.write(
-            "admin.kubeconfig",
-            kubeconfig(&port.url("https"), &authority, user),
-        )?;
+        let admin_kubeconfig =
+            folder.write("admin.kubeconfig", kubeconfig(&port.url("https"), &authority, user))?;
         let process = Process::spawn(command, folder.file("log"))?;
-        let server = Self {
-            process,
-            authority,
-            port,
-            admin_kubeconfig,
-            folder,
-        };
+        let server = Self { process, authority, port, admin_kubeconfig, folder };
         server.wait_until_ready().await?;
         Ok(server)
     }
@@ -95,14 +78,9 @@ impl ApiServer {
     pub async fn wait_until_ready(&self) -> Result<()> {
         let client = self.admin().await?.client();
         let ready = async || {
-            Ok(client
-                .request_text(http::Request::get("/readyz").body(Vec::new())?)
-                .await?)
+            Ok(client.request_text(http::Request::get("/readyz").body(Vec::new())?).await?)
         };
-        self.process
-            .wait_until("kube-apiserver to be ready", ready)
-            .await
-            .map(drop)
+        self.process.wait_until("kube-apiserver to be ready", ready).await.map(drop)
     }
 
     /// A new client with every right. It belongs to the current runtime.

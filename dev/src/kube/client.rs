@@ -56,14 +56,8 @@ impl Kube {
 
     /// Every object of a kind in a namespace.
     pub async fn list(&self, api_version: &str, kind: &str, namespace: &str) -> Result<Vec<Value>> {
-        let objects = self
-            .api(api_version, kind, namespace)
-            .list(&ListParams::default())
-            .await?;
-        objects
-            .iter()
-            .map(|object| Ok(serde_json::to_value(object)?))
-            .collect()
+        let objects = self.api(api_version, kind, namespace).list(&ListParams::default()).await?;
+        objects.iter().map(|object| Ok(serde_json::to_value(object)?)).collect()
     }
 
     pub(super) fn api(&self, api_version: &str, kind: &str, namespace: &str) -> Api<DynamicObject> {
@@ -111,25 +105,15 @@ impl Kube {
     /// Applies YAML documents with the real `kubectl`.
     pub async fn apply_yaml(&self, yaml: &str) -> Result<String> {
         let folder = Folder::new("manifests")?;
-        self.kubectl(&[
-            "apply",
-            "--server-side",
-            "--filename",
-            &folder.write("all.yaml", yaml)?,
-        ])
-        .await
+        self.kubectl(&["apply", "--server-side", "--filename", &folder.write("all.yaml", yaml)?])
+            .await
     }
 
     /// Runs the real `kubectl`, and returns what it printed.
     pub async fn kubectl(&self, args: &[&str]) -> Result<String> {
         let mut command = sandbox::command(tools::program("kubectl")?)?;
         command
-            .args([
-                "--kubeconfig",
-                &self.kubeconfig,
-                "--cache-dir",
-                &self.kubectl_cache,
-            ])
+            .args(["--kubeconfig", &self.kubeconfig, "--cache-dir", &self.kubectl_cache])
             .args(args);
         let outcome = process::run(command).await;
         outcome.map_err(|error| {
@@ -145,17 +129,14 @@ impl Kube {
     pub(super) fn log_tails(&self) -> String {
         let logs = lock(&self.logs);
         let kept = logs.iter().filter(|log| log.exists());
-        kept.map(|log| format!("\n--- the end of {}\n{}", log.display(), tail(log)))
-            .collect()
+        kept.map(|log| format!("\n--- the end of {}\n{}", log.display(), tail(log))).collect()
     }
 }
 
 /// The manifest of a Secret.
 pub fn secret(namespace: &str, name: &str, data: &Data) -> Value {
-    let data: Map<_, _> = data
-        .iter()
-        .map(|(key, value)| (key.clone(), json!(base64(value))))
-        .collect();
+    let data: Map<_, _> =
+        data.iter().map(|(key, value)| (key.clone(), json!(base64(value)))).collect();
     json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"namespace": namespace, "name": name}, "data": data})
 }
 

@@ -35,24 +35,13 @@ impl ControlPlane {
         print_crds.arg("crds");
         let crds = process::run(print_crds).await?;
 
-        let storage = Etcd::builder()
-            .clients(Clients::Plain)
-            .peers(Peers::Plain)
-            .auth_off()
-            .start()
-            .await?;
+        let storage =
+            Etcd::builder().clients(Clients::Plain).peers(Peers::Plain).auth_off().start().await?;
         let api_server = ApiServer::start(&storage.root(), "/registry").await?;
         let kube = api_server.admin().await?;
-        kube.apply_yaml(&format!("{OPERATOR_RBAC}\n---\n{crds}"))
+        kube.apply_yaml(&format!("{OPERATOR_RBAC}\n---\n{crds}")).await?;
+        kube.kubectl(&["wait", "--for=condition=Established", "--timeout=60s", "crd", "--all"])
             .await?;
-        kube.kubectl(&[
-            "wait",
-            "--for=condition=Established",
-            "--timeout=60s",
-            "crd",
-            "--all",
-        ])
-        .await?;
         let token = kube
             .kubectl(&[
                 "create",
@@ -66,15 +55,13 @@ impl ControlPlane {
         // Started after the CRDs, since the garbage collector looks for new kinds only every 30 s.
         let folder = Folder::new("kube-controller-manager")?;
         let mut command = sandbox::command(tools::program("kube-controller-manager")?)?;
-        command
-            .args(["--kubeconfig", api_server.admin_kubeconfig()])
-            .args([
-                "--controllers=garbage-collector-controller,namespace-controller",
-                "--leader-elect=false",
-                "--secure-port=0",
-                "--kube-api-qps=200",
-                "--kube-api-burst=400",
-            ]);
+        command.args(["--kubeconfig", api_server.admin_kubeconfig()]).args([
+            "--controllers=garbage-collector-controller,namespace-controller",
+            "--leader-elect=false",
+            "--secure-port=0",
+            "--kube-api-qps=200",
+            "--kube-api-burst=400",
+        ]);
         Ok(Self {
             _controllers: Process::spawn(command, folder.file("log"))?,
             api_server,
@@ -92,10 +79,6 @@ impl ControlPlane {
 
     /// The text of a kubeconfig for the operator's service account, at the API server or its proxy.
     pub fn operator_kubeconfig(&self, url: &str) -> String {
-        kubeconfig(
-            url,
-            &self.api_server.authority,
-            json!({"token": self.operator_token}),
-        )
+        kubeconfig(url, &self.api_server.authority, json!({"token": self.operator_token}))
     }
 }

@@ -71,18 +71,11 @@ impl Object {
     }
 
     pub async fn get(&self) -> Result<Value> {
-        self.get_opt()
-            .await?
-            .with_context(|| format!("{self} does not exist"))
+        self.get_opt().await?.with_context(|| format!("{self} does not exist"))
     }
 
     pub async fn get_opt(&self) -> Result<Option<Value>> {
-        Ok(self
-            .api
-            .get_opt(&self.name)
-            .await?
-            .map(serde_json::to_value)
-            .transpose()?)
+        Ok(self.api.get_opt(&self.name).await?.map(serde_json::to_value).transpose()?)
     }
 
     pub async fn exists(&self) -> Result<bool> {
@@ -91,21 +84,13 @@ impl Object {
 
     /// The value at a JSON pointer such as `/status/tenants`, or null.
     pub async fn field(&self, pointer: &str) -> Result<Value> {
-        Ok(self
-            .get()
-            .await?
-            .pointer(pointer)
-            .cloned()
-            .unwrap_or_default())
+        Ok(self.get().await?.pointer(pointer).cloned().unwrap_or_default())
     }
 
     /// The string at a JSON pointer such as `/status/prefix`.
     pub async fn text(&self, pointer: &str) -> Result<String> {
         let value = self.field(pointer).await?;
-        Ok(value
-            .as_str()
-            .with_context(|| format!("{pointer} of {self} is {value}"))?
-            .to_owned())
+        Ok(value.as_str().with_context(|| format!("{pointer} of {self} is {value}"))?.to_owned())
     }
 
     pub async fn finalizers(&self) -> Result<Vec<String>> {
@@ -119,19 +104,13 @@ impl Object {
             return Ok(Option::deserialize(data)?.unwrap_or_default());
         }
         let encoded: BTreeMap<String, ByteString> = Option::deserialize(data)?.unwrap_or_default();
-        encoded
-            .into_iter()
-            .map(|(key, value)| Ok((key, String::from_utf8(value.0)?)))
-            .collect()
+        encoded.into_iter().map(|(key, value)| Ok((key, String::from_utf8(value.0)?))).collect()
     }
 
     /// A condition that describes the object's current generation.
     pub async fn condition(&self, kind: &str) -> Result<Condition> {
         let object = self.get().await?;
-        let mut conditions = object["status"]["conditions"]
-            .as_array()
-            .into_iter()
-            .flatten();
+        let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
         let found = conditions.find(|condition| condition["type"] == kind);
         let condition =
             Condition::deserialize(found.with_context(|| format!("no {kind} condition"))?)?;
@@ -145,24 +124,15 @@ impl Object {
 
     pub async fn is_ready(&self) -> Result<bool> {
         self.get().await?;
-        Ok(self
-            .condition("Ready")
-            .await
-            .is_ok_and(|ready| ready.status == "True"))
+        Ok(self.condition("Ready").await.is_ok_and(|ready| ready.status == "True"))
     }
 
     pub async fn events(&self) -> Result<Vec<Event>> {
         // Events about cluster-scoped objects are kept in `default`.
-        let namespace = if self.namespace.is_empty() {
-            "default"
-        } else {
-            &self.namespace
-        };
+        let namespace = if self.namespace.is_empty() { "default" } else { &self.namespace };
         let api = Api::<events::Event>::namespaced(self.kube.client(), namespace);
-        let about = ListParams::default().fields(&format!(
-            "regarding.kind={},regarding.name={}",
-            self.kind, self.name
-        ));
+        let about = ListParams::default()
+            .fields(&format!("regarding.kind={},regarding.name={}", self.kind, self.name));
         let summarize = |event: events::Event| Event {
             warning: event.type_.as_deref() == Some("Warning"),
             reason: event.reason.unwrap_or_default(),
@@ -173,18 +143,14 @@ impl Object {
 
     pub(super) async fn apply(&self, manifest: &Value) -> Result<()> {
         let params = PatchParams::apply("testbed").force().validation_strict();
-        self.api
-            .patch(&self.name, &params, &Patch::Apply(manifest))
-            .await?;
+        self.api.patch(&self.name, &params, &Patch::Apply(manifest)).await?;
         Ok(())
     }
 
     /// Applies a JSON merge patch: null removes a field, and a list replaces the whole list.
     pub async fn patch(&self, patch: Value) -> Result<()> {
         let params = PatchParams::default().validation_strict();
-        self.api
-            .patch(&self.name, &params, &Patch::Merge(patch))
-            .await?;
+        self.api.patch(&self.name, &params, &Patch::Merge(patch)).await?;
         Ok(())
     }
 
@@ -194,24 +160,17 @@ impl Object {
 
     /// Sets one key of a Secret or ConfigMap.
     pub async fn set_key(&self, key: &str, value: &str) -> Result<()> {
-        let field = if self.kind == "Secret" {
-            "stringData"
-        } else {
-            "data"
-        };
+        let field = if self.kind == "Secret" { "stringData" } else { "data" };
         self.patch(json!({field: {key: value}})).await
     }
 
     pub async fn annotate(&self, key: &str, value: &str) -> Result<()> {
-        self.patch(json!({"metadata": {"annotations": {key: value}}}))
-            .await
+        self.patch(json!({"metadata": {"annotations": {key: value}}})).await
     }
 
     /// Asks for deletion, without waiting for finalizers.
     pub async fn delete(&self) -> Result<()> {
-        self.api
-            .delete(&self.name, &DeleteParams::background())
-            .await?;
+        self.api.delete(&self.name, &DeleteParams::background()).await?;
         Ok(())
     }
 
@@ -227,17 +186,14 @@ impl Object {
 
     /// Waits for `Ready=False` with this reason, and a message that holds each phrase in any case.
     pub async fn not_ready_saying(&self, reason: &str, phrases: &[&str]) -> Result<Condition> {
-        self.eventually(
-            &format!("Ready=False, {reason}, saying {phrases:?}"),
-            async || {
-                let ready = self.condition("Ready").await?;
-                ensure!(
-                    ready.status == "False" && ready.reason == reason && ready.says(phrases),
-                    "{ready:?}"
-                );
-                Ok(ready)
-            },
-        )
+        self.eventually(&format!("Ready=False, {reason}, saying {phrases:?}"), async || {
+            let ready = self.condition("Ready").await?;
+            ensure!(
+                ready.status == "False" && ready.reason == reason && ready.says(phrases),
+                "{ready:?}"
+            );
+            Ok(ready)
+        })
         .await
     }
 
@@ -305,8 +261,7 @@ impl Object {
         what: &str,
         check: impl AsyncFnMut() -> Result<()>,
     ) -> Result<()> {
-        self.explain(wait::throughout(period, what, check).await)
-            .await
+        self.explain(wait::throughout(period, what, check).await).await
     }
 
     /// Adds the object, its Events and the operator's last lines to a failure.
@@ -317,18 +272,14 @@ impl Object {
         };
         let object = match self.get().await {
             Ok(mut object) => {
-                object["metadata"]
-                    .as_object_mut()
-                    .map(|metadata| metadata.remove("managedFields"));
+                object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
                 format!("{object:#}")
             }
             Err(error) => format!("{error:#}"),
         };
         let events = self.events().await.unwrap_or_default();
-        let events: String = events
-            .iter()
-            .map(|event| format!("\n{}: {}", event.reason, event.note))
-            .collect();
+        let events: String =
+            events.iter().map(|event| format!("\n{}: {}", event.reason, event.note)).collect();
         Err(anyhow!(
             "{self}: {error:#}\n--- the object\n{object}\n--- its Events{events}{}",
             self.kube.log_tails()
@@ -340,9 +291,7 @@ impl Condition {
     /// Whether the message holds each phrase, in any case.
     pub fn says(&self, phrases: &[&str]) -> bool {
         let message = self.message.to_lowercase();
-        phrases
-            .iter()
-            .all(|phrase| message.contains(&phrase.to_lowercase()))
+        phrases.iter().all(|phrase| message.contains(&phrase.to_lowercase()))
     }
 }
 

@@ -72,13 +72,13 @@ pub(super) fn transaction_wrote(reply: &[u8]) -> bool {
         const RANGE: u64 = 1;
         const NESTED: u64 = 4;
         let responses = fields(transaction).filter(|(number, _)| *number == RESPONSES);
-        responses
-            .flat_map(|(_, response)| fields(response))
-            .any(|(operation, contents)| match operation {
+        responses.flat_map(|(_, response)| fields(response)).any(|(operation, contents)| {
+            match operation {
                 RANGE => false,
                 NESTED => wrote(contents),
                 _ => true,
-            })
+            }
+        })
     }
     wrote(reply.get(GRPC_HEADER..).unwrap_or_default())
 }
@@ -90,11 +90,7 @@ fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
         let tag = varint(&mut message)?;
         // These messages hold only varints, and fields whose length is one.
         let value = varint(&mut message)?;
-        let length = if tag & 7 == WITH_LENGTH {
-            usize::try_from(value).ok()?
-        } else {
-            0
-        };
+        let length = if tag & 7 == WITH_LENGTH { usize::try_from(value).ok()? } else { 0 };
         Some((tag >> 3, message.split_off(..length)?))
     })
 }
@@ -102,10 +98,5 @@ fn fields(mut message: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
 fn varint(bytes: &mut &[u8]) -> Option<u64> {
     let last = bytes.iter().position(|byte| byte & 0x80 == 0)?;
     let digits = bytes.split_off(..=last)?;
-    Some(
-        digits
-            .iter()
-            .rev()
-            .fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)),
-    )
+    Some(digits.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)))
 }

@@ -58,15 +58,8 @@ impl Faults {
 
     /// Resets, then has `fault` strike at write number `after`, counting from one.
     pub fn arm(&self, fault: Fault, after: usize, operator: &Operator) {
-        let armed = Armed {
-            fault,
-            after,
-            operator: Arc::downgrade(&operator.process),
-        };
-        *lock(&self.0) = State {
-            armed: Some(armed),
-            ..State::default()
-        };
+        let armed = Armed { fault, after, operator: Arc::downgrade(&operator.process) };
+        *lock(&self.0) = State { armed: Some(armed), ..State::default() };
     }
 
     /// The write at which the armed fault struck, if it has.
@@ -96,11 +89,7 @@ impl Faults {
 
     /// How many calls of any kind, refused ones too, had `part` in their name.
     pub fn calls(&self, part: &str) -> usize {
-        lock(&self.0)
-            .calls
-            .iter()
-            .filter(|call| call.contains(part))
-            .count()
+        lock(&self.0).calls.iter().filter(|call| call.contains(part)).count()
     }
 
     /// Waits until `period` has passed without a write.
@@ -109,11 +98,7 @@ impl Faults {
         eventually("the writes to stop", async || {
             let state = lock(&self.0);
             let since = state.last_write.map_or(start, |last| last.max(start));
-            ensure!(
-                since.elapsed() >= period,
-                "the last was {:?}",
-                state.writes.last()
-            );
+            ensure!(since.elapsed() >= period, "the last was {:?}", state.writes.last());
             Ok(())
         })
         .await
@@ -123,10 +108,7 @@ impl Faults {
     pub(super) fn admit(&self, call: &str) -> bool {
         let mut state = lock(&self.0);
         state.calls.push(call.to_owned());
-        state
-            .refused
-            .as_ref()
-            .is_none_or(|part| !call.contains(part))
+        state.refused.as_ref().is_none_or(|part| !call.contains(part))
     }
 
     pub(super) fn count_login(&self) {

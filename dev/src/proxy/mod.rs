@@ -32,8 +32,7 @@ impl Faults {
     /// A proxy before the API server. Bearer tokens pass through it; client certificates do not.
     pub async fn before_api_server(&self, server: &ApiServer) -> Result<Proxy> {
         let tls = Tls::new(&server.authority, None)?;
-        self.proxy(Protocol::Kubernetes, server.port.address(), Some(tls))
-            .await
+        self.proxy(Protocol::Kubernetes, server.port.address(), Some(tls)).await
     }
 
     /// A proxy before the first member of `etcd`.
@@ -46,17 +45,11 @@ impl Faults {
         let tls = match etcd.clients {
             Clients::Plain => None,
             Clients::Tls => Some(Tls::new(&etcd.server_ca, None)?),
-            Clients::MutualTls => Some(Tls::new(
-                &etcd.server_ca,
-                Some((&etcd.trusted, &etcd.client_ca)),
-            )?),
+            Clients::MutualTls => {
+                Some(Tls::new(&etcd.server_ca, Some((&etcd.trusted, &etcd.client_ca)))?)
+            }
         };
-        self.proxy(
-            Protocol::Etcd,
-            etcd.members[index].client_port.address(),
-            tls,
-        )
-        .await
+        self.proxy(Protocol::Etcd, etcd.members[index].client_port.address(), tls).await
     }
 
     async fn proxy(
@@ -72,20 +65,10 @@ impl Faults {
         })
         .await?;
         let url = port.url(if tls.is_some() { "https" } else { "http" });
-        let relay = Arc::new(Relay {
-            protocol,
-            upstream,
-            tls,
-            faults: self.clone(),
-        });
+        let relay = Arc::new(Relay { protocol, upstream, tls, faults: self.clone() });
         let (cut, is_cut) = watch::channel(false);
         let task = tokio::spawn(accept(listener, relay, is_cut)).abort_handle();
-        Ok(Proxy {
-            url,
-            cut,
-            task,
-            _port: port,
-        })
+        Ok(Proxy { url, cut, task, _port: port })
     }
 }
 

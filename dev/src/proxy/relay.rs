@@ -77,11 +77,7 @@ impl Relay {
         let mut kind = self.protocol.classify(&head);
         let body = if kind == Kind::Alarm {
             let (message, body) = buffer(body).await?;
-            kind = if calls::alarm_changes(&message) {
-                Kind::Write
-            } else {
-                Kind::Read
-            };
+            kind = if calls::alarm_changes(&message) { Kind::Write } else { Kind::Read };
             body
         } else {
             body.boxed_unsync()

@@ -33,26 +33,17 @@ impl Tls {
         server: TcpStream,
     ) -> Result<(server::TlsStream<TcpStream>, client::TlsStream<TcpStream>)> {
         let client = self.acceptor.accept(client).await?;
-        let presented = client
-            .get_ref()
-            .1
-            .peer_certificates()
-            .and_then(<[_]>::first);
+        let presented = client.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let stand_in = match self.client_ca.as_ref().zip(presented) {
             Some((authority, certificate)) => {
                 let name = Summary::of_der(certificate)?.common_name;
                 Some(
-                    authority.issue(
-                        name.as_deref()
-                            .map_or_else(Profile::nameless, Profile::named),
-                    )?,
+                    authority
+                        .issue(name.as_deref().map_or_else(Profile::nameless, Profile::named))?,
                 )
             }
             None => None,
         };
-        Ok((
-            client,
-            tls::connect(server, &self.server_ca, stand_in.as_ref(), "h2").await?,
-        ))
+        Ok((client, tls::connect(server, &self.server_ca, stand_in.as_ref(), "h2").await?))
     }
 }

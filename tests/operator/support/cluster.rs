@@ -14,27 +14,21 @@ pub struct Cluster {
 impl Cluster {
     /// The `<name>-connection` ConfigMap.
     pub fn connection(&self) -> Object {
-        self.kube()
-            .config_map(&self.namespace, &format!("{}-connection", self.name))
+        self.kube().config_map(&self.namespace, &format!("{}-connection", self.name))
     }
 
     /// Waits until status shows exactly these members as unhealthy.
     pub async fn wait_unhealthy(&self, names: &[&str]) -> Result<()> {
-        self.eventually(
-            &format!("the unhealthy members to be {names:?}"),
-            async || {
-                let members = self.field("/status/members").await?;
-                let members = members.as_array().context("no members")?;
-                let unhealthy = members.iter().filter(|member| member["healthy"] != true);
-                ensure!(
-                    unhealthy
-                        .filter_map(|member| member["name"].as_str())
-                        .eq(names.iter().copied()),
-                    "{members:?}"
-                );
-                Ok(())
-            },
-        )
+        self.eventually(&format!("the unhealthy members to be {names:?}"), async || {
+            let members = self.field("/status/members").await?;
+            let members = members.as_array().context("no members")?;
+            let unhealthy = members.iter().filter(|member| member["healthy"] != true);
+            ensure!(
+                unhealthy.filter_map(|member| member["name"].as_str()).eq(names.iter().copied()),
+                "{members:?}"
+            );
+            Ok(())
+        })
         .await
     }
 }

@@ -39,9 +39,7 @@ pub const A_RESYNC: Duration = RESYNC.saturating_add(Duration::from_secs(1));
 /// The Kubernetes cluster of all tests.
 pub async fn shared_plane() -> Result<&'static ControlPlane> {
     static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
-    PLANE
-        .get_or_try_init(|| ControlPlane::start(OPERATOR))
-        .await
+    PLANE.get_or_try_init(|| ControlPlane::start(OPERATOR)).await
 }
 
 /// An etcd with TLS and a root password, for tests that touch only their own tenants in it.
@@ -53,8 +51,7 @@ pub async fn shared_etcd() -> Result<&'static Etcd> {
 /// Like [`shared_etcd`], with `--client-cert-auth`.
 pub async fn shared_mutual_etcd() -> Result<&'static Etcd> {
     static ETCD: OnceCell<Etcd> = OnceCell::const_new();
-    ETCD.get_or_try_init(|| Etcd::builder().clients(Clients::MutualTls).start())
-        .await
+    ETCD.get_or_try_init(|| Etcd::builder().clients(Clients::MutualTls).start()).await
 }
 
 /// The manifest of one of our kinds. The fields of `extra` replace those of `spec`.
@@ -67,9 +64,7 @@ pub fn manifest(kind: &str, namespace: &str, name: &str, mut spec: Value, extra:
 
 /// Passes if the API server refused a change as invalid, and named `field`.
 pub fn ensure_refused<T>(outcome: Result<T>, field: &str) -> Result<()> {
-    let error = outcome
-        .err()
-        .with_context(|| format!("a bad {field} was accepted"))?;
+    let error = outcome.err().with_context(|| format!("a bad {field} was accepted"))?;
     match error.downcast_ref() {
         Some(kube::Error::Api(status)) if status.code == 422 && status.message.contains(field) => {
             Ok(())

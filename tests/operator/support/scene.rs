@@ -31,11 +31,7 @@ impl Namespaces {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let name = |role| format!("{role}-{number:04}");
-        Self {
-            platform: name("platform"),
-            team: name("team"),
-            neighbour: name("neighbour"),
-        }
+        Self { platform: name("platform"), team: name("team"), neighbour: name("neighbour") }
     }
 }
 
@@ -54,11 +50,7 @@ impl Scene {
     /// On a Kubernetes cluster and in namespaces of your choice.
     pub async fn on(
         plane: &ControlPlane,
-        Namespaces {
-            platform,
-            team,
-            neighbour,
-        }: Namespaces,
+        Namespaces { platform, team, neighbour }: Namespaces,
         configure: impl FnOnce(operator::Builder) -> operator::Builder,
     ) -> Result<Self> {
         let kube = plane.admin().await?;
@@ -69,13 +61,7 @@ impl Scene {
         }
         let operator = configure(builder).start()?;
         kube.show_log_on_failure(operator.process.log_path());
-        Ok(Self {
-            kube,
-            operator,
-            platform,
-            team,
-            neighbour,
-        })
+        Ok(Self { kube, operator, platform, team, neighbour })
     }
 
     /// Applies the EtcdCluster `hub` with root's credentials, and waits until it is Ready.
@@ -95,36 +81,22 @@ impl Scene {
 
     /// Stores a CA in the Secret `name`, and returns the spec of a cluster that issues from it.
     pub async fn issuer(&self, name: &str, authority: &Authority) -> Result<Value> {
-        self.apply_secret(&self.platform, name, &authority.identity().data())
-            .await?;
+        self.apply_secret(&self.platform, name, &authority.identity().data()).await?;
         Ok(json!({"tenantCertificates": {"caSecretRef": {"name": name}}}))
     }
 
     /// Applies an EtcdCluster that both teams may use, and its Secret. `spec` adds or replaces fields.
     pub async fn apply_cluster(&self, name: &str, admin: &Access, spec: Value) -> Result<Cluster> {
         let secret_name = format!("{name:.200}-root");
-        let admin_secret = self
-            .apply_secret(&self.platform, &secret_name, &admin.secret())
-            .await?;
+        let admin_secret = self.apply_secret(&self.platform, &secret_name, &admin.secret()).await?;
         let defaults = json!({
             "endpoints": admin.endpoints,
             "authSecretRef": {"name": secret_name},
             "allowedNamespaces": [self.team, self.neighbour],
         });
-        let object = self
-            .kube
-            .apply(manifest(
-                "EtcdCluster",
-                &self.platform,
-                name,
-                defaults,
-                spec,
-            ))
-            .await?;
-        Ok(Cluster {
-            object,
-            admin_secret,
-        })
+        let object =
+            self.kube.apply(manifest("EtcdCluster", &self.platform, name, defaults, spec)).await?;
+        Ok(Cluster { object, admin_secret })
     }
 
     /// Applies a tenant in `team`, and waits until it is Ready.
@@ -147,11 +119,7 @@ impl Scene {
         spec: Value,
     ) -> Result<Tenant> {
         let defaults = json!({"clusterRef": cluster.reference()});
-        Ok(Tenant(
-            self.kube
-                .apply(manifest("EtcdTenant", namespace, name, defaults, spec))
-                .await?,
-        ))
+        Ok(Tenant(self.kube.apply(manifest("EtcdTenant", namespace, name, defaults, spec)).await?))
     }
 
     pub async fn apply_secret(&self, namespace: &str, name: &str, data: &Data) -> Result<Object> {
@@ -160,12 +128,7 @@ impl Scene {
 
     /// Stores a password in `team`. Returns the Secret, and the spec of a tenant that uses it.
     pub async fn own_password(&self, password: &str) -> Result<(Object, Value)> {
-        let secret = self
-            .apply_secret(&self.team, "mine", &data([("password", password)]))
-            .await?;
-        Ok((
-            secret,
-            json!({"passwordSecretRef": {"name": "mine", "key": "password"}}),
-        ))
+        let secret = self.apply_secret(&self.team, "mine", &data([("password", password)])).await?;
+        Ok((secret, json!({"passwordSecretRef": {"name": "mine", "key": "password"}})))
     }
 }

@@ -39,42 +39,25 @@ pub async fn sweep(
         let etcd = etcd.clone().start().await?;
         let wiretap = Wiretap::before(&etcd).await?;
         let scene = Scene::with(|operator| operator.through(&wiretap.api_server)).await?;
-        let run = Run {
-            scene,
-            etcd,
-            wiretap,
-            trial,
-            steps: Default::default(),
-        };
+        let run = Run { scene, etcd, wiretap, trial, steps: Default::default() };
         story(&run).await?;
         anyhow::Ok(run.steps.into_inner())
     };
     let clean = tell(None).await.context("in the clean run")?;
     // The count varies a little, as two reconcilers race to write their status.
-    let last = clean
-        .iter()
-        .map(|step| step.writes.len())
-        .max()
-        .context("the story has no steps")?
-        + 2;
+    let last =
+        clean.iter().map(|step| step.writes.len()).max().context("the story has no steps")? + 2;
     let runs = stream::iter(1..=last).map(|write| tell(Some((fault, write, &clean))));
     let runs: Vec<_> = runs.buffer_unordered(CONCURRENT_RUNS).try_collect().await?;
 
     for (index, step) in clean.iter().enumerate() {
         let strikes = runs.iter().filter(|steps| steps[index].struck).count();
-        let to_etcd = step
-            .writes
-            .iter()
-            .filter(|call| call.contains("/etcdserverpb."))
-            .count();
+        let to_etcd = step.writes.iter().filter(|call| call.contains("/etcdserverpb.")).count();
         println!(
             "{}: {fault:?} struck {strikes} times; the clean run wrote {:#?}",
             step.name, step.writes
         );
-        ensure!(
-            to_etcd > 0 && strikes > to_etcd,
-            "the sweep missed writes of {step:?}"
-        );
+        ensure!(to_etcd > 0 && strikes > to_etcd, "the sweep missed writes of {step:?}");
     }
     Ok(())
 }
@@ -118,26 +101,13 @@ impl Run<'_> {
             ensure!(faults.disarm() == struck, "the fault struck late");
             Ok(state)
         };
-        let outcome = self
-            .scene
-            .kube
-            .namespace(&self.scene.team)
-            .eventually(name, settled)
-            .await;
+        let outcome = self.scene.kube.namespace(&self.scene.team).eventually(name, settled).await;
         let fault = self.trial.map(|(fault, write, _)| (fault, write));
         let end_state = outcome.with_context(|| {
-            format!(
-                "{fault:?} at {:?} of {:#?}",
-                faults.struck(),
-                faults.writes()
-            )
+            format!("{fault:?} at {:?} of {:#?}", faults.struck(), faults.writes())
         })?;
-        let step = Step {
-            name,
-            writes: faults.writes(),
-            struck: faults.struck().is_some(),
-            end_state,
-        };
+        let step =
+            Step { name, writes: faults.writes(), struck: faults.struck().is_some(), end_state };
         self.steps.borrow_mut().push(step);
         Ok(subject)
     }
@@ -154,23 +124,14 @@ impl Run<'_> {
         let mut facts = Vec::new();
         for user in self.etcd.users().await? {
             // A TLS tenant's user has a random name, so users go by their roles.
-            facts.push(format!(
-                "a user with the roles {:?}",
-                self.etcd.roles_of(&user).await?
-            ));
+            facts.push(format!("a user with the roles {:?}", self.etcd.roles_of(&user).await?));
         }
         for role in self.etcd.roles().await? {
-            facts.push(format!(
-                "role {role}: {:?}",
-                self.etcd.grants_of(&role).await?
-            ));
+            facts.push(format!("role {role}: {:?}", self.etcd.grants_of(&role).await?));
         }
         for (key, value) in self.etcd.root().list("").await? {
             let record = serde_json::from_str(&value).ok().filter(Value::is_object);
-            facts.push(format!(
-                "key {key}: {}",
-                record.as_ref().map_or(value, field_names)
-            ));
+            facts.push(format!("key {key}: {}", record.as_ref().map_or(value, field_names)));
         }
         for namespace in [&self.scene.platform, &self.scene.team] {
             for (api_version, kind) in [
@@ -198,11 +159,7 @@ impl Run<'_> {
 fn describe(object: &Value) -> Value {
     let (metadata, status) = (&object["metadata"], &object["status"]);
     let each = |list: &Value, pick: fn(&Value) -> Value| {
-        list.as_array()
-            .into_iter()
-            .flatten()
-            .map(pick)
-            .collect::<Value>()
+        list.as_array().into_iter().flatten().map(pick).collect::<Value>()
     };
     json!({
         "name": metadata["name"],
@@ -219,10 +176,6 @@ fn describe(object: &Value) -> Value {
 }
 
 fn field_names(object: &Value) -> String {
-    let names = object
-        .as_object()
-        .into_iter()
-        .flatten()
-        .map(|(name, _)| name.as_str());
+    let names = object.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
     names.collect::<Vec<_>>().join(" ")
 }

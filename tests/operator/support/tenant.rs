@@ -26,23 +26,18 @@ impl Tenant {
 
     /// The Secret under its default name.
     pub fn secret(&self) -> Object {
-        self.kube()
-            .secret(&self.namespace, &format!("{}-etcd", self.name))
+        self.kube().secret(&self.namespace, &format!("{}-etcd", self.name))
     }
 
     pub fn config_map(&self) -> Object {
-        self.kube()
-            .config_map(&self.namespace, &format!("{}-etcd", self.name))
+        self.kube().config_map(&self.namespace, &format!("{}-etcd", self.name))
     }
 
     /// What a pod gets from mounting the Secret and the ConfigMap that status names.
     pub async fn access(&self) -> Result<Access> {
-        let secret = self
-            .kube()
-            .secret(&self.namespace, &self.text("/status/secretName").await?);
-        let config_map = self
-            .kube()
-            .config_map(&self.namespace, &self.text("/status/configMapName").await?);
+        let secret = self.kube().secret(&self.namespace, &self.text("/status/secretName").await?);
+        let config_map =
+            self.kube().config_map(&self.namespace, &self.text("/status/configMapName").await?);
         Access::from_outputs(&secret.data().await?, &config_map.data().await?)
     }
 
@@ -53,8 +48,7 @@ impl Tenant {
 
     /// Waits until [`Tenant::ensure_works`] passes.
     pub async fn works(&self) -> Result<Access> {
-        self.eventually("working credentials", async || self.check().await)
-            .await
+        self.eventually("working credentials", async || self.check().await).await
     }
 
     /// Waits until it works with credentials other than `old`.
@@ -74,10 +68,7 @@ impl Tenant {
     pub async fn revoked(&self, access: &Access) -> Result<()> {
         self.eventually("access to be revoked", async || {
             // Only reads until then, so as to leave no key behind.
-            ensure!(
-                access.get(&self.key("probe")).await.is_err(),
-                "it can still read"
-            );
+            ensure!(access.get(&self.key("probe")).await.is_err(), "it can still read");
             access.ensure_denied(&self.key("probe")).await
         })
         .await
@@ -85,10 +76,7 @@ impl Tenant {
 
     /// The operator's record of it in `etcd`.
     pub async fn record(&self, etcd: &Etcd) -> Result<Option<Value>> {
-        let text = etcd
-            .root()
-            .get(&format!("_etcdetcetc/tenants/{}", self.identity()))
-            .await?;
+        let text = etcd.root().get(&format!("_etcdetcetc/tenants/{}", self.identity())).await?;
         Ok(text.as_deref().map(serde_json::from_str).transpose()?)
     }
 
@@ -124,9 +112,7 @@ pub async fn ensure_confined(access: &Access, prefix: &str) -> Result<()> {
     let key = format!("{prefix}probe");
     access.put(&key, "mine").await?;
     let value = access.get(&key).await?;
-    access
-        .call(async |client| client.delete(key.as_str(), None).await)
-        .await?;
+    access.call(async |client| client.delete(key.as_str(), None).await).await?;
     ensure!(value.as_deref() == Some("mine"), "{key} holds {value:?}");
 
     // `0` follows `/`, so these two are the nearest keys on either side.
@@ -139,11 +125,5 @@ pub async fn ensure_confined(access: &Access, prefix: &str) -> Result<()> {
 
 /// The client certificate in `access`.
 pub fn certificate(access: &Access) -> Result<Summary> {
-    Summary::of(
-        &access
-            .identity
-            .as_ref()
-            .context("there is no certificate")?
-            .cert,
-    )
+    Summary::of(&access.identity.as_ref().context("there is no certificate")?.cert)
 }

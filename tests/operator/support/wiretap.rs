@@ -16,17 +16,10 @@ pub struct Wiretap {
 impl Wiretap {
     pub async fn before(etcd: &Etcd) -> Result<Self> {
         let faults = Faults::new();
-        let api_server = faults
-            .before_api_server(&shared_plane().await?.api_server)
-            .await?;
+        let api_server = faults.before_api_server(&shared_plane().await?.api_server).await?;
         let proxy = faults.before_etcd(etcd).await?;
         let root = etcd.root().at([proxy.url().to_owned()]);
-        Ok(Self {
-            faults,
-            api_server,
-            etcd: proxy,
-            root,
-        })
+        Ok(Self { faults, api_server, etcd: proxy, root })
     }
 
     /// A scene whose operator speaks through the proxies, and its Ready cluster `hub`.
@@ -44,20 +37,11 @@ impl Wiretap {
         about.explain(self.faults.quiet_for(A_RESYNC).await).await?;
         self.faults.reset();
         let no_writes = async || {
-            ensure!(
-                self.faults.writes().is_empty(),
-                "{:#?}",
-                self.faults.writes()
-            );
+            ensure!(self.faults.writes().is_empty(), "{:#?}", self.faults.writes());
             Ok(())
         };
-        about
-            .throughout(RESYNC + A_RESYNC, "nothing is written", no_writes)
-            .await?;
-        ensure!(
-            self.faults.calls("/etcdserverpb.") > 0,
-            "the operator never looked at etcd"
-        );
+        about.throughout(RESYNC + A_RESYNC, "nothing is written", no_writes).await?;
+        ensure!(self.faults.calls("/etcdserverpb.") > 0, "the operator never looked at etcd");
         Ok(())
     }
 }

@@ -26,9 +26,7 @@ impl Mirror {
         if !Path::new(KEYRING).exists() {
             return None;
         }
-        let by_label = repositories(&["Origin: Debian", "Label: Debian"])
-            .into_iter()
-            .next();
+        let by_label = repositories(&["Origin: Debian", "Label: Debian"]).into_iter().next();
         // Labels are unknown until root has run `apt-get update`.
         let by_address = || {
             repositories(&["--no-release-info", "Component: main"])
@@ -45,21 +43,13 @@ impl Mirror {
         fs::write(state.join("apt.conf"), NO_HOOKS)?;
         fs::write(
             state.join("sources.list"),
-            format!(
-                "deb [signed-by={KEYRING} target=Packages] {} {suite} main\n",
-                self.0
-            ),
+            format!("deb [signed-by={KEYRING} target=Packages] {} {suite} main\n", self.0),
         )?;
         process::run(private_apt(&state).args(["update", "--error-on=any"]))?;
         process::run(private_apt(&state).arg("download").args(packages))?;
         for file in cache::children(&state) {
             if file.extension().is_some_and(|extension| extension == "deb") {
-                process::run(
-                    Command::new("dpkg-deb")
-                        .arg("--extract")
-                        .arg(file)
-                        .arg(folder),
-                )?;
+                process::run(Command::new("dpkg-deb").arg("--extract").arg(file).arg(folder))?;
             }
         }
         cache::remove(&state)
@@ -68,18 +58,14 @@ impl Mirror {
 
 fn repositories(filter: &[&str]) -> Vec<String> {
     let mut command = Command::new("apt-get");
-    command
-        .args(["indextargets", "--format", "$(REPO_URI)"])
-        .args(filter);
+    command.args(["indextargets", "--format", "$(REPO_URI)"]).args(filter);
     let listing = process::output(&mut command).unwrap_or_default();
     listing.lines().map(str::to_owned).collect()
 }
 
 fn private_apt(state: &Path) -> Command {
     let mut command = Command::new("apt-get");
-    command
-        .current_dir(state)
-        .args(["--quiet", "--config-file", "apt.conf"]);
+    command.current_dir(state).args(["--quiet", "--config-file", "apt.conf"]);
     for (option, path) in [
         ("Dir::Etc::SourceList", state.join("sources.list")),
         ("Dir::Etc::SourceParts", "/dev/null".into()),
@@ -92,11 +78,6 @@ fn private_apt(state: &Path) -> Command {
         command.arg("--option").arg(setting);
     }
     // Root's apt would download as the user `_apt`, who cannot reach the cache.
-    command.args([
-        "--option",
-        "APT::Sandbox::User=root",
-        "--option",
-        "APT::Default-Release=",
-    ]);
+    command.args(["--option", "APT::Sandbox::User=root", "--option", "APT::Default-Release="]);
     command
 }

@@ -56,11 +56,8 @@ impl Layout {
             Purpose::Tests => {
                 for &(series, needed) in TESTED_ETCD {
                     let prefix = format!("{series}.");
-                    let found = self
-                        .etcd
-                        .keys()
-                        .filter(|version| version.starts_with(&prefix))
-                        .count();
+                    let found =
+                        self.etcd.keys().filter(|version| version.starts_with(&prefix)).count();
                     if found < needed {
                         missing.push(format!(
                             "etcd {series} (versions needed: {needed}, found: {found})"
@@ -75,12 +72,7 @@ impl Layout {
     pub fn link_into(&self, folder: &Path) -> Result<()> {
         sync_links(&folder.join("bin"), &self.programs)
             .and_then(|()| sync_links(&folder.join("etcd"), &self.etcd))
-            .with_context(|| {
-                format!(
-                    "cannot update {}; remove it and try again",
-                    folder.display()
-                )
-            })
+            .with_context(|| format!("cannot update {}; remove it and try again", folder.display()))
     }
 }
 

@@ -33,10 +33,7 @@ pub fn provide(cache: &Cache, named: Option<&Path>, purpose: Purpose) -> Result<
 
 fn from_folder(cache: &Cache, named: &Path, purpose: Purpose) -> Result<PathBuf> {
     let named = named.canonicalize().with_context(|| {
-        format!(
-            "cannot open {}, named by --tools or {FOLDER_VARIABLE}",
-            named.display()
-        )
+        format!("cannot open {}, named by --tools or {FOLDER_VARIABLE}", named.display())
     })?;
     let places: Vec<_> = iter::once(named.clone())
         .chain(cache::children(&named))
@@ -68,9 +65,7 @@ fn from_folder(cache: &Cache, named: &Path, purpose: Purpose) -> Result<PathBuf>
     // Links of its own, so that this run does not swap the programs of another.
     let mut hasher = DefaultHasher::new();
     named.hash(&mut hasher);
-    let folder = cache
-        .root()
-        .join(format!("named-tools/{:016x}", hasher.finish()));
+    let folder = cache.root().join(format!("named-tools/{:016x}", hasher.finish()));
     layout.link_into(&folder)?;
     Ok(folder)
 }

@@ -13,13 +13,8 @@ use sha2::{Digest, Sha256};
 use crate::process;
 
 pub enum Release {
-    Kubernetes {
-        program: &'static str,
-        version: &'static str,
-    },
-    Etcd {
-        version: &'static str,
-    },
+    Kubernetes { program: &'static str, version: &'static str },
+    Etcd { version: &'static str },
 }
 
 impl Release {
@@ -53,12 +48,7 @@ impl Release {
                 download_verified(&location, &archive, "SHA256SUMS", &file)?;
                 process::run(
                     Command::new("tar")
-                        .args([
-                            "-xzf",
-                            "../download",
-                            "--strip-components=1",
-                            "--no-same-owner",
-                        ])
+                        .args(["-xzf", "../download", "--strip-components=1", "--no-same-owner"])
                         .current_dir(bin),
                 )?;
                 fs::remove_file(file)?;
@@ -78,10 +68,7 @@ fn architecture() -> Option<&'static str> {
 
 fn download_verified(location: &str, name: &str, checksums: &str, to: &Path) -> Result<()> {
     let base = match process::variable("XTASK_MIRROR") {
-        Some(mirror) => format!(
-            "{}/{location}",
-            mirror.to_string_lossy().trim_end_matches('/')
-        ),
+        Some(mirror) => format!("{}/{location}", mirror.to_string_lossy().trim_end_matches('/')),
         None => format!("https://{location}"),
     };
     let listing = process::output(curl(&format!("{base}/{checksums}")).arg("--silent"))
@@ -89,17 +76,9 @@ fn download_verified(location: &str, name: &str, checksums: &str, to: &Path) -> 
     let expected = checksum_of(name, &listing)
         .with_context(|| format!("{location}/{checksums} has no checksum for {name}"))?;
 
-    let progress = if io::stderr().is_terminal() {
-        "--progress-bar"
-    } else {
-        "--silent"
-    };
-    process::run(
-        curl(&format!("{base}/{name}"))
-            .args([progress, "--output"])
-            .arg(to),
-    )
-    .with_context(|| format!("cannot download {location}/{name}"))?;
+    let progress = if io::stderr().is_terminal() { "--progress-bar" } else { "--silent" };
+    process::run(curl(&format!("{base}/{name}")).args([progress, "--output"]).arg(to))
+        .with_context(|| format!("cannot download {location}/{name}"))?;
 
     let mut hasher = Sha256::new();
     io::copy(&mut File::open(to)?, &mut hasher)?;
@@ -116,9 +95,7 @@ fn checksum_of<'a>(name: &str, listing: &'a str) -> Option<&'a str> {
     listing.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         let checksum = words.next().filter(|word| word.len() == 64)?;
-        let matches = words
-            .next()
-            .is_none_or(|file| file.trim_start_matches('*') == name);
+        let matches = words.next().is_none_or(|file| file.trim_start_matches('*') == name);
         matches.then_some(checksum)
     })
 }
@@ -126,14 +103,7 @@ fn checksum_of<'a>(name: &str, listing: &'a str) -> Option<&'a str> {
 fn curl(url: &str) -> Command {
     let mut command = Command::new("curl");
     command
-        .args([
-            "--fail",
-            "--show-error",
-            "--globoff",
-            "--location",
-            "--proto-redir",
-            "=https",
-        ])
+        .args(["--fail", "--show-error", "--globoff", "--location", "--proto-redir", "=https"])
         .args(["--retry", "2", "--connect-timeout", "30"])
         // Gives up on a transfer that has stalled for a minute.
         .args(["--speed-limit", "1", "--speed-time", "60"])

@@ -21,14 +21,8 @@ const SOURCE_KINDS: [&str; 3] = ["conda", "debian", "release"];
 const COMPLETE: &str = "complete";
 
 pub enum Source {
-    Conda {
-        package: &'static str,
-        version: &'static str,
-    },
-    Debian {
-        suite: &'static str,
-        packages: &'static [&'static str],
-    },
+    Conda { package: &'static str, version: &'static str },
+    Debian { suite: &'static str, packages: &'static [&'static str] },
     Release(Release),
 }
 
@@ -82,11 +76,8 @@ impl Fetcher {
     pub fn new(cache: &Cache) -> Result<Self> {
         let all = SOURCE_KINDS.join(",");
         let allowed = process::variable("XTASK_SOURCES").unwrap_or_else(|| all.as_str().into());
-        let allowed_kinds: Vec<_> = allowed
-            .to_string_lossy()
-            .split(',')
-            .map(|kind| kind.trim().to_owned())
-            .collect();
+        let allowed_kinds: Vec<_> =
+            allowed.to_string_lossy().split(',').map(|kind| kind.trim().to_owned()).collect();
         for kind in &allowed_kinds {
             ensure!(
                 SOURCE_KINDS.contains(&kind.as_str()),
@@ -116,11 +107,7 @@ impl Fetcher {
                 .sources
                 .iter()
                 .map(|source| {
-                    format!(
-                        "\n  {}: {source} needs {}",
-                        source.kind(),
-                        source.requirement()
-                    )
+                    format!("\n  {}: {source} needs {}", source.kind(), source.requirement())
                 })
                 .collect();
             bail!(

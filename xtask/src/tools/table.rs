@@ -36,23 +36,15 @@ impl Tool {
     }
 }
 
-const KUBERNETES_SERVER: Source = Source::Conda {
-    package: "kubernetes-server",
-    version: KUBERNETES,
-};
+const KUBERNETES_SERVER: Source =
+    Source::Conda { package: "kubernetes-server", version: KUBERNETES };
 
 const fn kubernetes_release(program: &'static str) -> Source {
-    Source::Release(Release::Kubernetes {
-        program,
-        version: KUBERNETES,
-    })
+    Source::Release(Release::Kubernetes { program, version: KUBERNETES })
 }
 
 const fn debian_etcd(suite: &'static str) -> Source {
-    Source::Debian {
-        suite,
-        packages: &["etcd-server", "etcd-client"],
-    }
+    Source::Debian { suite, packages: &["etcd-server", "etcd-client"] }
 }
 
 const fn etcd_release(version: &'static str) -> Source {
@@ -68,19 +60,13 @@ pub const TOOLS: &[Tool] = &[
     Tool {
         kind: Kind::Program("kube-controller-manager"),
         purpose: Purpose::Demo,
-        sources: &[
-            KUBERNETES_SERVER,
-            kubernetes_release("kube-controller-manager"),
-        ],
+        sources: &[KUBERNETES_SERVER, kubernetes_release("kube-controller-manager")],
     },
     Tool {
         kind: Kind::Program("kubectl"),
         purpose: Purpose::Demo,
         sources: &[
-            Source::Conda {
-                package: "kubernetes-client",
-                version: KUBERNETES,
-            },
+            Source::Conda { package: "kubernetes-client", version: KUBERNETES },
             kubernetes_release("kubectl"),
         ],
     },

@@ -33,11 +33,7 @@ fn releases_are_downloaded_once() {
     let tools = succeed(&mut download(&home, releases.serve(None)));
     assert_complete(&tools);
     assert!(says(&tools.join("../protoc/bin/protoc")).starts_with("libprotoc"));
-    assert!(
-        tools
-            .join("../protoc/include/google/protobuf/descriptor.proto")
-            .exists()
-    );
+    assert!(tools.join("../protoc/include/google/protobuf/descriptor.proto").exists());
 
     let empty_server = releases.serve(Some(("", Fault::Missing)));
     assert_complete(&succeed(&mut download(&home, empty_server)));
@@ -71,9 +67,7 @@ fn a_bad_download_is_refused_and_the_next_run_mends_it() {
 #[test]
 fn a_fetch_that_was_interrupted_while_unpacking_is_done_again() {
     let home = plain_machine();
-    let left_over = home
-        .path()
-        .join("the cache/packages/release-etcd-3.5.30/bin");
+    let left_over = home.path().join("the cache/packages/release-etcd-3.5.30/bin");
     write_program(&left_over.join("etcd"), "etcd Version: 3.5.30");
     write_program(&left_over.join("etcdctl"), "half a program");
     assert_complete(&succeed(&mut download(&home, Releases::new().serve(None))));

@@ -27,11 +27,7 @@ fn xtask_tools(home: &Path) -> Command {
 /// Returns the folder that the command prints.
 fn succeed(command: &mut Command) -> PathBuf {
     let output = command.output().unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap().trim_end().into()
 }
 
@@ -58,10 +54,7 @@ fn write_program(path: &Path, says: &str) {
 
 fn write_etcd(folder: &Path, version: &str) {
     write_program(&folder.join("etcd"), &format!("etcd Version: {version}"));
-    write_program(
-        &folder.join("etcdctl"),
-        &format!("etcdctl version: {version}"),
-    );
+    write_program(&folder.join("etcdctl"), &format!("etcdctl version: {version}"));
 }
 
 fn says(program: &Path) -> String {
@@ -75,13 +68,7 @@ fn assert_complete(tools: &Path) {
     }
     for version in ETCD_VERSIONS {
         let folder = tools.join("etcd").join(version);
-        assert_eq!(
-            says(&folder.join("etcd")),
-            format!("etcd Version: {version}")
-        );
-        assert_eq!(
-            says(&folder.join("etcdctl")),
-            format!("etcdctl version: {version}")
-        );
+        assert_eq!(says(&folder.join("etcd")), format!("etcd Version: {version}"));
+        assert_eq!(says(&folder.join("etcdctl")), format!("etcdctl version: {version}"));
     }
 }

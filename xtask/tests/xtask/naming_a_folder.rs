@@ -12,9 +12,7 @@ fn a_flat_folder_with_further_etcds_in_subfolders_works() {
     write_etcd(&folder, "3.5.30");
     write_etcd(&folder.join("older"), "3.5.16");
     write_etcd(&folder.join("etcd-v3.4.23-linux-amd64"), "3.4.23");
-    assert_complete(&succeed(
-        xtask_tools(home.path()).args(["--tools", "my tools"]),
-    ));
+    assert_complete(&succeed(xtask_tools(home.path()).args(["--tools", "my tools"])));
 }
 
 #[test]
@@ -61,12 +59,6 @@ fn everything_that_a_folder_lacks_is_named() {
 #[test]
 fn with_no_folder_and_no_source_the_error_says_what_to_install() {
     let home = tempdir().unwrap();
-    fail(
-        &mut xtask_tools(home.path()),
-        &["kube-apiserver", "micromamba", "curl", "--tools"],
-    );
-    fail(
-        xtask_tools(home.path()).env("XTASK_SOURCES", "apt"),
-        &["conda,debian,release"],
-    );
+    fail(&mut xtask_tools(home.path()), &["kube-apiserver", "micromamba", "curl", "--tools"]);
+    fail(xtask_tools(home.path()).env("XTASK_SOURCES", "apt"), &["conda,debian,release"]);
 }

@@ -10,11 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::*;
 
-pub const ARCH: &str = if cfg!(target_arch = "aarch64") {
-    "arm64"
-} else {
-    "amd64"
-};
+pub const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -92,19 +88,13 @@ fn reply(mut stream: TcpStream, mut body: Vec<u8>, fault: Option<Fault>) {
     }
     let head =
         format!("HTTP/1.1 {status}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
-    stream
-        .write_all(&[head.as_bytes(), &body].concat())
-        .unwrap();
+    stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
 }
 
 fn etcd_archive(name: &str, version: &str) -> Vec<u8> {
     let scratch = tempfile::tempdir().unwrap();
     write_etcd(&scratch.path().join(name), version);
-    let tar = Command::new("tar")
-        .args(["-czf", "-", name])
-        .current_dir(&scratch)
-        .output()
-        .unwrap();
+    let tar = Command::new("tar").args(["-czf", "-", name]).current_dir(&scratch).output().unwrap();
     assert!(tar.status.success());
     tar.stdout
 }
