@@ -1,0 +1,168 @@
+//! Conditions, and the reasons that they give.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+pub enum ConditionType {
+    Ready,
+    Degraded,
+    Patched,
+    PeerIsolated,
+    CanIssueCertificates,
+    WithinQuota,
+    SelfContained,
+    PrefixCurrent,
+    ReferenceCurrent,
+    Migrating,
+    Synced,
+}
+
+/// Why an object is not Ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr)]
+#[cfg_attr(test, derive(strum::EnumIter))]
+pub enum Reason {
+    InvalidSpec,
+    SecretNotFound,
+    InvalidSecret,
+    OutputConflict,
+    KubernetesError,
+    Unreachable,
+    #[strum(serialize = "TLSFailed")]
+    TlsFailed,
+    AuthFailed,
+    AuthDisabled,
+    NoQuorum,
+    AlarmActive,
+    StoreChanged,
+    TenantsRemain,
+    ClusterNotFound,
+    ClusterNotReady,
+    NamespaceNotAllowed,
+    IdentityConflict,
+    PrefixConflict,
+    CertificatesNotConfigured,
+    QuotaExceeded,
+    DeletionBlocked,
+}
+
+/// A reason, with a message that names the cause and the mend.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Reason {
+    pub fn because(self, message: impl Into<String>) -> Problem {
+        Problem { reason: self, message: message.into() }
+    }
+}
+
+impl Problem {
+    pub fn invalid_field(field: &str, fault: impl std::fmt::Display) -> Self {
+        Reason::InvalidSpec.because(format!("{field}: {fault}"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+pub enum Truth {
+    True,
+    False,
+    Unknown,
+}
+
+/// What one condition says, without its bookkeeping.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub truth: Truth,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Truth {
+    pub fn because(self, reason: &'static str, message: impl Into<String>) -> Verdict {
+        Verdict { truth: self, reason, message: message.into() }
+    }
+}
+
+impl From<&Problem> for Verdict {
+    fn from(problem: &Problem) -> Self {
+        Truth::False.because(problem.reason.into(), &problem.message)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+#[schemars(inline, extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+pub struct Conditions(Vec<Condition>);
+
+impl Conditions {
+    pub fn get(&self, kind: ConditionType) -> Option<&Condition> {
+        self.0.iter().find(|c| c.type_ == <&str>::from(kind))
+    }
+
+    pub fn is(&self, kind: ConditionType, truth: Truth) -> bool {
+        self.get(kind).is_some_and(|c| c.status == <&str>::from(truth))
+    }
+
+    /// Keeps the transition time while the truth stays, so that an equal verdict is an equal status.
+    pub fn set(&mut self, kind: ConditionType, verdict: Verdict, generation: Option<i64>) {
+        let kept = self.get(kind).filter(|_| self.is(kind, verdict.truth));
+        let condition = Condition {
+            last_transition_time: kept.map_or_else(now, |c| c.last_transition_time.clone()),
+            type_: <&str>::from(kind).to_owned(),
+            status: <&str>::from(verdict.truth).to_owned(),
+            reason: verdict.reason.to_owned(),
+            message: verdict.message,
+            observed_generation: generation,
+        };
+        match self.0.iter_mut().find(|c| c.type_ == condition.type_) {
+            Some(slot) => *slot = condition,
+            None => self.0.push(condition),
+        }
+    }
+
+    pub fn remove(&mut self, kind: ConditionType) {
+        self.0.retain(|c| c.type_ != <&str>::from(kind));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// The present, in the whole seconds that Kubernetes stores.
+pub fn now() -> Time {
+    let now = Timestamp::now();
+    Time(Timestamp::from_second(now.as_second()).unwrap_or(now))
+}
+
+/// What the status of every kind has.
+pub trait Status {
+    fn conditions(&self) -> &Conditions;
+    fn conditions_mut(&mut self) -> &mut Conditions;
+    fn observe(&mut self, generation: Option<i64>);
+}
+
+macro_rules! impl_status {
+    ($status:ty) => {
+        impl $crate::api::Status for $status {
+            fn conditions(&self) -> &Conditions {
+                &self.conditions
+            }
+
+            fn conditions_mut(&mut self) -> &mut Conditions {
+                &mut self.conditions
+            }
+
+            fn observe(&mut self, generation: Option<i64>) {
+                self.observed_generation = generation;
+            }
+        }
+    };
+}
+pub(super) use impl_status;

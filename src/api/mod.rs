@@ -1,0 +1,53 @@
+//! The custom resources: types, defaults and validation rules. No I/O.
+
+mod cluster;
+mod condition;
+pub mod names;
+mod reference;
+mod tenant;
+mod units;
+
+pub use cluster::*;
+pub use condition::*;
+pub use reference::*;
+pub use tenant::*;
+pub use units::*;
+
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::CustomResourceExt;
+
+/// Every kind that the operator serves.
+pub fn definitions() -> Vec<CustomResourceDefinition> {
+    vec![EtcdCluster::crd(), EtcdTenant::crd()]
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
+        JSONSchemaProps, JSONSchemaPropsOrArray,
+    };
+
+    fn undescribed(path: &str, schema: &JSONSchemaProps, found: &mut Vec<String>) {
+        for (name, field) in schema.properties.iter().flatten() {
+            let path = format!("{path}.{name}");
+            if field.description.is_none() {
+                found.push(path.clone());
+            }
+            undescribed(&path, field, found);
+        }
+        if let Some(JSONSchemaPropsOrArray::Schema(item)) = &schema.items {
+            undescribed(path, item, found);
+        }
+    }
+
+    #[test]
+    fn kubectl_explain_describes_every_field() {
+        let mut found = Vec::new();
+        for crd in super::definitions() {
+            let schema = crd.spec.versions[0].schema.clone().unwrap();
+            let schema = schema.open_api_v3_schema.unwrap();
+            undescribed(&crd.spec.names.kind, &schema, &mut found);
+        }
+        assert_eq!(found, Vec::<String>::new());
+    }
+}

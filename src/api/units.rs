@@ -1,0 +1,171 @@
+//! Durations and sizes as Kubernetes writes them.
+//!
+//! Both keep the user's text, so that a value out of range is a condition and not an unreadable object.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+
+/// Keeps every sum of a time and a duration far from overflow.
+const LONGEST: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct DurationText(String);
+
+impl DurationText {
+    pub fn new(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+
+    pub fn parse(&self) -> Result<Duration, String> {
+        parse_duration(&self.0)
+    }
+}
+
+/// Reads a duration such as `90s` or `1h30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    // Zero needs no unit in Kubernetes.
+    let parsed = match text {
+        "0" => Some(SignedDuration::ZERO),
+        _ => text.parse::<SignedDuration>().ok(),
+    };
+    parsed
+        .and_then(|signed| Duration::try_from(signed).ok())
+        .filter(|duration| *duration <= LONGEST)
+        .ok_or_else(|| {
+            format!("{text:?} is not a duration of up to 100 years; write it like 90s or 1h30m")
+        })
+}
+
+impl JsonSchema for DurationText {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Duration".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "type": "string",
+            "maxLength": 32,
+            "x-kubernetes-validations": [{
+                "rule": "self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')",
+                "message": "must be a duration such as 90s, 1h30m or 2160h; the largest unit is h",
+            }],
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Size {
+    Bytes(i64),
+    Quantity(String),
+}
+
+const SUFFIXES: [(&str, f64); 12] = [
+    ("Ki", (1u64 << 10) as f64),
+    ("Mi", (1u64 << 20) as f64),
+    ("Gi", (1u64 << 30) as f64),
+    ("Ti", (1u64 << 40) as f64),
+    ("Pi", (1u64 << 50) as f64),
+    ("Ei", (1u64 << 60) as f64),
+    ("k", 1e3),
+    ("M", 1e6),
+    ("G", 1e9),
+    ("T", 1e12),
+    ("P", 1e15),
+    ("E", 1e18),
+];
+
+impl Size {
+    pub fn bytes(&self) -> Result<u64, String> {
+        let text = match self {
+            Self::Bytes(bytes) => &bytes.to_string(),
+            Self::Quantity(text) => text,
+        };
+        let (number, unit) = SUFFIXES
+            .iter()
+            .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, *unit)))
+            .unwrap_or((text, 1.0));
+        match number.parse::<f64>().map(|number| (number * unit).round()) {
+            Ok(bytes) if (1.0..=i64::MAX as f64).contains(&bytes) => Ok(bytes as u64),
+            _ => Err(format!(
+                "{text:?} is not a size from 1 byte to 8Ei; write it like 512Mi or 10Gi"
+            )),
+        }
+    }
+}
+
+impl JsonSchema for Size {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Size".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "x-kubernetes-int-or-string": true,
+            "maxLength": 32,
+            "minimum": 1,
+            "pattern": "^[0-9]+([.][0-9]+)?([KMGTPE]i|[kMGTPE]|e[0-9]+)?$",
+        })
+    }
+}
+
+/// A size for people, coarse enough that a status which shows it seldom changes.
+pub fn rounded_size(bytes: u64) -> String {
+    const MIB: u64 = 1 << 20;
+    const GIB: u64 = 1 << 30;
+    match bytes {
+        ..MIB => format!("{} KiB", bytes.div_ceil(1024)),
+        MIB..GIB => format!("{} MiB", (bytes + MIB / 2) / MIB),
+        GIB.. => format!("{:.1} GiB", bytes as f64 / GIB as f64),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_durations() {
+        for (text, millis) in
+            [("90s", 90_000), ("1h30m", 5_400_000), ("1.5s", 1500), ("250ms", 250), ("0", 0)]
+        {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)));
+        }
+        for text in ["", "5", "-1s", "1d", "99999999999999999999h", "9000000h"] {
+            assert!(parse_duration(text).unwrap_err().contains("1h30m"), "{text}");
+        }
+    }
+
+    #[test]
+    fn reads_sizes() {
+        let bytes = |text: &str| Size::Quantity(text.into()).bytes();
+        assert_eq!(bytes("10Gi"), Ok(10 << 30));
+        assert_eq!(bytes("1.5Ki"), Ok(1536));
+        assert_eq!(bytes("2k"), Ok(2000));
+        assert_eq!(bytes("1e3"), Ok(1000));
+        assert_eq!(Size::Bytes(7).bytes(), Ok(7));
+        for text in ["", "0", "-1", "1GB", "NaN", "inf", "99Ei"] {
+            assert!(bytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn rounds_sizes() {
+        assert_eq!(rounded_size(20_480), "20 KiB");
+        assert_eq!(rounded_size(25_000_000), "24 MiB");
+        assert_eq!(rounded_size(3 << 29), "1.5 GiB");
+    }
+}

@@ -1,0 +1,126 @@
+//! Root access to one etcd, through whichever endpoint answers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use etcd_client::Client;
+use tokio::time::{Instant, sleep};
+
+use super::pacer::Pacer;
+use super::survey::Surveyor;
+use super::transport::Tls;
+use super::{Endpoint, Error, Link, Login, Result};
+
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to go on asking members that have no leader: a few elections.
+const ELECTION_PATIENCE: Duration = Duration::from_secs(5);
+const ELECTION_POLL: Duration = Duration::from_millis(100);
+
+/// Where an etcd is, and how to be root there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    pub endpoints: Vec<Endpoint>,
+    pub tls: Option<Tls>,
+    pub login: Option<Login>,
+}
+
+pub struct Connection {
+    pub target: Target,
+    links: Vec<Arc<Link>>,
+    preferred: AtomicUsize,
+    pub(super) pacer: Pacer,
+    pub(super) surveyor: Surveyor,
+}
+
+/// Equal only to itself.
+impl PartialEq for Connection {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Connection {
+    /// Connects on first use.
+    pub fn new(target: Target) -> Result<Self> {
+        let link = |endpoint| {
+            Link::new(endpoint, target.tls.as_ref(), target.login.as_ref()).map(Arc::new)
+        };
+        Ok(Self {
+            links: target.endpoints.iter().map(link).collect::<Result<_>>()?,
+            target,
+            preferred: AtomicUsize::new(0),
+            pacer: Pacer::default(),
+            surveyor: Surveyor::default(),
+        })
+    }
+
+    pub(super) fn links(&self) -> &[Arc<Link>] {
+        &self.links
+    }
+
+    /// Has later calls start at `endpoint`.
+    pub(super) fn prefer(&self, endpoint: &Endpoint) {
+        if let Some(index) = self.links.iter().position(|link| link.endpoint == *endpoint) {
+            self.preferred.store(index, Ordering::Relaxed);
+        }
+    }
+
+    /// Runs `call` as root. It may run more than once, so it has to be idempotent or guarded.
+    pub(super) async fn call<T, F>(&self, call: impl Fn(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, etcd_client::Error>>,
+    {
+        self.call_within(CALL_TIMEOUT, call).await
+    }
+
+    pub(super) async fn call_within<T, F>(
+        &self,
+        limit: Duration,
+        call: impl Fn(Client) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, etcd_client::Error>>,
+    {
+        let call = &call;
+        self.on_any_link(|link| async move { link.call(limit, call).await }).await
+    }
+
+    /// Tries each endpoint in turn, starting with the last one that worked.
+    pub(super) async fn on_any_link<T, F>(&self, attempt: impl Fn(Arc<Link>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let patience = Instant::now() + ELECTION_PATIENCE;
+        loop {
+            let first = self.preferred.load(Ordering::Relaxed);
+            let mut failure = Error::TimedOut;
+            for index in (first..self.links.len()).chain(0..first) {
+                match Box::pin(attempt(Arc::clone(&self.links[index]))).await {
+                    Err(error) if error.is_members_fault() => {
+                        if !matches!(failure, Error::Unavailable(_)) {
+                            failure = error;
+                        }
+                    }
+                    answer => {
+                        if index != first {
+                            self.preferred.store(index, Ordering::Relaxed);
+                        }
+                        return answer;
+                    }
+                }
+            }
+            if !matches!(failure, Error::Unavailable(_)) || Instant::now() >= patience {
+                return Err(failure);
+            }
+            sleep(ELECTION_POLL).await;
+        }
+    }
+
+    /// The store's present revision.
+    pub async fn revision(&self) -> Result<i64> {
+        let reply =
+            self.call(|mut etcd| async move { etcd.get(super::record::STORE_KEY, None).await });
+        Ok(super::revision(reply.await?.header()))
+    }
+}

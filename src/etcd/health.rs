@@ -1,0 +1,278 @@
+//! Asks every member how it is.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use etcd_client::{AlarmAction, AlarmType};
+use futures::future::join_all;
+use tokio::time::timeout;
+
+use super::connection::CALL_TIMEOUT;
+use super::{Connection, Endpoint, Error, Link, Login, Result, Version, transport};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A member that is electing a leader, or briefly busy, is not down.
+const SECOND_CHANCE: Duration = Duration::from_millis(1500);
+
+/// What one member says of itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Report {
+    pub member_id: u64,
+    pub cluster_id: u64,
+    pub store_id: Option<String>,
+    pub version: Option<Version>,
+    pub leader_id: u64,
+    pub revision: i64,
+    pub db_bytes: i64,
+    pub used_bytes: i64,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub id: u64,
+    pub name: String,
+    pub learner: bool,
+    pub client_urls: Vec<String>,
+    pub peer_urls: Vec<String>,
+    /// How it was reached and what it said, if it answered.
+    pub contact: Option<(Arc<Link>, Report)>,
+}
+
+impl Member {
+    pub fn report(&self) -> Option<&Report> {
+        self.contact.as_ref().map(|(_, report)| report)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "UPPERCASE")]
+pub enum Alarm {
+    NoSpace,
+    Corrupt,
+}
+
+/// A cluster that has a quorum.
+#[derive(Clone)]
+pub struct Health {
+    /// The report of the first endpoint that gave one.
+    pub first: Report,
+    pub members: Vec<Member>,
+    pub alarms: Vec<(Alarm, u64)>,
+    pub auth_enabled: bool,
+    /// Configured endpoints that did not answer.
+    pub silent: Silence,
+    /// A configured endpoint that leads to another store than the first.
+    pub stranger: Option<Endpoint>,
+}
+
+pub type Silence = Vec<(Endpoint, Error)>;
+
+impl Health {
+    pub fn reports(&self) -> impl Iterator<Item = &Report> {
+        self.members.iter().filter_map(Member::report)
+    }
+
+    pub fn oldest_version(&self) -> Option<Version> {
+        self.reports().filter_map(|report| report.version).min()
+    }
+
+    pub fn largest_db_bytes(&self) -> i64 {
+        self.reports().map(|report| report.db_bytes).max().unwrap_or(0)
+    }
+
+    pub fn has_alarm(&self, wanted: Alarm) -> bool {
+        self.alarms.iter().any(|(alarm, _)| *alarm == wanted)
+    }
+
+    pub fn leader(&self) -> Option<&Member> {
+        self.members.iter().find(|member| member.id == self.first.leader_id)
+    }
+}
+
+/// Checks one cluster again and again, and keeps its connections to members that no endpoint names.
+pub struct Examiner {
+    pub connection: Arc<Connection>,
+    advertised: HashMap<Endpoint, Arc<Link>>,
+}
+
+impl Examiner {
+    pub fn new(connection: Connection) -> Self {
+        Self { connection: Arc::new(connection), advertised: HashMap::new() }
+    }
+
+    /// Fails with each endpoint's error when none of them serves.
+    pub async fn examine(&mut self) -> std::result::Result<Health, Silence> {
+        let mut round = self.ask_endpoints().await;
+        let worth_waiting =
+            |error: &Error| matches!(error, Error::Unavailable(_) | Error::AuthChanged);
+        if round.answers.is_empty() && round.silent.iter().any(|(_, error)| worth_waiting(error)) {
+            tokio::time::sleep(SECOND_CHANCE).await;
+            round = self.ask_endpoints().await;
+        }
+        let Some((link, first)) = round.answers.first().cloned() else {
+            return Err(round.silent);
+        };
+        self.connection.prefer(&link.endpoint);
+        self.describe(first, round).await.map_err(|error| vec![(link.endpoint.clone(), error)])
+    }
+
+    async fn ask_endpoints(&self) -> Round {
+        let links = self.connection.links();
+        let mut round = Round::default();
+        for (link, outcome) in
+            links.iter().zip(join_all(links.iter().map(|link| self.ask(link))).await)
+        {
+            match outcome {
+                Ok(report) => round.answers.push((Arc::clone(link), report)),
+                Err(error) => round.silent.push((link.endpoint.clone(), error)),
+            }
+        }
+        round
+    }
+
+    async fn ask(&self, link: &Link) -> Result<Report> {
+        let error = match link.report().await {
+            Err(error @ (Error::Unreachable(_) | Error::TimedOut)) => error,
+            outcome => return outcome,
+        };
+        transport::check(&link.endpoint, self.connection.target.tls.as_ref()).await?;
+        if error == Error::TimedOut {
+            // It shakes hands, so it runs; only a quorum can be what it waits for.
+            Err(Error::Unavailable("no leader".to_owned()))
+        } else {
+            // The old connection died, as when the member restarts.
+            link.report().await
+        }
+    }
+
+    async fn describe(&mut self, first: Report, mut round: Round) -> Result<Health> {
+        let connection = Arc::clone(&self.connection);
+        let (listed, alarms, auth_enabled) = tokio::try_join!(
+            connection.call(|mut etcd| async move { etcd.member_list().await }),
+            connection.alarms(),
+            connection.auth_enabled(first.version),
+        )?;
+        let is_same_store = |report: &Report| {
+            report.cluster_id == first.cluster_id && report.store_id == first.store_id
+        };
+        let stranger = round.answers.iter().find(|(_, report)| !is_same_store(report));
+        let stranger = stranger.map(|(link, _)| link.endpoint.clone());
+
+        let unheard: Vec<&String> = listed
+            .members()
+            .iter()
+            .filter(|member| !member.is_learner() && round.contact(member.id()).is_none())
+            .flat_map(etcd_client::Member::client_urls)
+            .collect();
+        let links = self.advertised_links(&unheard)?;
+        for (link, outcome) in
+            links.iter().zip(join_all(links.iter().map(|link| link.report())).await)
+        {
+            round.answers.extend(
+                outcome.ok().filter(is_same_store).map(|report| (Arc::clone(link), report)),
+            );
+        }
+
+        let mut members: Vec<Member> = listed
+            .members()
+            .iter()
+            .map(|member| Member {
+                id: member.id(),
+                name: member.name().to_owned(),
+                learner: member.is_learner(),
+                client_urls: member.client_urls().to_vec(),
+                peer_urls: member.peer_urls().to_vec(),
+                contact: round.contact(member.id()).cloned(),
+            })
+            .collect();
+        members.sort_by(|a, b| (&a.name, a.id).cmp(&(&b.name, b.id)));
+        Ok(Health { first, members, alarms, auth_enabled, silent: round.silent, stranger })
+    }
+
+    fn advertised_links(&mut self, urls: &[&String]) -> Result<Vec<Arc<Link>>> {
+        let target = &self.connection.target;
+        let tls = target.tls.is_some();
+        let endpoints = urls.iter().filter_map(|url| Endpoint::parse(url, tls).ok());
+        let mut kept = HashMap::new();
+        // A plain URL is never tried for a TLS cluster, as root's password would travel over it.
+        for endpoint in endpoints.filter(|e| e.tls == tls && !target.endpoints.contains(e)) {
+            let link = match self.advertised.remove(&endpoint) {
+                Some(link) => link,
+                None => Arc::new(Link::new(&endpoint, target.tls.as_ref(), target.login.as_ref())?),
+            };
+            kept.insert(endpoint, link);
+        }
+        self.advertised = kept;
+        Ok(self.advertised.values().cloned().collect())
+    }
+}
+
+#[derive(Default)]
+struct Round {
+    answers: Vec<(Arc<Link>, Report)>,
+    silent: Silence,
+}
+
+impl Round {
+    fn contact(&self, member_id: u64) -> Option<&(Arc<Link>, Report)> {
+        self.answers.iter().find(|(_, report)| report.member_id == member_id)
+    }
+}
+
+impl Link {
+    pub async fn report(&self) -> Result<Report> {
+        let store_id = self.store_id(PROBE_TIMEOUT).await?;
+        let status =
+            self.call(PROBE_TIMEOUT, |mut etcd| async move { etcd.status().await }).await?;
+        let header =
+            status.header().ok_or_else(|| Error::Refused("etcd sent no header".to_owned()))?;
+        Ok(Report {
+            member_id: header.member_id(),
+            cluster_id: header.cluster_id(),
+            store_id,
+            version: Version::parse(status.version()),
+            leader_id: status.leader(),
+            revision: header.revision(),
+            db_bytes: status.db_size(),
+            used_bytes: status.raft_used_db_size(),
+        })
+    }
+}
+
+impl Connection {
+    /// Each alarm, with the member that raised it.
+    pub(super) async fn alarms(&self) -> Result<Vec<(Alarm, u64)>> {
+        let reply = self
+            .call(
+                |mut etcd| async move { etcd.alarm(AlarmAction::Get, AlarmType::None, None).await },
+            )
+            .await?;
+        let known = reply.alarms().iter().filter_map(|raised| match raised.alarm() {
+            AlarmType::Nospace => Some((Alarm::NoSpace, raised.member_id())),
+            AlarmType::Corrupt => Some((Alarm::Corrupt, raised.member_id())),
+            AlarmType::None => None,
+        });
+        Ok(known.collect())
+    }
+
+    /// Also fails unless the caller has the root role.
+    async fn auth_enabled(&self, version: Option<Version>) -> Result<bool> {
+        const NOBODY: &str = "etcdetcetc-auth-check";
+        self.roles_of("root").await?;
+        if version >= Some(Version::v3(5, 0)) {
+            return self
+                .on_any_link(|link| async move { link.auth_status(CALL_TIMEOUT).await })
+                .await;
+        }
+        // 3.4 tells only through a login. One for a user that does not exist costs no password check.
+        let nobody = &Login { username: NOBODY.to_owned(), password: NOBODY.into() };
+        let attempt = self
+            .on_any_link(|link| async move { timeout(CALL_TIMEOUT, link.log_in(nobody)).await? });
+        match attempt.await {
+            Err(Error::AuthDisabled) => Ok(false),
+            Ok(_) | Err(Error::WrongPassword) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+}

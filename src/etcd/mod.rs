@@ -1,0 +1,29 @@
+//! All that speaks to etcd. It knows nothing of Kubernetes.
+
+pub mod auth;
+mod connection;
+mod endpoint;
+mod error;
+pub mod health;
+mod link;
+mod pacer;
+pub mod peer;
+mod prefix;
+pub mod proof;
+pub mod record;
+pub mod scan;
+pub mod survey;
+pub mod transport;
+mod upkeep;
+mod version;
+
+pub use connection::{Connection, Target};
+pub use endpoint::Endpoint;
+pub use error::{Error, Result};
+pub use link::{Link, Login, Token};
+pub use prefix::Prefix;
+pub use version::Version;
+
+fn revision(header: Option<&etcd_client::ResponseHeader>) -> i64 {
+    header.map_or(0, etcd_client::ResponseHeader::revision)
+}

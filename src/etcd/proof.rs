@@ -1,0 +1,77 @@
+//! Tries a tenant's credentials the way its clients will, without writing anything.
+
+use etcd_client::{Client, GetOptions};
+use tokio::time::{sleep, timeout};
+
+use super::connection::CALL_TIMEOUT;
+use super::record::STORE_KEY;
+use super::{Connection, Error, Link, Login, Prefix, Result, Token, transport};
+use crate::pki::Identity;
+
+const RETRY_PAUSE: std::time::Duration = std::time::Duration::from_millis(5);
+
+/// What a set of credentials turned out to reach.
+#[derive(Clone, Debug)]
+pub struct Reach {
+    pub inside: bool,
+    pub outside: bool,
+    /// Lets `still_logged_in` check the password again without the cost of a login.
+    pub token: Option<Token>,
+}
+
+impl Connection {
+    /// Connects afresh with `identity`, logs in if there is a `login`, and reads inside and outside `prefix`.
+    pub async fn try_as(
+        &self,
+        identity: Option<&Identity>,
+        login: Option<&Login>,
+        prefix: &Prefix,
+    ) -> Result<Reach> {
+        let tls = self.target.tls.as_ref().map(|tls| tls.presenting(identity));
+        let tls = tls.as_ref();
+        self.on_any_link(|admin| async move {
+            let link = Link::new(&admin.endpoint, tls, None)?;
+            match timeout(CALL_TIMEOUT, reach(&link, login, prefix)).await? {
+                Err(error @ Error::Unreachable(_)) => {
+                    Err(transport::check(&link.endpoint, tls).await.err().unwrap_or(error))
+                }
+                outcome => outcome,
+            }
+        })
+        .await
+    }
+
+    /// Whether `token` still reads `prefix`. etcd ends a user's tokens when its password changes.
+    pub async fn still_logged_in(&self, token: &Token, prefix: &Prefix) -> bool {
+        let read = self.on_any_link(|link| async move {
+            let client = link.client(Some(token)).await?;
+            timeout(CALL_TIMEOUT, may_read(&client, prefix.as_str())).await?
+        });
+        read.await == Ok(true)
+    }
+}
+
+async fn reach(link: &Link, login: Option<&Login>, prefix: &Prefix) -> Result<Reach> {
+    let mut token = None;
+    loop {
+        if let Some(login) =
+            login.filter(|_| token.as_ref().is_none_or(Token::dies_with_auth_changes))
+        {
+            token = Some(link.log_in(login).await?);
+        }
+        let client = link.client(token.as_ref()).await?;
+        match tokio::join!(may_read(&client, prefix.as_str()), may_read(&client, STORE_KEY)) {
+            (Err(Error::AuthChanged), _) | (_, Err(Error::AuthChanged)) => sleep(RETRY_PAUSE).await,
+            (inside, outside) => return Ok(Reach { inside: inside?, outside: outside?, token }),
+        }
+    }
+}
+
+async fn may_read(client: &Client, key: &str) -> Result<bool> {
+    let reply = client.kv_client().get(key, Some(GetOptions::new().with_count_only())).await;
+    match reply.map_err(Error::from) {
+        Ok(_) => Ok(true),
+        Err(Error::PermissionDenied) => Ok(false),
+        Err(error) => Err(error),
+    }
+}

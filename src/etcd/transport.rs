@@ -1,0 +1,191 @@
+//! TCP and TLS to one listener, and the exact cause when they fail.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use rustls::client::Resumption;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::{AlertDescription, CertificateError, ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tonic::transport::Channel;
+
+use super::{Endpoint, Error, Result};
+use crate::pki::{Bundle, Identity};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Well above etcd's `--grpc-keepalive-min-time`, below which it hangs up.
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+/// The HTTP/2 preface and an empty SETTINGS frame, which every gRPC server answers.
+const GRPC_GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// Whom a client trusts, and who it says it is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tls {
+    pub trust: Bundle,
+    pub identity: Option<Identity>,
+}
+
+impl Tls {
+    pub fn presenting(&self, identity: Option<&Identity>) -> Self {
+        Self { trust: self.trust.clone(), identity: identity.cloned() }
+    }
+
+    fn config(&self) -> Result<Arc<ClientConfig>> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(self.trust.iter().map(|c| c.der().clone()));
+        let builder = config_builder()?.with_root_certificates(roots);
+        Ok(finish_config(builder, self.identity.as_ref(), b"h2"))
+    }
+}
+
+pub(super) fn config_builder() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>>
+{
+    ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .with_safe_default_protocol_versions()
+        .map_err(|error| Error::Tls(error.to_string()))
+}
+
+pub(super) fn finish_config(
+    builder: rustls::ConfigBuilder<ClientConfig, rustls::client::WantsClientCert>,
+    identity: Option<&Identity>,
+    protocol: &[u8],
+) -> Arc<ClientConfig> {
+    let mut config = match identity {
+        Some(identity) => builder
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity.for_handshake()))),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![protocol.to_vec()];
+    // A resumed session would hide a certificate that no longer works.
+    config.resumption = Resumption::disabled();
+    Arc::new(config)
+}
+
+async fn dial(endpoint: &Endpoint, tls: Option<Arc<ClientConfig>>) -> io::Result<Box<dyn Socket>> {
+    let connect = async {
+        let tcp = TcpStream::connect((endpoint.host(), endpoint.port())).await?;
+        tcp.set_nodelay(true)?;
+        let Some(config) = tls else {
+            return Ok(Box::new(tcp) as Box<dyn Socket>);
+        };
+        let name = ServerName::try_from(endpoint.host().to_owned()).map_err(io::Error::other)?;
+        Ok(Box::new(TlsConnector::from(config).connect(name, tcp).await?) as Box<dyn Socket>)
+    };
+    timeout(CONNECT_TIMEOUT, connect).await?
+}
+
+/// A channel that connects on first use, and again after each loss.
+pub(super) fn channel(endpoint: &Endpoint, tls: Option<&Tls>) -> Result<Channel> {
+    let config = tls.map(Tls::config).transpose()?;
+    let endpoint = endpoint.clone();
+    // The scheme tells tonic only that TLS is none of its business.
+    let builder = Channel::from_shared(format!("http://{}", endpoint.authority()))
+        .map_err(|error| Error::Unreachable(error.to_string()))?
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_INTERVAL);
+    Ok(builder.connect_with_connector_lazy(tower::service_fn(move |_| {
+        let (endpoint, config) = (endpoint.clone(), config.clone());
+        async move { dial(&endpoint, config).await.map(TokioIo::new) }
+    })))
+}
+
+/// Sends `greeting` and returns the start of the answer.
+///
+/// In TLS 1.3 a refused client certificate shows only at the first read.
+pub(super) async fn greet(
+    endpoint: &Endpoint,
+    tls: Option<Arc<ClientConfig>>,
+    greeting: &[u8],
+) -> Result<[u8; 4]> {
+    let exchange = async {
+        let mut socket = dial(endpoint, tls).await?;
+        // If the server has hung up already, its alert says more than the failed write.
+        let _ = socket.write_all(greeting).await;
+        let mut answer = [0; 4];
+        timeout(CONNECT_TIMEOUT, socket.read_exact(&mut answer)).await??;
+        Ok(answer)
+    };
+    exchange.await.map_err(|error: io::Error| explain(&error, endpoint))
+}
+
+/// Checks, on a connection of its own, that a gRPC server answers and accepts this client.
+pub async fn check(endpoint: &Endpoint, tls: Option<&Tls>) -> Result<()> {
+    const SETTINGS_FRAME: u8 = 4;
+    let config = tls.map(Tls::config).transpose()?;
+    match greet(endpoint, config, GRPC_GREETING).await {
+        Ok([_, _, _, SETTINGS_FRAME]) => Ok(()),
+        Ok(_) => Err(Error::Unreachable(
+            "what answers is not etcd's client port; check the scheme and the port".to_owned(),
+        )),
+        // Older etcds send the same alert for a missing certificate as for a bad one.
+        Err(Error::CertificateRefused(_)) if tls.is_some_and(|tls| tls.identity.is_none()) => {
+            Err(Error::CertificateRequired)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn explain(error: &io::Error, endpoint: &Endpoint) -> Error {
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, TimedOut, UnexpectedEof};
+    if let Some(tls) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        return explain_tls(tls, endpoint);
+    }
+    Error::Unreachable(match error.kind() {
+        TimedOut => return Error::TimedOut,
+        ConnectionRefused => "connection refused".to_owned(),
+        ConnectionReset | UnexpectedEof if endpoint.tls => {
+            "the connection was closed at once; if this etcd has no TLS, use http://".to_owned()
+        }
+        ConnectionReset | UnexpectedEof => {
+            "the connection was closed at once; if this etcd has TLS, use https:// and add ca.crt"
+                .to_owned()
+        }
+        _ => error.to_string(),
+    })
+}
+
+fn explain_tls(error: &rustls::Error, endpoint: &Endpoint) -> Error {
+    use AlertDescription::{
+        BadCertificate, CertificateExpired, CertificateRequired, DecryptError, HandshakeFailure,
+        UnknownCA,
+    };
+    use CertificateError::{
+        BadSignature, Expired, ExpiredContext, NotValidForName, NotValidForNameContext,
+        NotValidYet, NotValidYetContext, UnknownIssuer,
+    };
+    Error::Tls(match error {
+        rustls::Error::AlertReceived(
+            alert @ (BadCertificate | UnknownCA | CertificateExpired | CertificateRequired
+            | DecryptError | HandshakeFailure),
+        ) => {
+            return Error::CertificateRefused(format!("TLS alert {alert:?}"));
+        }
+        rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature) => {
+            "the server's certificate is not signed by a CA in ca.crt; put the server's CA there"
+                .to_owned()
+        }
+        rustls::Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {
+            format!(
+                "the server's certificate is not valid for the name {}; use a name that it lists in spec.endpoints, or reissue it",
+                endpoint.host()
+            )
+        }
+        rustls::Error::InvalidCertificate(Expired | ExpiredContext { .. }) => {
+            "the server's certificate has expired; renew it".to_owned()
+        }
+        rustls::Error::InvalidCertificate(NotValidYet | NotValidYetContext { .. }) => {
+            "the server's certificate is not valid yet; check the clocks".to_owned()
+        }
+        rustls::Error::InvalidMessage(_) => "the server does not speak TLS; use http://".to_owned(),
+        other => format!("{other}; check ca.crt and the server's certificate"),
+    })
+}

@@ -1,0 +1,56 @@
+//! etcd releases, and what is known about them.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version {
+    pub major: u32,
+    pub minor: u32,
+    pub patch: u32,
+}
+
+impl Version {
+    pub const fn v3(minor: u32, patch: u32) -> Self {
+        Self { major: 3, minor, patch }
+    }
+
+    /// Reads `3.5.30`, also with a leading `v` or a pre-release suffix.
+    pub fn parse(text: &str) -> Option<Self> {
+        let release = text.trim_start_matches('v').split(['-', '+']).next()?;
+        let mut parts = release.split('.').map(|part| part.parse().ok());
+        let version = Self { major: parts.next()??, minor: parts.next()??, patch: parts.next()?? };
+        parts.next().is_none().then_some(version)
+    }
+
+    /// The release to move to, if this one has a published authorization bypass.
+    pub fn bypass_fixed_in(self) -> Option<Self> {
+        let fix = match self.minor {
+            ..=5 => Self::v3(5, 33),
+            6 => Self::v3(6, 14),
+            _ => Self::v3(7, 1),
+        };
+        (self < fix).then_some(fix)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.major, self.minor, self.patch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn knows_which_releases_are_patched() {
+        let fix = |text| Version::parse(text).unwrap().bypass_fixed_in().map(|v| v.to_string());
+        assert_eq!(fix("3.4.40").as_deref(), Some("3.5.33"));
+        assert_eq!(fix("3.6.13").as_deref(), Some("3.6.14"));
+        assert_eq!(fix("v3.7.0-rc.1").as_deref(), Some("3.7.1"));
+        for patched in ["3.5.33", "3.6.14", "3.7.1", "3.8.0", "4.0.0"] {
+            assert_eq!(fix(patched), None);
+        }
+    }
+}

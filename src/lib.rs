@@ -1,0 +1,5 @@
+mod api;
+mod etcd;
+mod pki;
+#[cfg(test)]
+mod testing;
