@@ -1,12 +1,14 @@
 //! Real etcd and Kubernetes servers on loopback, for the tests, the demo and benchmarks.
 //!
-//! Nothing here needs root or Docker. A server stops when its handle is dropped, and at the latest
-//! when this process ends, however it ends. [`Etcd`] and [`ControlPlane`] hold no connections, so
-//! tests on different runtimes can share them through statics.
+//! Nothing here needs Docker, and only [`node`] needs root. A server stops when its handle is
+//! dropped, and at the latest when this process ends, however it ends. [`Etcd`] and
+//! [`ControlPlane`] hold no connections, so tests on different runtimes can share them through
+//! statics.
 
 pub mod etcd;
 pub mod examples;
 pub mod kube;
+pub mod node;
 pub mod operator;
 pub mod patroni;
 pub mod pki;
@@ -21,6 +23,7 @@ pub mod wait;
 pub use crate::{
     etcd::{Access, Etcd},
     kube::{ApiServer, ControlPlane, Kube, Object},
+    node::Node,
     operator::Operator,
     port::Port,
     proxy::{Fault, Faults, Proxy},

@@ -8,6 +8,7 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
@@ -129,7 +130,7 @@ impl Identity {
 }
 
 /// A root or intermediate CA.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Authority {
     root: String,
     /// This CA and those above it, without the root. Empty for a root.
@@ -182,7 +183,7 @@ impl Authority {
 }
 
 /// A private key.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Key {
     pkcs8: String,
     written: String,

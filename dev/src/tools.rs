@@ -40,7 +40,18 @@ impl Version {
 
 /// The path of a Kubernetes program, such as `kubectl`.
 pub fn program(name: &str) -> Result<PathBuf> {
-    existing(root().join("bin").join(name))
+    existing(folder().join(name))
+}
+
+/// The folder that holds every [`program`].
+pub fn folder() -> PathBuf {
+    root().join("bin")
+}
+
+/// The number and the folder of each installed etcd.
+pub(crate) fn etcd_releases() -> Vec<(String, PathBuf)> {
+    let entries = root().join("etcd").read_dir().into_iter().flatten().flatten();
+    entries.map(|entry| (entry.file_name().display().to_string(), entry.path())).collect()
 }
 
 fn root() -> PathBuf {

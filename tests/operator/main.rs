@@ -14,6 +14,7 @@ mod keep_etcd_small;
 mod limit_usage;
 mod make_mistakes;
 mod mount_outputs;
+mod on_a_node;
 mod repair_drift;
 mod rotate_passwords;
 mod run_the_binary;

@@ -14,6 +14,7 @@ Commands:
   demo [--once]       Run the operator with a local kube-apiserver and etcd until Ctrl-C;
                       with --once, exit after the walk-through
   test [ARG...]       Run every test; each ARG goes to the test binaries (a filter, --nocapture)
+  node [COMMAND...]   Run COMMAND, or a shell, inside a throw-away Kubernetes node (needs root)
   generate [--check]  Write the generated files; with --check, fail if one is stale
   tools               Fetch the programs that the tests need, and print their folder
   protoc              Set up only protoc, which plain cargo commands need, and print its path
@@ -35,6 +36,7 @@ Environment:
 pub enum Task {
     Demo { once: bool },
     Test { arguments: Vec<OsString> },
+    Node { command: Vec<OsString> },
     Generate { check: bool },
     Tools,
     Protoc,
@@ -54,6 +56,12 @@ impl Cli {
         let mut named_tools = process::variable(tools::FOLDER_VARIABLE).map(PathBuf::from);
         while let Some(argument) = arguments.next() {
             let text = argument.to_str().unwrap_or_default();
+            if let Some(Task::Node { command }) = &mut task
+                && !(command.is_empty() && text.starts_with('-'))
+            {
+                command.push(argument);
+                continue;
+            }
             if let Some(folder) = text.strip_prefix("--tools=") {
                 named_tools = Some(folder.into());
                 continue;
@@ -65,13 +73,14 @@ impl Cli {
                 }
                 (None, "demo") => task = Some(Task::Demo { once: false }),
                 (None, "test") => task = Some(Task::Test { arguments: vec![] }),
+                (None, "node") => task = Some(Task::Node { command: vec![] }),
                 (None, "generate") => task = Some(Task::Generate { check: false }),
                 (None, "tools") => task = Some(Task::Tools),
                 (None, "protoc") => task = Some(Task::Protoc),
                 (Some(Task::Demo { once }), "--once") => *once = true,
                 (Some(Task::Generate { check }), "--check") => *check = true,
                 // Typed out of habit from `cargo test`; passed on, it would turn flags into filters.
-                (Some(Task::Test { .. }), "--") => {}
+                (Some(Task::Test { .. } | Task::Node { .. }), "--") => {}
                 (Some(Task::Test { arguments }), _) => arguments.push(argument),
                 _ => bail!("unexpected argument {argument:?}; see `cargo xtask help`"),
             }

@@ -45,6 +45,7 @@ pub struct Builder {
     client_ca: Option<Authority>,
     also_trusted: String,
     flags: Vec<String>,
+    host: Option<String>,
 }
 
 impl Default for Builder {
@@ -60,6 +61,7 @@ impl Default for Builder {
             client_ca: None,
             also_trusted: String::new(),
             flags: Vec::new(),
+            host: None,
         }
     }
 }
@@ -111,6 +113,11 @@ impl Builder {
         self
     }
 
+    /// Serves clients on every address, under this name. That is safe only inside the node.
+    pub(crate) fn advertise(self, host: &str) -> Self {
+        Self { host: Some(host.to_owned()), ..self }
+    }
+
     /// Returns once every member serves and auth is set up.
     pub async fn start(self) -> Result<Etcd> {
         let program = self.version.program("etcd")?;
@@ -144,12 +151,17 @@ impl Builder {
 
         let mut members = Vec::new();
         for (name, client_port, peer_port) in seats {
-            let (endpoint, peer_url) = (client_port.url(client_scheme), peer_port.url(peer_scheme));
+            let url = |host: &str| format!("{client_scheme}://{host}:{}", client_port.number());
+            let (listen, endpoint) = match &self.host {
+                Some(host) => (url("0.0.0.0"), url(host)),
+                None => (url("127.0.0.1"), url("127.0.0.1")),
+            };
+            let peer_url = peer_port.url(peer_scheme);
             let data_dir = folder.path().join(&name);
             let mut command = sandbox::command(&program)?;
             // etcd refuses to start when an ETCD_* variable shadows a flag.
             command.env_clear().args(["--name", &name, "--data-dir"]).arg(&data_dir);
-            command.args(["--listen-client-urls", &endpoint, "--advertise-client-urls", &endpoint]);
+            command.args(["--listen-client-urls", &listen, "--advertise-client-urls", &endpoint]);
             command.args([
                 "--listen-peer-urls",
                 &peer_url,
@@ -193,7 +205,8 @@ impl Builder {
         if self.clients == Clients::Plain {
             return Ok(Vec::new());
         }
-        let server = server_ca.issue(Profile::loopback_server())?;
+        let names = self.host.iter().map(String::as_str);
+        let server = server_ca.issue(names.fold(Profile::loopback_server(), Profile::host))?;
         let mut flags = vec![
             format!("--cert-file={}", folder.write("server.crt", server.cert)?),
             format!("--key-file={}", folder.write("server.key", server.key)?),

@@ -1,7 +1,13 @@
 //! A real kube-apiserver with RBAC and service account tokens.
 
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    ops::Deref,
+};
+
 use anyhow::Result;
 use k8s_openapi::ByteString;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Kube;
@@ -17,28 +23,55 @@ use crate::{
 #[derive(Debug)]
 pub struct ApiServer {
     pub process: Process,
+    endpoint: ApiEndpoint,
+    _port: Port,
+    _folder: Folder,
+}
+
+/// The way to an API server, which another process may own.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct ApiEndpoint {
     pub(crate) authority: Authority,
-    pub(crate) port: Port,
+    pub(crate) address: SocketAddr,
     admin_kubeconfig: String,
-    folder: Folder,
+    kubectl_cache: String,
 }
 
 impl ApiServer {
     /// Starts one that keeps its objects under `prefix` in the etcd that `storage` reaches.
     pub async fn start(storage: &Access, prefix: &str) -> Result<Self> {
+        Self::start_on(None, storage, prefix).await
+    }
+
+    /// Given the address of a `node`, it serves that node's pods too.
+    pub(super) async fn start_on(
+        node: Option<Ipv4Addr>,
+        storage: &Access,
+        prefix: &str,
+    ) -> Result<Self> {
         let folder = Folder::new("kube-apiserver")?;
         let port = Port::reserve()?;
         let authority = Authority::new("Kubernetes CA")?;
-        let serving = authority.issue(Profile::loopback_server())?;
+        let serving = authority
+            .issue(Profile::loopback_server().host("10.96.0.1").host("kubernetes.default.svc"))?;
         let token_key = Key::generate(KeyKind::EcdsaPkcs8)?;
 
         let mut command = sandbox::command(tools::program("kube-apiserver")?)?;
+        match node {
+            Some(address) => command.args([
+                &format!("--advertise-address={address}"),
+                "--kubelet-preferred-address-types=InternalIP",
+                "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
+            ]),
+            None => command.args([
+                "--bind-address=127.0.0.1",
+                "--advertise-address=127.0.0.1",
+                // Endpoints may not hold a loopback address.
+                "--endpoint-reconciler-type=none",
+            ]),
+        };
         command.args([
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            // Endpoints may not hold a loopback address.
-            "--endpoint-reconciler-type=none",
-            "--service-cluster-ip-range=10.96.0.0/24",
+            "--service-cluster-ip-range=10.96.0.0/16",
             "--authorization-mode=RBAC",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--enable-priority-and-fairness=false",
@@ -70,7 +103,10 @@ impl ApiServer {
         let admin_kubeconfig =
             folder.write("admin.kubeconfig", kubeconfig(&port.url("https"), &authority, user))?;
         let process = Process::spawn(command, folder.file("log"))?;
-        let server = Self { process, authority, port, admin_kubeconfig, folder };
+        let kubectl_cache = folder.file("kubectl-cache");
+        let endpoint =
+            ApiEndpoint { authority, address: port.address(), admin_kubeconfig, kubectl_cache };
+        let server = Self { process, endpoint, _port: port, _folder: folder };
         server.wait_until_ready().await?;
         Ok(server)
     }
@@ -82,10 +118,20 @@ impl ApiServer {
         };
         self.process.wait_until("kube-apiserver to be ready", ready).await.map(drop)
     }
+}
 
+impl Deref for ApiServer {
+    type Target = ApiEndpoint;
+
+    fn deref(&self) -> &ApiEndpoint {
+        &self.endpoint
+    }
+}
+
+impl ApiEndpoint {
     /// A new client with every right. It belongs to the current runtime.
     pub async fn admin(&self) -> Result<Kube> {
-        Kube::connect(&self.admin_kubeconfig, self.folder.file("kubectl-cache")).await
+        Kube::connect(&self.admin_kubeconfig, self.kubectl_cache.clone()).await
     }
 
     /// The path of a kubeconfig with every right.
@@ -94,7 +140,7 @@ impl ApiServer {
     }
 
     pub fn url(&self) -> String {
-        self.port.url("https")
+        format!("https://{}", self.address)
     }
 }
 

@@ -1,11 +1,15 @@
 //! An API server that is ready for the operator: CRDs, the operator's account, and controllers.
 
-use std::path::{Path, PathBuf};
+use std::{
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{ApiServer, Kube, api_server::kubeconfig};
+use super::{ApiEndpoint, ApiServer, Kube, api_server::kubeconfig};
 use crate::{
     Etcd,
     etcd::{Clients, Peers},
@@ -17,13 +21,21 @@ use crate::{
 /// The one source of the operator's rights in every test.
 const OPERATOR_RBAC: &str = include_str!("../../operator-rbac.yaml");
 
-/// A Kubernetes cluster without nodes. It collects garbage and deletes namespaces.
-#[derive(Debug)]
+/// A Kubernetes cluster that collects garbage and deletes namespaces. Only a node's runs pods.
+#[derive(Debug, Deserialize, Serialize)]
 pub struct ControlPlane {
-    _controllers: Process,
-    pub api_server: ApiServer,
+    pub api_server: ApiEndpoint,
     pub(crate) operator_program: PathBuf,
     operator_token: String,
+    /// Absent in all but the process that started them.
+    #[serde(skip)]
+    _servers: Option<Servers>,
+}
+
+#[derive(Debug)]
+struct Servers {
+    _controllers: Process,
+    _api_server: ApiServer,
     _storage: Etcd,
     _folder: Folder,
 }
@@ -31,13 +43,18 @@ pub struct ControlPlane {
 impl ControlPlane {
     /// Starts one, with the CRDs that the `operator` binary prints.
     pub async fn start(operator: impl AsRef<Path>) -> Result<Self> {
-        let mut print_crds = sandbox::command(operator.as_ref())?;
+        Self::start_on(None, operator.as_ref()).await
+    }
+
+    /// Given the address of a `node`, it runs every controller.
+    pub(crate) async fn start_on(node: Option<Ipv4Addr>, operator: &Path) -> Result<Self> {
+        let mut print_crds = sandbox::command(operator)?;
         print_crds.arg("crds");
         let crds = process::run(print_crds).await?;
 
         let storage =
             Etcd::builder().clients(Clients::Plain).peers(Peers::Plain).auth_off().start().await?;
-        let api_server = ApiServer::start(&storage.root(), "/registry").await?;
+        let api_server = ApiServer::start_on(node, &storage.root(), "/registry").await?;
         let kube = api_server.admin().await?;
         kube.apply_yaml(&format!("{OPERATOR_RBAC}\n---\n{crds}")).await?;
         kube.kubectl(&["wait", "--for=condition=Established", "--timeout=60s", "crd", "--all"])
@@ -56,19 +73,28 @@ impl ControlPlane {
         let folder = Folder::new("kube-controller-manager")?;
         let mut command = sandbox::command(tools::program("kube-controller-manager")?)?;
         command.args(["--kubeconfig", api_server.admin_kubeconfig()]).args([
-            "--controllers=garbage-collector-controller,namespace-controller",
             "--leader-elect=false",
             "--secure-port=0",
             "--kube-api-qps=200",
             "--kube-api-burst=400",
         ]);
+        match node {
+            Some(_) => command
+                .args(["--root-ca-file", &folder.write("ca.crt", api_server.authority.root())?])
+                .args(["--flex-volume-plugin-dir", &folder.file("volume-plugins")])
+                .args(["--pvclaimbinder-sync-period=2s", "--node-monitor-grace-period=10m"]),
+            None => command.arg("--controllers=garbage-collector-controller,namespace-controller"),
+        };
         Ok(Self {
-            _controllers: Process::spawn(command, folder.file("log"))?,
-            api_server,
-            operator_program: operator.as_ref().to_owned(),
+            api_server: api_server.clone(),
+            operator_program: operator.to_owned(),
             operator_token: token.trim().to_owned(),
-            _storage: storage,
-            _folder: folder,
+            _servers: Some(Servers {
+                _controllers: Process::spawn(command, folder.file("log"))?,
+                _api_server: api_server,
+                _storage: storage,
+                _folder: folder,
+            }),
         })
     }
 

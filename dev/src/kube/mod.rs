@@ -6,7 +6,7 @@ mod control_plane;
 mod object;
 
 pub use self::{
-    api_server::ApiServer,
+    api_server::{ApiEndpoint, ApiServer},
     client::{Kube, config_map, secret},
     control_plane::ControlPlane,
     object::{Condition, Event, Object},

@@ -17,7 +17,7 @@ use tokio::{
 
 pub use self::faults::{Fault, Faults};
 use self::{calls::Protocol, relay::Relay, tls::Tls};
-use crate::{ApiServer, Etcd, Port, etcd::Clients};
+use crate::{Etcd, Port, etcd::Clients, kube::ApiEndpoint};
 
 /// A proxy before one server. It runs on the current runtime until it is dropped.
 #[derive(Debug)]
@@ -30,9 +30,9 @@ pub struct Proxy {
 
 impl Faults {
     /// A proxy before the API server. Bearer tokens pass through it; client certificates do not.
-    pub async fn before_api_server(&self, server: &ApiServer) -> Result<Proxy> {
+    pub async fn before_api_server(&self, server: &ApiEndpoint) -> Result<Proxy> {
         let tls = Tls::new(&server.authority, None)?;
-        self.proxy(Protocol::Kubernetes, server.port.address(), Some(tls)).await
+        self.proxy(Protocol::Kubernetes, server.address, Some(tls)).await
     }
 
     /// A proxy before the first member of `etcd`.

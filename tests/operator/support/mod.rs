@@ -1,6 +1,7 @@
 //! What every test needs. `use crate::support::*` brings it all in.
 
 mod cluster;
+mod node;
 mod scene;
 mod sweep;
 mod tenant;
@@ -11,7 +12,7 @@ pub use std::time::Duration;
 pub use anyhow::{Context, Result, ensure};
 pub use serde_json::{Value, json};
 pub use testbed::{
-    Access, ControlPlane, Data, Etcd, Kube, Object, Operator, Port, data,
+    Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port, data,
     etcd::{Clients, Grant, Version},
     eventually,
     operator::RESYNC,
@@ -21,6 +22,7 @@ use tokio::sync::OnceCell;
 
 pub use self::{
     cluster::Cluster,
+    node::*,
     scene::{Namespaces, Scene},
     sweep::{Run, sweep},
     tenant::{Tenant, certificate, ensure_confined},
@@ -36,10 +38,13 @@ pub const ABANDON: &str = "etcdetcetc.io/abandon";
 /// Long enough for a whole resync to come and go.
 pub const A_RESYNC: Duration = RESYNC.saturating_add(Duration::from_secs(1));
 
-/// The Kubernetes cluster of all tests.
+/// The Kubernetes cluster of all tests. Inside [`on_node`], it is the node's.
 pub async fn shared_plane() -> Result<&'static ControlPlane> {
     static PLANE: OnceCell<ControlPlane> = OnceCell::const_new();
-    PLANE.get_or_try_init(|| ControlPlane::start(OPERATOR)).await
+    match Node::around_us()? {
+        Some(node) => Ok(&node.plane),
+        None => PLANE.get_or_try_init(|| ControlPlane::start(OPERATOR)).await,
+    }
 }
 
 /// An etcd with TLS and a root password, for tests that touch only their own tenants in it.

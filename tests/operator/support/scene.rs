@@ -29,7 +29,10 @@ impl Namespaces {
     /// Names that no other test has.
     pub fn unique() -> Self {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let number = match Node::around_us().expect("the node's description") {
+            Some(node) => node.unique_number().expect("a number"),
+            None => NEXT.fetch_add(1, Ordering::Relaxed),
+        };
         let name = |role| format!("{role}-{number:04}");
         Self { platform: name("platform"), team: name("team"), neighbour: name("neighbour") }
     }

@@ -53,7 +53,7 @@ impl Layout {
         match purpose {
             Purpose::Demo if self.etcd.is_empty() => missing.push("etcd with etcdctl".into()),
             Purpose::Demo => {}
-            Purpose::Tests => {
+            Purpose::Tests | Purpose::Node => {
                 for &(series, needed) in TESTED_ETCD {
                     let prefix = format!("{series}.");
                     let found =

@@ -13,8 +13,18 @@ use sha2::{Digest, Sha256};
 use crate::process;
 
 pub enum Release {
-    Kubernetes { program: &'static str, version: &'static str },
-    Etcd { version: &'static str },
+    Kubernetes {
+        program: &'static str,
+        version: &'static str,
+    },
+    /// A gzipped tar file. The texts may hold `{version}` and `{arch}`.
+    Archive {
+        name: &'static str,
+        version: &'static str,
+        location: &'static str,
+        archive: &'static str,
+        checksums: &'static str,
+    },
 }
 
 impl Release {
@@ -25,7 +35,7 @@ impl Release {
     pub fn name(&self) -> String {
         match self {
             Self::Kubernetes { program, version } => format!("{program}-{version}"),
-            Self::Etcd { version } => format!("etcd-{version}"),
+            Self::Archive { name, version, .. } => format!("{name}-{version}"),
         }
     }
 
@@ -42,13 +52,14 @@ impl Release {
                 fs::set_permissions(&file, Permissions::from_mode(0o755))?;
                 fs::rename(file, bin.join(program))?;
             }
-            Self::Etcd { version } => {
-                let location = format!("github.com/etcd-io/etcd/releases/download/v{version}");
-                let archive = format!("etcd-v{version}-linux-{arch}.tar.gz");
-                download_verified(&location, &archive, "SHA256SUMS", &file)?;
+            Self::Archive { version, location, archive, checksums, .. } => {
+                let fill = |text: &str| text.replace("{version}", version).replace("{arch}", arch);
+                download_verified(&fill(location), &fill(archive), &fill(checksums), &file)?;
+                // Some makers put their programs in a folder, and some do not.
                 process::run(
                     Command::new("tar")
-                        .args(["-xzf", "../download", "--strip-components=1", "--no-same-owner"])
+                        .args(["-xzf", "../download", "--no-same-owner"])
+                        .arg(r"--transform=s,^[^/]*/\(.\),\1,")
                         .current_dir(bin),
                 )?;
                 fs::remove_file(file)?;
@@ -95,7 +106,7 @@ fn checksum_of<'a>(name: &str, listing: &'a str) -> Option<&'a str> {
     listing.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         let checksum = words.next().filter(|word| word.len() == 64)?;
-        let matches = words.next().is_none_or(|file| file.trim_start_matches('*') == name);
+        let matches = words.next().is_none_or(|file| file.rsplit(['*', '/']).next() == Some(name));
         matches.then_some(checksum)
     })
 }

@@ -5,11 +5,13 @@ use super::source::Source;
 
 const KUBERNETES: &str = "1.34.3";
 
-/// The tests need everything that the demo needs.
+/// Each needs everything that those before it need.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Purpose {
     Demo,
     Tests,
+    /// The tests that run real pods.
+    Node,
 }
 
 #[derive(Clone, Copy)]
@@ -39,6 +41,8 @@ impl Tool {
 const KUBERNETES_SERVER: Source =
     Source::Conda { package: "kubernetes-server", version: KUBERNETES };
 
+const KUBERNETES_NODE: Source = Source::Conda { package: "kubernetes-node", version: KUBERNETES };
+
 const fn kubernetes_release(program: &'static str) -> Source {
     Source::Release(Release::Kubernetes { program, version: KUBERNETES })
 }
@@ -48,7 +52,13 @@ const fn debian_etcd(suite: &'static str) -> Source {
 }
 
 const fn etcd_release(version: &'static str) -> Source {
-    Source::Release(Release::Etcd { version })
+    Source::Release(Release::Archive {
+        name: "etcd",
+        version,
+        location: "github.com/etcd-io/etcd/releases/download/v{version}",
+        archive: "etcd-v{version}-linux-{arch}.tar.gz",
+        checksums: "SHA256SUMS",
+    })
 }
 
 pub const TOOLS: &[Tool] = &[
@@ -84,6 +94,35 @@ pub const TOOLS: &[Tool] = &[
         kind: Kind::Etcd,
         purpose: Purpose::Tests,
         sources: &[debian_etcd("bookworm"), etcd_release("3.4.23")],
+    },
+    Tool {
+        kind: Kind::Program("kube-scheduler"),
+        purpose: Purpose::Node,
+        sources: &[KUBERNETES_SERVER, kubernetes_release("kube-scheduler")],
+    },
+    Tool {
+        kind: Kind::Program("kubelet"),
+        purpose: Purpose::Node,
+        sources: &[KUBERNETES_NODE, kubernetes_release("kubelet")],
+    },
+    Tool {
+        kind: Kind::Program("kube-proxy"),
+        purpose: Purpose::Node,
+        sources: &[KUBERNETES_NODE, kubernetes_release("kube-proxy")],
+    },
+    Tool {
+        kind: Kind::Program("coredns"),
+        purpose: Purpose::Node,
+        sources: &[
+            Source::Conda { package: "coredns", version: "1.8.4" },
+            Source::Release(Release::Archive {
+                name: "coredns",
+                version: "1.8.4",
+                location: "github.com/coredns/coredns/releases/download/v{version}",
+                archive: "coredns_{version}_linux_{arch}.tgz",
+                checksums: "coredns_{version}_linux_{arch}.tgz.sha256",
+            }),
+        ],
     },
 ];
 

@@ -1,0 +1,122 @@
+//! A real Kubernetes cluster of one node: kubelet, containerd, kube-proxy, CoreDNS and volumes.
+//!
+//! It needs Linux and root, but no Docker. It lives in namespaces and cgroups of its own, and no
+//! route leads out of it. A [`Host`] starts it and runs commands inside. There, [`Node::around_us`]
+//! describes it, and pods and Services answer by address and by name.
+
+mod boot;
+mod cgroups;
+mod host;
+mod images;
+mod partition;
+mod volumes;
+
+use std::{
+    env, fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    sync::{LazyLock, Mutex},
+};
+
+use anyhow::{Context, Result, anyhow};
+pub use pack_image::Image;
+use serde::{Deserialize, Serialize};
+
+pub use self::{
+    boot::boot,
+    host::Host,
+    images::{BUSYBOX, ETCD_REPOSITORY, busybox},
+    partition::Partition,
+    volumes::{EXPANDABLE_CLASS, FIXED_CLASS},
+};
+use crate::{ControlPlane, Etcd, Object, etcd, process::lock};
+
+/// Names the node's folder to every process inside.
+const FOLDER_VARIABLE: &str = "TESTBED_NODE";
+
+/// The file that holds the [`Node`]. It appears once pods can run.
+const DESCRIPTION: &str = "node.json";
+
+/// The numbers that this process has drawn.
+static NUMBERS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+/// The node, as a process inside it sees it.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Node {
+    /// Pods can resolve it.
+    pub name: String,
+    /// Where pods reach the processes of a test.
+    pub address: Ipv4Addr,
+    pub plane: ControlPlane,
+    folder: PathBuf,
+}
+
+impl Node {
+    /// The node that this process runs in, if it runs in one.
+    pub fn around_us() -> Result<Option<&'static Self>> {
+        static NODE: LazyLock<Result<Option<Node>>> = LazyLock::new(|| {
+            let read = |folder| {
+                Ok(serde_json::from_slice(&fs::read(PathBuf::from(folder).join(DESCRIPTION))?)?)
+            };
+            env::var_os(FOLDER_VARIABLE).map(read).transpose()
+        });
+        NODE.as_ref().map(Option::as_ref).map_err(|error| anyhow!("{FOLDER_VARIABLE}: {error:#}"))
+    }
+
+    /// Four digits that no other process on the node gets, to name namespaces with.
+    pub fn unique_number(&self) -> Result<usize> {
+        let taken = self.folder.join("numbers");
+        fs::create_dir_all(&taken)?;
+        let number = (1000..10_000)
+            .find(|number| fs::create_dir(taken.join(number.to_string())).is_ok())
+            .context("the node has no numbers left")?;
+        lock(&NUMBERS).push(number);
+        Ok(number)
+    }
+
+    /// The namespaces whose names hold a [`Node::unique_number`] of this process.
+    pub async fn own_namespaces(&self) -> Result<Vec<Object>> {
+        let kube = self.plane.admin().await?;
+        let all = kube.list("v1", "Namespace", "").await?;
+        let numbers = lock(&NUMBERS);
+        let is_ours = |name: &&str| {
+            name.split('-').any(|part| part.parse().is_ok_and(|number| numbers.contains(&number)))
+        };
+        let names = all.iter().filter_map(|namespace| namespace["metadata"]["name"].as_str());
+        Ok(names.filter(is_ours).map(|name| kube.namespace(name)).collect())
+    }
+
+    /// An etcd outside Kubernetes that pods can reach too, under the node's name.
+    pub fn etcd(&self) -> etcd::Builder {
+        Etcd::builder().advertise(&self.name)
+    }
+
+    /// Packs an image and gives it to the kubelet.
+    pub async fn load_image(&self, image: Image) -> Result<()> {
+        images::load(image).await
+    }
+
+    /// Gives the kubelet the images in an archive.
+    pub async fn import_images(&self, archive: &Path) -> Result<()> {
+        images::import(archive).await
+    }
+
+    /// Waits for a PersistentVolumeClaim to be bound, and returns the folder that holds its files.
+    pub async fn files_of(&self, claim: &Object) -> Result<PathBuf> {
+        let volume = claim.eventually("a volume", async || claim.text("/spec/volumeName").await);
+        Ok(volumes::folder(self, &volume.await?))
+    }
+
+    /// Cuts the pods at these addresses off from all other pods, but not from each other.
+    ///
+    /// Processes on the node, the kubelet with its probes among them, lose only the TCP ports
+    /// in `closed_to_us`.
+    pub fn partition(&self, side: &[Ipv4Addr], closed_to_us: &[u16]) -> Result<Partition> {
+        Partition::new(side, closed_to_us)
+    }
+
+    /// The log of `kubelet`, `containerd`, `kube-scheduler`, `kube-proxy` or `coredns`.
+    pub fn log_path(&self, server: &str) -> PathBuf {
+        self.folder.join("log").join(server)
+    }
+}

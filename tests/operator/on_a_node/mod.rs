@@ -1,0 +1,3 @@
+//! Tests that need real pods, and so Linux and root. Start at `support::on_node`.
+
+mod trust_the_node;

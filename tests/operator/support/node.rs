@@ -1,0 +1,122 @@
+//! Tests that need real pods.
+
+use std::{net::Ipv4Addr, panic::AssertUnwindSafe, process::Stdio};
+
+use futures::FutureExt;
+use testbed::node::{BUSYBOX, Host};
+use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
+
+use super::*;
+
+/// `cargo xtask test` knows by this name which tests need the node.
+const MODULE: &str = "on_a_node::";
+
+/// Runs the calling test inside the node that all tests share, and starts the node if need be.
+///
+/// The test binary runs a second time in the node's namespaces, for this one test, so this call
+/// must be the whole of the test. In `test`, [`shared_plane`] is the node's.
+pub async fn on_node(test: impl AsyncFnOnce(&'static Node) -> Result<()>) -> Result<()> {
+    match Node::around_us()? {
+        Some(node) => run_and_tidy(node, test).await,
+        None => run_again_inside().await,
+    }
+}
+
+async fn run_again_inside() -> Result<()> {
+    static HOST: OnceCell<Result<Host>> = OnceCell::const_new();
+    let thread = std::thread::current();
+    let name = thread.name().filter(|name| name.starts_with(MODULE));
+    let name = name.with_context(|| format!("a test that needs the node belongs in {MODULE}"))?;
+    let host = HOST.get_or_init(|| Host::start(OPERATOR)).await;
+    let host = host.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?;
+
+    let mut command = tokio::process::Command::from(host.command(std::env::current_exe()?)?);
+    command.args(["--exact", name, "--nocapture", "--color=never"]);
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("no pipes")?;
+    let (passed, _) = tokio::try_join!(relay(stdout), relay(stderr))?;
+    ensure!(child.wait().await?.success() && passed, "it failed inside the node: see above");
+    Ok(())
+}
+
+/// Prints what the inner run prints, less its harness's lines. Says whether one test passed.
+async fn relay(output: impl AsyncRead + Unpin) -> Result<bool> {
+    let mut lines = BufReader::new(output).lines();
+    let mut passed = false;
+    while let Some(line) = lines.next_line().await? {
+        passed |= line.starts_with("test result: ok. 1 passed");
+        if !(line.is_empty() || line.starts_with("test ") || line == "running 1 test") {
+            println!("{line}");
+        }
+    }
+    Ok(passed)
+}
+
+/// Deletes the test's namespaces afterwards, since their pods would slow down later tests.
+async fn run_and_tidy(
+    node: &'static Node,
+    test: impl AsyncFnOnce(&'static Node) -> Result<()>,
+) -> Result<()> {
+    let outcome = AssertUnwindSafe(test(node)).catch_unwind().await;
+    for namespace in node.own_namespaces().await? {
+        if !matches!(outcome, Ok(Ok(()))) {
+            show_pods(&namespace).await?;
+        }
+        // It may have gone since it was listed.
+        let _ = namespace.delete().await;
+    }
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+async fn show_pods(namespace: &Object) -> Result<()> {
+    let (kube, name) = (namespace.kube(), namespace.name.as_str());
+    let show = async |args: &[&str]| {
+        let printed = kube.kubectl(&[&["--namespace", name], args].concat()).await;
+        println!("--- {} in {name}\n{}", args.join(" "), printed.unwrap_or_default());
+    };
+    let pods = kube.list("v1", "Pod", name).await?;
+    if !pods.is_empty() {
+        show(&["get", "pods,pvc", "--output=wide"]).await;
+        show(&["events", "--types=Warning"]).await;
+    }
+    for pod in pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str()) {
+        show(&["logs", pod, "--all-containers", "--tail=15"]).await;
+    }
+    Ok(())
+}
+
+/// A new namespace that goes when the test ends.
+pub async fn new_namespace(node: &Node) -> Result<Object> {
+    node.plane.admin().await?.create_namespace(&format!("test-{}", node.unique_number()?)).await
+}
+
+/// A pod that runs a shell script once. The fields of `extra` replace those of its container.
+pub fn script_pod(namespace: &str, name: &str, script: &str, extra: Value) -> Value {
+    let mut container = json!({"name": "main", "image": BUSYBOX, "command": ["sh", "-ec", script]});
+    for (field, value) in extra.as_object().into_iter().flatten() {
+        container[field] = value.clone();
+    }
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"namespace": namespace, "name": name, "labels": {"app": name}},
+        "spec": {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1},
+    })
+}
+
+/// Creates a pod, once its namespace has the default service account.
+pub async fn start_pod(kube: &Kube, manifest: Value) -> Result<Object> {
+    eventually("the pod to be admitted", async || kube.apply(manifest.clone()).await).await
+}
+
+/// Waits until a pod has an address.
+pub async fn address_of(pod: &Object) -> Result<Ipv4Addr> {
+    Ok(pod.eventually("an address", async || pod.text("/status/podIP").await).await?.parse()?)
+}
+
+/// Waits until a pod has succeeded, and returns what it printed.
+pub async fn output_of(pod: &Object) -> Result<String> {
+    pod.wait_field("/status/phase", json!("Succeeded")).await?;
+    pod.kube().kubectl(&["logs", "--namespace", &pod.namespace, &pod.name]).await
+}
