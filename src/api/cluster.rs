@@ -207,10 +207,16 @@ pub struct MemberSummary {
     pub name: String,
     /// The member's ID, in hex.
     pub id: String,
-    /// The URL at which the operator checks it.
+    /// The client URL that it advertises.
     pub endpoint: String,
     /// Whether it is still catching up, without a vote.
     pub learner: bool,
     /// Whether it answered the last check.
     pub healthy: bool,
+}
+
+impl EtcdCluster {
+    pub fn pinned_store(&self) -> Option<&str> {
+        self.status.as_ref()?.store_id.as_deref()
+    }
 }

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
@@ -126,6 +127,11 @@ impl Conditions {
         }
     }
 
+    /// The reason of the Ready condition, which is `Ready` while it is true.
+    pub fn ready_reason(&self) -> Option<&str> {
+        self.get(ConditionType::Ready).map(|ready| ready.reason.as_str())
+    }
+
     pub fn remove(&mut self, kind: ConditionType) {
         self.0.retain(|c| c.type_ != <&str>::from(kind));
     }
@@ -142,7 +148,7 @@ pub fn now() -> Time {
 }
 
 /// What the status of every kind has.
-pub trait Status {
+pub trait Status: Clone + Default + PartialEq + Serialize + DeserializeOwned + Send + Sync {
     fn conditions(&self) -> &Conditions;
     fn conditions_mut(&mut self) -> &mut Conditions;
     fn observe(&mut self, generation: Option<i64>);

@@ -1,5 +1,7 @@
 //! The custom resources: types, defaults and validation rules. No I/O.
 
+#![allow(clippy::duplicated_attributes, reason = "it takes two columns of one type for a repeat")]
+
 mod cluster;
 mod condition;
 pub mod names;

@@ -4,7 +4,7 @@ use etcd_client::{Permission, PermissionType, RoleRevokePermissionOptions, UserA
 use secrecy::{ExposeSecret, SecretString};
 
 use super::error::{idempotent, optional};
-use super::{Connection, Prefix, Result, revision};
+use super::{Connection, Prefix, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -140,15 +140,6 @@ impl Connection {
             | Change::TakeRole { .. } => optional(outcome.await).map(drop),
             _ => idempotent(outcome.await),
         }
-    }
-
-    /// Makes `role` read-only on `prefix`. None of its writes commits above the returned revision.
-    pub async fn fence(&self, role: &str, prefix: &Prefix) -> Result<i64> {
-        let grant = &Grant::on(prefix, Access::Read);
-        let reply = self.call(|mut etcd| async move {
-            etcd.role_grant_permission(role, permission(grant)).await
-        });
-        Ok(revision(reply.await?.header()))
     }
 }
 

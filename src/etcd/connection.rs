@@ -116,11 +116,4 @@ impl Connection {
             sleep(ELECTION_POLL).await;
         }
     }
-
-    /// The store's present revision.
-    pub async fn revision(&self) -> Result<i64> {
-        let reply =
-            self.call(|mut etcd| async move { etcd.get(super::record::STORE_KEY, None).await });
-        Ok(super::revision(reply.await?.header()))
-    }
 }

@@ -86,6 +86,19 @@ pub struct Retiring {
 }
 
 impl Record {
+    pub fn new(owner_id: &str, tenant_uid: &str, prefix: Prefix) -> Self {
+        let (owner_id, tenant_uid) = (owner_id.to_owned(), tenant_uid.to_owned());
+        Self {
+            owner_id,
+            tenant_uid,
+            prefix,
+            state: State::Active,
+            user: None,
+            rotation: None,
+            retiring: Vec::new(),
+        }
+    }
+
     pub fn users(&self) -> impl Iterator<Item = &String> {
         self.user.iter().chain(self.retiring.iter().map(|old| &old.user))
     }
@@ -255,10 +268,9 @@ impl Connection {
         self.guarded(slot.unchanged()?, deletes).await.map(drop)
     }
 
-    /// Deletes all keys under the record's prefix, and keeps the record.
-    pub async fn erase_keys(&self, slot: &Slot) -> Result<()> {
-        let deletes = slot.record.iter().map(delete_keys).collect();
-        self.guarded(slot.unchanged()?, deletes).await.map(drop)
+    /// Deletes the record, and no other key.
+    pub async fn forget_tenant(&self, slot: &Slot) -> Result<()> {
+        self.guarded(slot.unchanged()?, vec![TxnOp::delete(slot.key(), None)]).await.map(drop)
     }
 
     pub async fn has_keys(&self, prefix: &Prefix) -> Result<bool> {

@@ -47,9 +47,14 @@ impl Tls {
     }
 }
 
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is the one provider here")]
+pub(super) fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 pub(super) fn config_builder() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>>
 {
-    ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+    ClientConfig::builder_with_provider(Arc::new(provider()))
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::Tls(error.to_string()))
 }

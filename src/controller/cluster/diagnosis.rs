@@ -1,0 +1,95 @@
+//! From what etcd answered, or did not, to a reason and a mend. Pure.
+
+use kube::ResourceExt;
+
+use super::policy::Maintenance;
+use super::site::Site;
+use crate::api::{EtcdCluster, Problem, Reason, names};
+use crate::etcd::health::{Alarm, Health, Silence};
+use crate::etcd::{Endpoint, Error};
+
+/// Explains why no endpoint serves. The endpoint that got furthest knows best.
+pub fn silence(silence: &Silence, site: &Site) -> Problem {
+    let explained = silence.iter().filter_map(|(endpoint, error)| explain(endpoint, error, site));
+    let rank = |problem: &Problem| {
+        [Reason::AuthFailed, Reason::NoQuorum]
+            .iter()
+            .position(|reason| *reason == problem.reason)
+            .unwrap_or(usize::MAX)
+    };
+    explained.min_by_key(rank).unwrap_or_else(|| {
+        let causes: Vec<String> =
+            silence.iter().map(|(endpoint, error)| format!("{endpoint}: {error}")).collect();
+        Reason::Unreachable.because(format!(
+            "{}; check that etcd runs, and that the operator can reach spec.endpoints",
+            causes.join("; ")
+        ))
+    })
+}
+
+fn explain(endpoint: &Endpoint, error: &Error, site: &Site) -> Option<Problem> {
+    let secret = &site.secret_name;
+    Some(match error {
+        Error::Tls(cause) => Reason::TlsFailed.because(format!("{endpoint}: {cause}")),
+        Error::CertificateRequired => Reason::TlsFailed.because(format!("{endpoint}: {error}; add tls.crt and tls.key to the Secret {secret}")),
+        Error::CertificateRefused(_) => Reason::TlsFailed.because(format!(
+            "{endpoint}: {error}; tls.crt in the Secret {secret} must be a client certificate from a CA in etcd's --trusted-ca-file, with any intermediates"
+        )),
+        Error::WrongPassword | Error::PasswordlessUser => {
+            Reason::AuthFailed.because(format!("{error}; correct username and password in the Secret {secret}"))
+        }
+        Error::NoUser => Reason::AuthFailed.because(format!(
+            "{error}; start etcd with --client-cert-auth and give tls.crt the common name root, or add username and password to the Secret {secret}"
+        )),
+        Error::PermissionDenied | Error::Missing(_) => Reason::AuthFailed.because(format!(
+            "the user of the Secret {secret} lacks the root role; run `etcdctl user grant-role <user> root`"
+        )),
+        Error::Unavailable(_) => Reason::NoQuorum.because("etcd runs but has no leader; bring back a majority of its members"),
+        Error::UnreadableRecord { .. } => Reason::StoreChanged.because(error.to_string()),
+        _ => return None,
+    })
+}
+
+/// The store's ID, if tenants may be served there. It is absent while a new store cannot be named.
+pub fn identify(cluster: &EtcdCluster, health: &Health) -> Result<Option<String>, Problem> {
+    if !health.auth_enabled {
+        return Err(Reason::AuthDisabled.because(
+            "auth is off, so this etcd isolates nothing; give its present clients users, then run \
+             `etcdctl user add root`, `etcdctl user grant-role root root` and `etcdctl auth enable`",
+        ));
+    }
+    if let Some(stranger) = &health.stranger {
+        let fault = format!(
+            "{stranger} leads to another etcd than the first endpoint does; list the members of one only"
+        );
+        return Err(Problem::invalid_field("spec.endpoints", fault));
+    }
+    let found = health.first.store_id.as_deref();
+    let accepted = cluster.annotations().get(names::ACCEPT_STORE).map(|id| id.trim());
+    match (cluster.pinned_store(), found) {
+        (Some(pinned), Some(found)) if pinned != found && accepted != Some(found) => Err(Reason::StoreChanged.because(format!(
+            "another or a wiped etcd answers at these endpoints, so tenants' keys may be missing; restore the old one, \
+             or accept this one with the annotation {}={found}",
+            names::ACCEPT_STORE
+        ))),
+        (Some(_), None) => Err(Reason::StoreChanged.because(
+            "another or a wiped etcd answers at these endpoints, and it takes no writes; restore the old one, or clear this one's alarms",
+        )),
+        _ => Ok(found.map(str::to_owned)),
+    }
+}
+
+pub fn alarm(health: &Health, maintenance: &Maintenance) -> Option<Problem> {
+    let message = if health.has_alarm(Alarm::Corrupt) {
+        "etcd has raised CORRUPT; replace the member that `etcdctl alarm list` names, then run `etcdctl alarm disarm`"
+    } else if !health.has_alarm(Alarm::NoSpace) {
+        return None;
+    } else if maintenance.compact_after.is_some() && maintenance.defragment {
+        "etcd has raised NOSPACE and takes no writes; the operator compacts and defragments it. If the alarm stays, \
+         delete keys, or raise etcd's --quota-backend-bytes and run `etcdctl alarm disarm`"
+    } else {
+        "etcd has raised NOSPACE and takes no writes; set compactAfter and defragment in spec.maintenance, \
+         or run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`"
+    };
+    Some(Reason::AlarmActive.because(message))
+}

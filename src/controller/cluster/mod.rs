@@ -1,0 +1,254 @@
+//! The reconciler of `EtcdCluster`. It holds the connection, and tells tenants and migrations what it found.
+
+mod diagnosis;
+mod hold;
+mod pins;
+mod policy;
+mod probes;
+mod residents;
+mod site;
+mod status;
+mod upkeep;
+mod view;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use kube::Resource;
+
+pub use self::pins::HistoryPins;
+pub use self::policy::{Policy, Quota};
+use self::probes::Probes;
+use self::site::Site;
+use self::upkeep::Upkeep;
+pub use self::view::{Issuer, Store, Views, Vitals};
+use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Setback, is_terminating};
+use super::{Context, output};
+use crate::api::{ConditionType, EtcdCluster, ExtraMetadata, ObjectKey, Problem, Reason, names};
+use crate::etcd::health::{Examiner, Health};
+use crate::etcd::{self, Connection};
+
+/// While etcd is out of reach its tenants wait, so it is checked more often.
+const OUTAGE_INTERVAL: Duration = Duration::from_secs(2);
+
+type ClusterPass<'a> = Pass<'a, EtcdCluster>;
+
+impl Kind for EtcdCluster {
+    const NAME: &'static str = "EtcdCluster";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.clusters
+    }
+
+    fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        let abandon = |cluster: &Self| super::runtime::is_abandoned(cluster);
+        if old.map(abandon) != new.map(abandon) {
+            old.or(new).into_iter().for_each(|cluster| context.views.ring(&ObjectKey::of(cluster)));
+        }
+    }
+}
+
+pub struct Reconciler {
+    context: Arc<Context>,
+    key: ObjectKey,
+    examiner: Option<Examiner>,
+    probes: Probes,
+    upkeep: Upkeep,
+}
+
+impl Drop for Reconciler {
+    fn drop(&mut self) {
+        self.context.views.withdraw(&self.key);
+    }
+}
+
+impl Reconcile for Reconciler {
+    type Object = EtcdCluster;
+
+    fn new(context: &Arc<Context>, key: &ObjectKey) -> Self {
+        Self {
+            context: Arc::clone(context),
+            key: key.clone(),
+            examiner: None,
+            probes: Probes::default(),
+            upkeep: Upkeep::default(),
+        }
+    }
+
+    async fn reconcile(&mut self, pass: &mut ClusterPass<'_>) -> Outcome<String> {
+        pass.waker.wake_within(pass.context.settings.health_interval);
+        let is_leaving = is_terminating(&*pass.object);
+        let residents = residents::Residents::of(pass.context, pass.key);
+        pass.status.tenants = residents.count();
+        if !is_leaving {
+            pass.add_finalizer().await?;
+        } else if residents.is_empty() {
+            return release(pass).await;
+        }
+
+        let mut vitals = Vitals::default();
+        let store = self.check(pass, &residents, &mut vitals).await.map(Arc::new);
+        match &store {
+            Ok(store) => {
+                // Tenants act on the view, so the store's ID has to be pinned first.
+                if pass.object.pinned_store() != Some(&store.id) {
+                    pass.save_status().await?;
+                }
+                pass.context.views.publish(&pass.object, Ok(Arc::clone(store)), vitals);
+            }
+            Err(setback @ Setback::Transient(_)) if !pass.is_last_try => {
+                return Err(setback.clone());
+            }
+            Err(setback) => {
+                let problem = setback.problem().ok_or_else(|| setback.clone())?;
+                pass.context.views.publish(&pass.object, Err(problem.reason), vitals);
+            }
+        }
+
+        if is_leaving {
+            return match residents
+                .objection(&pass.object, store.as_ref().err().and_then(Setback::problem))
+            {
+                Some(problem) => Err(Setback::Waiting(problem)),
+                None => release(pass).await,
+            };
+        }
+        let store = store?;
+        publish_connection(pass, &store).await?;
+        match &store.alarm {
+            Some(problem) => Err(problem.clone().into()),
+            None => Ok("etcd has a quorum, and auth is on".to_owned()),
+        }
+    }
+}
+
+impl Reconciler {
+    /// Looks at the inputs and at etcd, and fills in the status.
+    async fn check(
+        &mut self,
+        pass: &mut ClusterPass<'_>,
+        residents: &residents::Residents,
+        vitals: &mut Vitals,
+    ) -> Outcome<Store> {
+        let examined = async {
+            let site = Site::read(pass, residents).await?;
+            vitals.expiries = site.expiries();
+            let policy = Policy::new(&pass.object.spec)?;
+            let health = self.examine(pass, &site).await?;
+            Ok::<_, Setback>((site, policy, health))
+        };
+        let (site, policy, (connection, health)) = match examined.await {
+            Ok(examined) => examined,
+            Err(setback) => {
+                if setback.problem().is_some() {
+                    status::describe_silence(pass);
+                }
+                return Err(setback);
+            }
+        };
+        vitals.db_bytes = Some(health.largest_db_bytes());
+        vitals.used_bytes = health.reports().map(|report| report.used_bytes).max();
+        status::describe(pass, &health);
+
+        let id = diagnosis::identify(&pass.object, &health)?;
+        pass.status.store_id = id.clone().or(pass.status.store_id.take());
+        self.upkeep.tend(pass, &policy.maintenance, &connection, &health);
+        let alarm = diagnosis::alarm(&health, &policy.maintenance);
+        // Only an alarm keeps the store from being named.
+        let id = id.ok_or_else(|| alarm.clone().map_or(Setback::Stale, Setback::from))?;
+
+        let findings =
+            self.probes.findings(pass.context, &connection, &health, site.issuer.as_ref()).await;
+        let issuer = findings.vetted(site.issuer);
+        pass.set(ConditionType::PeerIsolated, findings.peer_isolation.clone());
+        pass.set_or_remove(
+            ConditionType::CanIssueCertificates,
+            issuer.as_ref().map(status::issuing),
+        );
+        Ok(Store {
+            cluster: pass.key.clone(),
+            id,
+            version: health.oldest_version(),
+            owner_id: owner_id(pass).await?,
+            demands_certificate: findings.demands_certificate,
+            connection,
+            policy,
+            issuer,
+            alarm,
+        })
+    }
+
+    async fn examine(
+        &mut self,
+        pass: &ClusterPass<'_>,
+        site: &Site,
+    ) -> Outcome<(Arc<Connection>, Health)> {
+        let examiner =
+            match self.examiner.take().filter(|known| known.connection.target == site.target) {
+                Some(known) => known,
+                None => Examiner::new(Connection::new(site.target.clone())?),
+            };
+        let examiner = self.examiner.insert(examiner);
+        let unheard = |silence| {
+            let problem = diagnosis::silence(&silence, site);
+            if matches!(problem.reason, Reason::Unreachable | Reason::NoQuorum) {
+                pass.waker.wake_within(OUTAGE_INTERVAL);
+            }
+            problem
+        };
+        let mut health = examiner.examine().await.map_err(unheard)?;
+        if health.auth_enabled && health.first.store_id.is_none() && health.alarms.is_empty() {
+            match examiner.connection.name_store().await {
+                Ok(()) | Err(etcd::Error::NoSpace) => {
+                    health = examiner.examine().await.map_err(unheard)?
+                }
+                Err(error) => {
+                    return Err(Setback::Transient(
+                        Reason::Unreachable.because(format!("cannot write to etcd: {error}")),
+                    ));
+                }
+            }
+        }
+        Ok((Arc::clone(&examiner.connection), health))
+    }
+}
+
+async fn release(pass: &mut ClusterPass<'_>) -> Outcome<String> {
+    hold::release(pass).await?;
+    pass.remove_finalizer().await?;
+    Ok(String::new())
+}
+
+async fn publish_connection(pass: &mut ClusterPass<'_>, store: &Store) -> Outcome<()> {
+    let name = names::derived(&pass.key.name, "-connection", names::OBJECT_NAME_LIMIT);
+    let found = pass.read::<ConfigMap>(&pass.key.sibling(&name)).await?;
+    let mut wanted = output::connection_config_map(&store.connection.target, []);
+    wanted.meta_mut().labels =
+        Some([(names::CLUSTER_LABEL.to_owned(), names::label_value(&pass.key.name))].into());
+    pass.publish(&name, found.as_ref(), &wanted, &ExtraMetadata::default()).await
+}
+
+async fn owner_id(pass: &ClusterPass<'_>) -> Outcome<String> {
+    if let Some(chosen) = &pass.object.spec.owner_id {
+        return Ok(chosen.clone());
+    }
+    let read = async || {
+        let hint = |problem: Problem| {
+            problem.reason.because(format!("{}; allow that, or set spec.ownerId", problem.message))
+        };
+        match pass.context.kube.get_metadata::<Namespace>(&ObjectKey::new("", "kube-system")).await
+        {
+            Ok(found) => found.and_then(|metadata| metadata.uid).ok_or_else(|| {
+                Problem::invalid_field(
+                    "spec.ownerId",
+                    "there is no kube-system namespace to take a default from; set it",
+                )
+                .into()
+            }),
+            Err(Setback::Transient(problem)) => Err(Setback::Transient(hint(problem))),
+            Err(other) => Err(other),
+        }
+    };
+    pass.context.default_owner_id.get_or_try_init(read).await.cloned()
+}

@@ -1,0 +1,77 @@
+//! What a cluster's owner grants to tenants, checked and in usable units.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::api::{ClusterSpec, ObjectKey, Problem, QuotaAction, Size};
+use crate::etcd::Prefix;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Policy {
+    allowed: BTreeSet<String>,
+    default_quota: Option<u64>,
+    quotas: BTreeMap<ObjectKey, u64>,
+    action: QuotaAction,
+    pub chosen_prefixes: BTreeMap<ObjectKey, Prefix>,
+    pub(super) maintenance: Maintenance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quota {
+    pub bytes: u64,
+    pub action: QuotaAction,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Maintenance {
+    pub compact_after: Option<Duration>,
+    pub defragment: bool,
+}
+
+impl Policy {
+    pub(super) fn new(spec: &ClusterSpec) -> Result<Self, Problem> {
+        let bytes = |field: &str, size: Option<&Size>| {
+            size.map(Size::bytes).transpose().map_err(|fault| Problem::invalid_field(field, fault))
+        };
+        let quota = spec.tenant_quota.as_ref();
+        let maintenance = spec.maintenance.clone().unwrap_or_default();
+        let compact_after = maintenance.compact_after.map(|text| text.parse()).transpose();
+        let compact_after = compact_after
+            .map_err(|fault| Problem::invalid_field("spec.maintenance.compactAfter", fault))?;
+        let mut policy = Self {
+            allowed: spec.allowed_namespaces.iter().cloned().collect(),
+            default_quota: bytes(
+                "spec.tenantQuota.bytes",
+                quota.and_then(|quota| quota.bytes.as_ref()),
+            )?,
+            action: quota.map(|quota| quota.action).unwrap_or_default(),
+            maintenance: Maintenance {
+                compact_after: compact_after.filter(|after| !after.is_zero()),
+                defragment: maintenance.defragment.unwrap_or_default(),
+            },
+            ..Self::default()
+        };
+        for (index, entry) in spec.tenant_overrides.iter().enumerate() {
+            let tenant = ObjectKey::new(&entry.namespace, &entry.name);
+            let quota = bytes(
+                &format!("spec.tenantOverrides[{index}].quotaBytes"),
+                entry.quota_bytes.as_ref(),
+            )?;
+            policy.quotas.extend(quota.map(|quota| (tenant.clone(), quota)));
+            policy
+                .chosen_prefixes
+                .extend(entry.prefix.as_deref().map(|root| (tenant, Prefix::folder(root))));
+        }
+        Ok(policy)
+    }
+
+    /// Whether `allowedNamespaces` covers `namespace`.
+    pub fn lists(&self, namespace: &str) -> bool {
+        self.allowed.contains(namespace) || self.allowed.contains("*")
+    }
+
+    pub fn quota_for(&self, tenant: &ObjectKey) -> Option<Quota> {
+        let bytes = self.quotas.get(tenant).copied().or(self.default_quota)?;
+        Some(Quota { bytes, action: self.action })
+    }
+}

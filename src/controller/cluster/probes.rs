@@ -1,0 +1,144 @@
+//! Tries etcd's ports the way a tenant could.
+//!
+//! etcd logs each refused handshake, so the findings are kept until their inputs change or a resync is due.
+
+use std::sync::Arc;
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use tokio::time::Instant;
+
+use super::Issuer;
+use crate::api::{Problem, Reason, Truth, Verdict};
+use crate::controller::Context;
+use crate::etcd::health::Health;
+use crate::etcd::{Connection, Endpoint, Error, Target, peer, transport};
+use crate::pki::{self, Identity, Request};
+
+const PROBE_LIFETIME: std::time::Duration = std::time::Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Findings {
+    pub demands_certificate: bool,
+    pub peer_isolation: Verdict,
+    ca_fault: Option<Problem>,
+}
+
+impl Findings {
+    pub fn vetted(
+        &self,
+        issuer: Option<Result<Issuer, Problem>>,
+    ) -> Option<Result<Issuer, Problem>> {
+        self.ca_fault.clone().map(Err).or(issuer)
+    }
+}
+
+#[derive(PartialEq)]
+struct Inputs {
+    target: Target,
+    issuer: Option<Issuer>,
+    /// Each member's peer URLs, and whether it answers: one that restarted may have other flags.
+    members: Vec<(Vec<String>, bool)>,
+}
+
+#[derive(Default)]
+pub struct Probes(Option<(Inputs, Instant, Findings)>);
+
+impl Probes {
+    pub async fn findings(
+        &mut self,
+        context: &Context,
+        connection: &Arc<Connection>,
+        health: &Health,
+        issuer: Option<&Result<Issuer, Problem>>,
+    ) -> Findings {
+        let inputs = Inputs {
+            target: connection.target.clone(),
+            issuer: issuer.and_then(|issuer| issuer.as_ref().ok()).cloned(),
+            members: health
+                .members
+                .iter()
+                .map(|member| (member.peer_urls.clone(), member.contact.is_some()))
+                .collect(),
+        };
+        if let Some((_, _, findings)) =
+            self.0.as_ref().filter(|(known, until, _)| *known == inputs && Instant::now() < *until)
+        {
+            return findings.clone();
+        }
+        let findings = probe(&inputs, health).await;
+        let settings = &context.settings;
+        // Tenants wait for a CA that is not trusted yet.
+        let shelf_life = if findings.ca_fault.is_some() {
+            settings.health_interval / 2
+        } else {
+            settings.resync_interval
+        };
+        self.0.insert((inputs, Instant::now() + shelf_life, findings)).2.clone()
+    }
+}
+
+async fn probe(inputs: &Inputs, health: &Health) -> Findings {
+    let issued = inputs.issuer.as_ref().map(|issuer| {
+        issuer.authority.issue(&Request::client(None, PROBE_LIFETIME), Timestamp::now())
+    });
+    let issued: Result<Option<Identity>, pki::Error> = issued.transpose();
+    let identity = issued.as_ref().ok().and_then(Option::as_ref);
+    let greet = async |identity: Option<&Identity>| {
+        let tls = inputs.target.tls.as_ref()?.presenting(identity);
+        let (link, _) = health.members.iter().find_map(|member| member.contact.as_ref())?;
+        transport::check(&link.endpoint, Some(&tls)).await.err()
+    };
+    let (anonymous, certified, peer_isolation) = tokio::join!(
+        greet(None),
+        async { greet(Some(identity?)).await },
+        peer_isolation(&inputs.members, identity),
+    );
+    let ca_fault = match (&issued, certified) {
+        (Err(error), _) => Some(format!("the CA of spec.tenantCertificates {error}")),
+        (_, Some(Error::CertificateRefused(_))) => Some(
+            "etcd does not trust the CA of spec.tenantCertificates; add it to etcd's --trusted-ca-file and restart the members".to_owned(),
+        ),
+        _ => None,
+    };
+    Findings {
+        demands_certificate: anonymous == Some(Error::CertificateRequired),
+        peer_isolation,
+        ca_fault: ca_fault.map(|message| Reason::InvalidSecret.because(message)),
+    }
+}
+
+async fn peer_isolation(members: &[(Vec<String>, bool)], identity: Option<&Identity>) -> Verdict {
+    let urls = members.iter().flat_map(|(urls, _)| urls);
+    let verdicts = join_all(urls.map(|url| try_peer_port(url, identity))).await;
+    let first =
+        |truth: Truth| verdicts.iter().flatten().find(|verdict| verdict.truth == truth).cloned();
+    first(Truth::False)
+        .or_else(|| first(Truth::Unknown))
+        .unwrap_or_else(|| Truth::True.because("Refused", "the peer ports refuse tenants"))
+}
+
+/// Nothing means that the port refuses tenants.
+async fn try_peer_port(url: &str, identity: Option<&Identity>) -> Option<Verdict> {
+    let attempt = async {
+        let endpoint =
+            Endpoint::parse(url, true).map_err(|fault| Error::Unreachable(fault.to_owned()))?;
+        if peer::admits(&endpoint, None).await? {
+            return Ok(Some(Truth::False.because("PeerPortOpen", format!(
+                "{url} asks for no certificate, and peer traffic bypasses every permission; use --peer-client-cert-auth, or keep tenants away with a firewall"
+            ))));
+        }
+        if identity.is_some() && peer::admits(&endpoint, identity).await? {
+            return Ok(Some(Truth::False.because("SharedCA", format!(
+                "{url} takes tenants' certificates, and peer traffic bypasses every permission; issue them from a CA that etcd trusts for clients only"
+            ))));
+        }
+        Ok::<_, Error>(None)
+    };
+    attempt.await.unwrap_or_else(|_| {
+        Some(Truth::Unknown.because(
+            "PeerPortUnreachable",
+            format!("the operator cannot reach {url}; make sure that tenants cannot either"),
+        ))
+    })
+}

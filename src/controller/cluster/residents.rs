@@ -1,0 +1,60 @@
+//! Who lives on a cluster, and so holds up its deletion.
+
+use std::sync::Arc;
+
+use crate::api::{EtcdCluster, EtcdTenant, ObjectKey, Problem, Reason, names};
+use crate::controller::Context;
+use crate::controller::runtime::{is_abandoned, is_terminating};
+
+const MOST_NAMED: usize = 10;
+
+pub struct Residents {
+    tenants: Vec<Arc<EtcdTenant>>,
+}
+
+impl Residents {
+    pub fn of(context: &Context, cluster: &ObjectKey) -> Self {
+        Self {
+            tenants: context
+                .tenants
+                .select(|tenant| crate::controller::tenant::residence(tenant) == Some(cluster)),
+        }
+    }
+
+    pub fn count(&self) -> i64 {
+        self.tenants.len() as i64
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tenants.is_empty()
+    }
+
+    pub fn are_some_leaving(&self) -> bool {
+        self.tenants.iter().any(|tenant| is_terminating(&**tenant))
+    }
+
+    /// Why a cluster that is being deleted has to stay. `outage` is why its etcd cannot be used, if so.
+    pub fn objection(&self, cluster: &EtcdCluster, outage: Option<&Problem>) -> Option<Problem> {
+        // Tenants that are being deleted see the annotation too, and have to go first.
+        if outage.is_some() && is_abandoned(cluster) && !self.are_some_leaving() {
+            return None;
+        }
+        let mut named: Vec<String> =
+            self.tenants.iter().map(|tenant| ObjectKey::of(&**tenant).to_string()).collect();
+        named.sort();
+        if named.len() > MOST_NAMED {
+            let more = named.drain(MOST_NAMED..).count();
+            named.push(format!("and {more} more"));
+        }
+        let mut message =
+            format!("deletion waits for {}; delete or migrate them", named.join(", "));
+        if let Some(outage) = outage {
+            message += &format!(
+                ". etcd cannot be used now ({}); to go on without it, annotate this cluster with {}=true",
+                outage.message,
+                names::ABANDON
+            );
+        }
+        Some(Reason::TenantsRemain.because(message))
+    }
+}

@@ -1,0 +1,85 @@
+//! Describes etcd in the cluster's status.
+
+use super::{ClusterPass, Issuer};
+use crate::api::{ConditionType, MemberSummary, Problem, Truth, Verdict, rounded_size};
+use crate::etcd::Version;
+use crate::etcd::health::{Alarm, Health, Member};
+
+pub fn describe(pass: &mut ClusterPass<'_>, health: &Health) {
+    let status = &mut pass.status;
+    status.cluster_id = Some(format!("{:016x}", health.first.cluster_id));
+    status.version = health.oldest_version().map(|version| version.to_string());
+    status.db_size = Some(rounded_size(health.largest_db_bytes().unsigned_abs()));
+    status.leader = health.leader().map(|leader| leader.name.clone());
+    status.members = health.members.iter().map(summary).collect();
+    let raised =
+        [Alarm::NoSpace, Alarm::Corrupt].into_iter().filter(|alarm| health.has_alarm(*alarm));
+    status.alarms = raised.map(|alarm| alarm.to_string()).collect();
+    status.full_at_bytes = health
+        .has_alarm(Alarm::NoSpace)
+        .then(|| status.full_at_bytes.unwrap_or_else(|| health.largest_db_bytes()));
+    pass.set(ConditionType::Degraded, degradation(health));
+    pass.set_or_remove(ConditionType::Patched, health.oldest_version().map(patch_level));
+}
+
+/// Takes back what can no longer be vouched for.
+pub fn describe_silence(pass: &mut ClusterPass<'_>) {
+    pass.status.leader = None;
+    pass.status.members.iter_mut().for_each(|member| member.healthy = false);
+    if pass.status.conditions.get(ConditionType::Degraded).is_some() {
+        pass.set(
+            ConditionType::Degraded,
+            Truth::Unknown
+                .because("NotChecked", "the members cannot be checked; see the Ready condition"),
+        );
+    }
+}
+
+fn summary(member: &Member) -> MemberSummary {
+    let reached = member.contact.as_ref().map(|(link, _)| link.endpoint.to_string());
+    MemberSummary {
+        name: member.name.clone(),
+        id: format!("{:016x}", member.id),
+        // Behind a load balancer the endpoint that reaches a member keeps changing.
+        endpoint: member.client_urls.first().cloned().or(reached).unwrap_or_default(),
+        learner: member.learner,
+        healthy: member.contact.is_some(),
+    }
+}
+
+fn degradation(health: &Health) -> Verdict {
+    let down = health.members.iter().filter(|member| !member.learner && member.contact.is_none());
+    let down: Vec<&str> = down.map(|member| member.name.as_str()).collect();
+    if !down.is_empty() {
+        let message = format!(
+            "no answer from {}, though the quorum holds; restart it, or list an endpoint that reaches it",
+            down.join(", ")
+        );
+        Truth::True.because("MemberDown", message)
+    } else if let Some((endpoint, _)) = health.silent.first() {
+        Truth::True.because(
+            "EndpointDown",
+            format!("{endpoint} does not serve, though every member does; correct spec.endpoints"),
+        )
+    } else {
+        Truth::False.because("AllHealthy", "every voting member answers")
+    }
+}
+
+fn patch_level(version: Version) -> Verdict {
+    match version.bypass_fixed_in() {
+        Some(fix) => Truth::False.because(
+            "AuthorizationBypass",
+            format!("etcd {version} has a published authorization bypass; upgrade to {fix} or later before you host tenants that you do not trust"),
+        ),
+        None => Truth::True.because("NoKnownBypass", format!("this operator knows of no authorization bypass in etcd {version}")),
+    }
+}
+
+pub fn issuing(issuer: &Result<Issuer, Problem>) -> Verdict {
+    match issuer {
+        Ok(issuer) => Truth::True
+            .because("Trusted", format!("the CA can sign until {}", issuer.authority.expiry())),
+        Err(problem) => problem.into(),
+    }
+}

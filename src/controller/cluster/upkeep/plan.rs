@@ -1,0 +1,187 @@
+//! Chooses the next chore. Pure.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use tokio::time::Instant;
+
+use crate::controller::cluster::policy::Maintenance;
+
+/// History outlasts `compactAfter` by at most one part in this many.
+const SAMPLES: u32 = 20;
+/// A member serves nothing while it is defragmented, so a small gain is not worth it.
+const WORTHWHILE_BYTES: i64 = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+pub enum Chore {
+    #[strum(to_string = "compaction")]
+    Compact(i64),
+    #[strum(to_string = "defragmentation")]
+    Defragment(u64),
+    #[strum(to_string = "disarming NOSPACE")]
+    Disarm,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Seat {
+    pub id: u64,
+    pub is_leader: bool,
+    pub db_bytes: i64,
+    pub used_bytes: i64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Facts {
+    /// No earlier than when `revision` was read.
+    pub now: Instant,
+    pub revision: i64,
+    pub pinned_revision: i64,
+    /// Present only while every member is healthy.
+    pub seats: Option<Vec<Seat>>,
+    /// Present while NOSPACE is raised.
+    pub full_at_bytes: Option<i64>,
+}
+
+#[derive(Default)]
+pub struct Planner {
+    /// When the store had which revision. They are not stored: after a restart, history just lasts longer.
+    samples: VecDeque<(Instant, i64)>,
+    compacted: i64,
+    /// The members that the present round of defragmentation has yet to visit.
+    round: BTreeSet<u64>,
+    /// The compaction after which the present alarm last got a round.
+    rescued_after: Option<i64>,
+}
+
+impl Planner {
+    pub fn next(&mut self, maintenance: &Maintenance, facts: &Facts) -> Option<Chore> {
+        let is_full = facts.full_at_bytes.is_some();
+        if let Some(revision) = self.compaction_point(maintenance, facts, is_full) {
+            return Some(Chore::Compact(revision));
+        }
+        if !is_full {
+            self.rescued_after = None;
+        }
+        let seats = facts.seats.as_ref().filter(|_| maintenance.defragment)?;
+        self.round.retain(|id| seats.iter().any(|seat| seat.id == *id));
+        let is_bloated = |seat: &Seat| {
+            seat.db_bytes - seat.used_bytes >= WORTHWHILE_BYTES.max(seat.db_bytes / 3)
+        };
+        // Under the alarm nothing commits, so the figure for used space cannot be trusted.
+        let needs_rescue = is_full && self.rescued_after != Some(self.compacted);
+        if self.round.is_empty() && (needs_rescue || seats.iter().any(is_bloated)) {
+            self.round = seats.iter().map(|seat| seat.id).collect();
+            self.rescued_after = is_full.then_some(self.compacted);
+        }
+        if let Some(seat) = seats
+            .iter()
+            .filter(|seat| self.round.contains(&seat.id))
+            .min_by_key(|seat| seat.is_leader)
+        {
+            return Some(Chore::Defragment(seat.id));
+        }
+        // With less than a tenth free, the alarm would be back at once.
+        let has_room = |full_at: i64| seats.iter().all(|seat| seat.db_bytes <= full_at / 10 * 9);
+        facts.full_at_bytes.is_some_and(has_room).then_some(Chore::Disarm)
+    }
+
+    pub fn finished(&mut self, chore: Chore) {
+        match chore {
+            Chore::Compact(revision) => self.compacted = revision,
+            Chore::Defragment(id) => drop(self.round.remove(&id)),
+            Chore::Disarm => {}
+        }
+    }
+
+    fn compaction_point(
+        &mut self,
+        maintenance: &Maintenance,
+        facts: &Facts,
+        is_full: bool,
+    ) -> Option<i64> {
+        let keep = maintenance.compact_after?;
+        // A store that was restored from a backup has gone back.
+        if self.compacted.max(self.samples.back().map_or(0, |(_, revision)| *revision))
+            > facts.revision
+        {
+            *self = Self::default();
+        }
+        if self.samples.back().is_none_or(|(taken, _)| facts.now - *taken >= keep / SAMPLES) {
+            self.samples.push_back((facts.now, facts.revision));
+        }
+        let is_old = |(taken, _): &(Instant, i64)| facts.now - *taken >= keep;
+        while self.samples.get(1).is_some_and(is_old) {
+            self.samples.pop_front();
+        }
+        let point = if is_full {
+            facts.revision
+        } else {
+            self.samples.front().filter(|sample| is_old(sample))?.1
+        };
+        Some(point.min(facts.pinned_revision)).filter(|point| *point > self.compacted.max(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    const MIB: i64 = 1 << 20;
+    const ALL: Maintenance =
+        Maintenance { compact_after: Some(Duration::from_secs(100)), defragment: true };
+
+    fn facts(db_bytes: i64, used_bytes: i64) -> Facts {
+        let seats = (1..=3).map(|id| Seat { id, is_leader: id == 1, db_bytes, used_bytes });
+        Facts {
+            now: Instant::now(),
+            revision: 50,
+            pinned_revision: i64::MAX,
+            seats: Some(seats.collect()),
+            full_at_bytes: None,
+        }
+    }
+
+    fn chores(planner: &mut Planner, facts: &Facts) -> Vec<Chore> {
+        let next = || planner.next(&ALL, facts).inspect(|chore| planner.finished(*chore));
+        std::iter::from_fn(next).take(5).collect()
+    }
+
+    #[test]
+    fn compaction_keeps_its_distance_and_respects_a_pin() {
+        let (mut planner, start) = (Planner::default(), facts(MIB, MIB));
+        let at = |seconds, revision, pinned_revision| Facts {
+            now: start.now + Duration::from_secs(seconds),
+            revision,
+            pinned_revision,
+            ..start.clone()
+        };
+        assert_eq!(chores(&mut planner, &at(0, 50, 99)), []);
+        assert_eq!(chores(&mut planner, &at(99, 80, 99)), []);
+        assert_eq!(chores(&mut planner, &at(100, 90, 40)), [Chore::Compact(40)]);
+        assert_eq!(chores(&mut planner, &at(101, 90, 99)), [Chore::Compact(50)]);
+        assert_eq!(chores(&mut planner, &at(300, 60, 99)), [], "a restored store starts over");
+    }
+
+    #[test]
+    fn a_full_store_gets_one_round_and_is_disarmed_only_with_room() {
+        let mut planner = Planner::default();
+        let full = |db_bytes| Facts { full_at_bytes: Some(100 * MIB), ..facts(db_bytes, db_bytes) };
+        let rescue =
+            [Chore::Compact(50), Chore::Defragment(2), Chore::Defragment(3), Chore::Defragment(1)];
+        assert_eq!(chores(&mut planner, &full(100 * MIB)), rescue);
+        assert_eq!(chores(&mut planner, &full(95 * MIB)), []);
+        assert_eq!(planner.next(&ALL, &full(80 * MIB)), Some(Chore::Disarm));
+    }
+
+    #[test]
+    fn nothing_is_done_unasked_or_for_little_gain() {
+        let full = Facts { full_at_bytes: Some(900 * MIB), ..facts(500 * MIB, MIB) };
+        assert_eq!(Planner::default().next(&Maintenance::default(), &full), None);
+        assert_eq!(Planner::default().next(&ALL, &facts(500 * MIB, 400 * MIB)), None);
+        assert_eq!(
+            Planner::default().next(&ALL, &Facts { seats: None, ..facts(500 * MIB, MIB) }),
+            None
+        );
+    }
+}

@@ -1,0 +1,55 @@
+//! What all reconcilers share.
+
+use std::sync::Arc;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::{Api, Client, Resource};
+use tokio::sync::OnceCell;
+
+use super::cluster::{HistoryPins, Views};
+use super::runtime::{Cache, Kubernetes, Lanes, Signals};
+use crate::Settings;
+use crate::api::{EtcdCluster, EtcdTenant};
+use crate::telemetry::Telemetry;
+
+pub struct Context {
+    pub settings: Settings,
+    pub telemetry: Arc<Telemetry>,
+    pub kube: Kubernetes,
+    pub signals: Arc<Signals>,
+    pub lanes: Lanes,
+    pub clusters: Cache<EtcdCluster>,
+    pub tenants: Cache<EtcdTenant>,
+    pub views: Views,
+    pub history_pins: HistoryPins,
+    pub default_owner_id: OnceCell<String>,
+}
+
+impl Context {
+    pub fn new(client: Client, settings: Settings, telemetry: Arc<Telemetry>) -> Self {
+        let signals = Arc::<Signals>::default();
+        Self {
+            kube: Kubernetes::new(client, settings.instance()),
+            settings,
+            telemetry,
+            views: Views::new(Arc::clone(&signals)),
+            signals,
+            lanes: Lanes::default(),
+            clusters: Cache::default(),
+            tenants: Cache::default(),
+            history_pins: HistoryPins::default(),
+            default_owner_id: OnceCell::new(),
+        }
+    }
+
+    /// One `Api` for each namespace that is served, or one for all.
+    pub fn served<K: Resource<DynamicType = (), Scope = NamespaceResourceScope>>(
+        &self,
+    ) -> Vec<Api<K>> {
+        let namespaces = self.settings.namespaces();
+        if namespaces.is_empty() {
+            return vec![Api::all(self.kube.client())];
+        }
+        namespaces.into_iter().map(|name| Api::namespaced(self.kube.client(), name)).collect()
+    }
+}

@@ -1,0 +1,98 @@
+//! The reconcilers, and the watches that feed them.
+
+mod cluster;
+mod context;
+mod metrics;
+mod output;
+mod runtime;
+mod secret;
+mod tenant;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::api::ListParams;
+use kube::core::{PartialObjectMeta, Request};
+use kube::{Api, Client};
+use tokio_util::sync::CancellationToken;
+
+use self::context::Context;
+use self::runtime::Watches;
+use crate::telemetry::Telemetry;
+use crate::{Error, Settings, api};
+
+/// Runs every reconciler until `stop`. Their tasks end with the runtime, at any write.
+pub async fn run(
+    client: Client,
+    settings: Settings,
+    telemetry: Arc<Telemetry>,
+    stop: CancellationToken,
+) {
+    let context = Arc::new(Context::new(client, settings, telemetry));
+    let mut watches = Watches::new(&context);
+    watches.reconcile::<cluster::Reconciler>(context.served());
+    watches.reconcile::<tenant::Reconciler>(context.served());
+    watches.announce::<Secret>(context.served());
+    watches.announce::<ConfigMap>(context.served());
+    if stop.run_until_cancelled(watches.listed()).await.is_none() {
+        return;
+    }
+    context.telemetry.collect(metrics::Objects(Arc::clone(&context)));
+    context.telemetry.set_ready(true);
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "Reconciling");
+    stop.cancelled().await;
+}
+
+/// Fails, with the mend, unless every kind is installed and may be listed.
+pub async fn check_access(client: &Client, settings: &Settings) -> Result<(), Error> {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    let namespace = settings.namespaces().first().map(|name| format!("/namespaces/{name}"));
+    let mut missing = Vec::new();
+    for definition in api::definitions() {
+        let (group, plural) = (&definition.spec.group, &definition.spec.names.plural);
+        let scope = namespace
+            .as_deref()
+            .filter(|_| definition.spec.scope == "Namespaced")
+            .unwrap_or_default();
+        let request = Request::new(format!("/apis/{group}/v1alpha1{scope}/{plural}"));
+        let list = async {
+            let request = request
+                .list_metadata(&ListParams::default().limit(1))
+                .map_err(kube::Error::BuildRequest)?;
+            client.request_text(request).await
+        };
+        match tokio::time::timeout(PATIENCE, list).await {
+            Ok(Ok(_)) => {}
+            Ok(Err(kube::Error::Api(status))) if status.code == 404 => {
+                missing.push(format!("{plural}.{group}"))
+            }
+            Ok(Err(kube::Error::Api(status))) => {
+                return Err(Error(format!(
+                    "cannot list {plural}.{group}: {}; give this account the chart's role",
+                    status.message
+                )));
+            }
+            Ok(Err(error)) => {
+                return Err(Error(format!(
+                    "cannot reach the API server: {error}; check the kubeconfig"
+                )));
+            }
+            Err(_) => {
+                return Err(Error(
+                    "the API server does not answer; check the kubeconfig".to_owned(),
+                ));
+            }
+        }
+    }
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(Error(format!(
+        "these CRDs are not installed: {}; install the chart, or run `etcdetcetc crds | kubectl apply --server-side -f -`",
+        missing.join(", ")
+    )))
+}
+
+/// The metadata of one kind, in each namespace that is served.
+type MetadataApis<K> = Vec<Api<PartialObjectMeta<K>>>;

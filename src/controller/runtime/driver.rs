@@ -1,0 +1,193 @@
+//! One task per object. It runs passes, and turns each outcome into a condition, an Event, metrics and the next pass.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use kube::core::object::HasStatus;
+use kube::{Resource, ResourceExt};
+use tokio::time::Instant;
+
+use super::signals::Interests;
+use super::{Kind, Note, Outcome, Pass, Setback, Waker, is_released};
+use crate::api::{ConditionType, ObjectKey, Status, Truth, Verdict};
+use crate::controller::Context;
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// One lost reply says nothing about whether an object works.
+const UNREPORTED_FAILURES: u32 = 2;
+
+/// The reconciler of one object, and what it remembers between passes. It is dropped when the object goes.
+pub trait Reconcile: Send + Sync + Sized + 'static {
+    type Object: Kind;
+
+    fn new(context: &Arc<Context>, key: &ObjectKey) -> Self;
+
+    /// The cluster whose lane the pass waits in, if any.
+    fn lane(_object: &Self::Object) -> Option<ObjectKey> {
+        None
+    }
+
+    /// Returns the message of `Ready=True`.
+    fn reconcile(
+        &mut self,
+        pass: &mut Pass<'_, Self::Object>,
+    ) -> impl Future<Output = Outcome<String>> + Send;
+}
+
+pub(super) struct Driver<R: Reconcile> {
+    context: Arc<Context>,
+    key: ObjectKey,
+    waker: Arc<Waker>,
+    interests: Interests,
+    /// With the UID of the object that it is for.
+    reconciler: Option<(Option<String>, R)>,
+    /// The version of the object that the last pass ended on.
+    settled: Option<String>,
+    failures: u32,
+}
+
+impl<R: Reconcile> Driver<R> {
+    pub fn new(context: Arc<Context>, key: ObjectKey, waker: Arc<Waker>) -> Self {
+        let interests = Interests::new(&context.signals, &waker);
+        Self { context, key, waker, interests, reconciler: None, settled: None, failures: 0 }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let Some(object) = self.current() else {
+                self.forget();
+                if R::Object::cache(&self.context).vacate(&self.key) {
+                    return;
+                }
+                continue;
+            };
+            let (due_since, lane) = (Instant::now(), R::lane(&object));
+            drop(object);
+            let permit = match lane {
+                Some(cluster) => self.context.lanes.enter(cluster).await,
+                None => None,
+            };
+            // Boxed, so that an object at rest holds no memory for a pass.
+            if AssertUnwindSafe(Box::pin(self.pass(due_since))).catch_unwind().await.is_err() {
+                tracing::error!(kind = R::Object::NAME, object = %self.key, "A pass panicked; this is a bug");
+                self.forget();
+                self.waker.wake_within(LONGEST_RETRY);
+            }
+            drop(permit);
+            let is_changed = || {
+                self.current().is_none_or(|object| object.meta().resource_version != self.settled)
+            };
+            let has_news = || is_changed() || self.interests.has_news();
+            self.waker.wait(has_news).await;
+        }
+    }
+
+    fn current(&self) -> Option<Arc<R::Object>> {
+        R::Object::cache(&self.context).get(&self.key)
+    }
+
+    fn forget(&mut self) {
+        self.reconciler = None;
+        self.interests.clear();
+        self.failures = 0;
+    }
+
+    async fn pass(&mut self, due_since: Instant) {
+        let waker = Arc::clone(&self.waker);
+        let _turn = waker.turn.lock().await;
+        waker.reset();
+        let Some(object) = self.current() else {
+            return;
+        };
+        self.settled = object.resource_version();
+        if is_released(&*object) {
+            return self.forget();
+        }
+        if self.reconciler.as_ref().is_some_and(|(uid, _)| *uid != object.uid()) {
+            self.forget();
+        }
+        let (_, reconciler) =
+            self.reconciler.get_or_insert_with(|| (object.uid(), R::new(&self.context, &self.key)));
+
+        let began = Instant::now();
+        let mut pass = Pass {
+            context: &self.context,
+            key: &self.key,
+            waker: &waker,
+            status: object.status().cloned().unwrap_or_default(),
+            object,
+            due_since,
+            is_last_try: self.failures >= UNREPORTED_FAILURES,
+            interests: &mut self.interests,
+            notes: Vec::new(),
+            is_released: false,
+        };
+        let mut outcome = reconciler.reconcile(&mut pass).await;
+        if let Err(setback) = report(&mut pass, &outcome).await {
+            outcome = Err(setback);
+        }
+        for note in std::mem::take(&mut pass.notes) {
+            self.context.kube.record(&*pass.object, note).await;
+        }
+        self.settled = pass.object.resource_version();
+        if pass.is_released {
+            self.forget();
+        }
+        self.interests.prune();
+        self.schedule(&outcome, began.elapsed());
+    }
+
+    fn schedule(&mut self, outcome: &Outcome<String>, took: Duration) {
+        let (label, error) = match outcome {
+            Ok(_) => ("done", None),
+            Err(Setback::Waiting(_) | Setback::Undecided) => ("waiting", None),
+            Err(Setback::Stalled(problem)) => ("stalled", Some(problem.reason)),
+            Err(Setback::Transient(problem)) => ("transient", Some(problem.reason)),
+            Err(Setback::Stale) => ("stale", None),
+        };
+        self.context.telemetry.count_pass(R::Object::NAME, label, error, took);
+        tracing::debug!(kind = R::Object::NAME, object = %self.key, ?outcome, ?took, "Pass");
+
+        // Jitter spreads the load, and only ever shortens a wait.
+        let jittered = |wait: Duration| wait.mul_f64(rand::random_range(0.9..1.0));
+        self.waker.wake_within(jittered(self.context.settings.resync_interval));
+        if matches!(outcome, Err(Setback::Transient(_) | Setback::Stale)) {
+            self.waker.wake_within(jittered(
+                LONGEST_RETRY.min(FIRST_RETRY * 2u32.pow(self.failures.min(10))),
+            ));
+            self.failures = self.failures.saturating_add(1);
+        } else {
+            self.failures = 0;
+        }
+    }
+}
+
+/// Writes the status with its Ready condition, and notes a change of reason.
+async fn report<K: Kind>(pass: &mut Pass<'_, K>, outcome: &Outcome<String>) -> Outcome<()> {
+    let (verdict, warning): (Verdict, bool) = match outcome {
+        _ if pass.is_released => return Ok(()),
+        Ok(message) => (Truth::True.because("Ready", message), false),
+        Err(Setback::Waiting(problem)) => (problem.into(), false),
+        Err(Setback::Stalled(problem)) => (problem.into(), true),
+        Err(Setback::Transient(problem)) if pass.is_last_try => (problem.into(), true),
+        Err(_) => return Ok(()),
+    };
+    let before = pass.status.conditions().get(ConditionType::Ready);
+    let is_news = before.is_none_or(|before| before.reason != verdict.reason);
+    let note = Note { warning, reason: verdict.reason, message: verdict.message.clone() };
+    pass.set(ConditionType::Ready, verdict);
+    pass.status.observe(pass.object.meta().generation);
+    if let Err(setback) = pass.save_status().await {
+        if let Some(problem) = setback.problem().filter(|_| pass.is_last_try) {
+            tracing::warn!(kind = K::NAME, object = %pass.key, "{}", problem.message);
+        }
+        return Err(setback);
+    }
+    if is_news && !pass.notes.iter().any(|earlier| earlier.reason == note.reason) {
+        pass.note(note);
+    }
+    Ok(())
+}

@@ -1,0 +1,254 @@
+//! Calls to the API server: each with a deadline, and each write with a precondition.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::events::v1::Event;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::core::{PartialObjectMeta, Request, request};
+use kube::{Client, Resource, ResourceExt};
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use super::{Outcome, Setback};
+use crate::api::{ObjectKey, Reason, names};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+/// Each call in flight takes a connection.
+const CONCURRENT_CALLS: usize = 32;
+const NOTE_LIMIT: usize = 1024;
+
+pub trait Object:
+    Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+}
+impl<
+    K: Resource<DynamicType = ()>
+        + Clone
+        + Debug
+        + Serialize
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static,
+> Object for K
+{
+}
+
+/// Something that happened to an object, for its Events and the log.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Note {
+    pub warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Note {
+    pub fn normal(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { warning: false, reason, message: message.into() }
+    }
+
+    pub fn warning(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { warning: true, reason, message: message.into() }
+    }
+}
+
+pub struct Kubernetes {
+    client: Client,
+    instance: String,
+    calls: Semaphore,
+}
+
+type Built = Result<http::Request<Vec<u8>>, request::Error>;
+
+impl Kubernetes {
+    pub fn new(client: Client, instance: String) -> Self {
+        Self {
+            client,
+            instance: names::derived(&instance, "", 128),
+            calls: Semaphore::new(CONCURRENT_CALLS),
+        }
+    }
+
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    pub async fn get<K: Object>(&self, key: &ObjectKey) -> Outcome<Option<K>> {
+        self.get_as::<K, K>(key).await
+    }
+
+    pub(super) async fn get_as<K: Object, T: DeserializeOwned>(
+        &self,
+        key: &ObjectKey,
+    ) -> Outcome<Option<T>> {
+        self.call::<K, _>("read", key, path::<K>(key).get(&key.name, &GetParams::default())).await
+    }
+
+    pub async fn get_metadata<K: Object>(&self, key: &ObjectKey) -> Outcome<Option<ObjectMeta>> {
+        let request = path::<K>(key).get_metadata(&key.name, &GetParams::default());
+        Ok(self
+            .call::<K, PartialObjectMeta>("read", key, request)
+            .await?
+            .map(|partial| partial.metadata))
+    }
+
+    pub async fn create<K: Object>(&self, object: &K) -> Outcome<K> {
+        let key = ObjectKey::of(object);
+        let request = body(object).and_then(|body| path::<K>(&key).create(&post_params(), body));
+        self.call::<K, _>("create", &key, request).await?.ok_or(Setback::Stale)
+    }
+
+    /// `object` carries the version that it was read at.
+    pub async fn replace<K: Object>(&self, object: &K) -> Outcome<K> {
+        let key = ObjectKey::of(object);
+        let request =
+            body(object).and_then(|body| path::<K>(&key).replace(&key.name, &post_params(), body));
+        self.call::<K, _>("update", &key, request).await?.ok_or(Setback::Stale)
+    }
+
+    /// Deletes this very object, and no successor of the same name.
+    pub async fn delete<K: Object>(&self, object: &K) -> Outcome<()> {
+        let key = ObjectKey::of(object);
+        let params = DeleteParams::background()
+            .preconditions(Preconditions { uid: object.uid(), resource_version: None });
+        self.call::<K, IgnoredAny>("delete", &key, path::<K>(&key).delete(&key.name, &params))
+            .await
+            .map(drop)
+    }
+
+    /// Adds or removes one finalizer. Returns the object if that changed it.
+    pub async fn set_finalizer<K: Object>(
+        &self,
+        object: &K,
+        finalizer: &str,
+        wanted: bool,
+    ) -> Outcome<Option<K>> {
+        if object.finalizers().iter().any(|name| name == finalizer) == wanted {
+            return Ok(None);
+        }
+        let others =
+            object.finalizers().iter().map(String::as_str).filter(|name| *name != finalizer);
+        let finalizers: Vec<&str> = others.chain(wanted.then_some(finalizer)).collect();
+        let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
+        let key = ObjectKey::of(object);
+        let request = path::<K>(&key).patch(&key.name, &patch_params(), &Patch::Merge(patch));
+        self.call::<K, _>("update", &key, request).await?.ok_or(Setback::Stale).map(Some)
+    }
+
+    /// Replaces the whole status, unless the object has changed since `metadata` was read.
+    pub async fn write_status<K: Object, T: DeserializeOwned>(
+        &self,
+        metadata: &ObjectMeta,
+        status: &(impl Serialize + Sync),
+    ) -> Outcome<T> {
+        let key = ObjectKey::new(
+            metadata.namespace.clone().unwrap_or_default(),
+            metadata.name.clone().unwrap_or_default(),
+        );
+        let operations = json!([
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata.resource_version},
+            {"op": "add", "path": "/status", "value": status},
+        ]);
+        let request = serde_json::from_value(operations)
+            .map_err(request::Error::SerializeBody)
+            .and_then(|operations| {
+                path::<K>(&key).patch_subresource(
+                    "status",
+                    &key.name,
+                    &patch_params(),
+                    &Patch::Json::<()>(operations),
+                )
+            });
+        self.call::<K, _>("write the status of", &key, request).await?.ok_or(Setback::Stale)
+    }
+
+    /// Logs `note`, and sends it as an Event. One that is lost is not sent again.
+    pub async fn record<K: Object>(&self, object: &K, note: Note) {
+        let Note { warning, reason, mut message } = note;
+        let (kind, key) = (K::kind(&()), ObjectKey::of(object));
+        if warning {
+            tracing::warn!(%kind, object = %key, reason, "{message}");
+        } else {
+            tracing::info!(%kind, object = %key, reason, "{message}");
+        }
+        message.truncate(message.floor_char_boundary(NOTE_LIMIT));
+        let now = Timestamp::now();
+        let event = Event {
+            metadata: ObjectMeta {
+                name: Some(names::derived(
+                    &key.name,
+                    &format!(".{:x}", now.as_nanosecond()),
+                    names::OBJECT_NAME_LIMIT,
+                )),
+                namespace: object.namespace().or_else(|| Some("default".to_owned())),
+                ..ObjectMeta::default()
+            },
+            regarding: Some(object.object_ref(&())),
+            event_time: Some(MicroTime(now)),
+            type_: Some(if warning { "Warning" } else { "Normal" }.to_owned()),
+            action: Some("Reconcile".to_owned()),
+            reason: Some(reason.to_owned()),
+            note: Some(message),
+            reporting_controller: Some(names::OPERATOR.to_owned()),
+            reporting_instance: Some(self.instance.clone()),
+            ..Event::default()
+        };
+        if let Err(setback) = self.create(&event).await {
+            tracing::debug!(?setback, "An Event was not sent");
+        }
+    }
+
+    /// `None` stands for an object that is not found.
+    async fn call<K: Object, T: DeserializeOwned>(
+        &self,
+        verb: &str,
+        key: &ObjectKey,
+        request: Built,
+    ) -> Outcome<Option<T>> {
+        let failed = |cause: &str| {
+            Setback::Transient(
+                Reason::KubernetesError
+                    .because(format!("cannot {verb} {} {key}: {cause}", K::kind(&()))),
+            )
+        };
+        let request = request.map_err(|error| failed(&error.to_string()))?;
+        let _slot = self.calls.acquire().await;
+        match tokio::time::timeout(DEADLINE, Box::pin(self.client.request_text(request))).await {
+            // Parsed here, since both kube and serde would quote a Secret that they cannot read.
+            Ok(Ok(text)) => {
+                serde_json::from_str(&text).map(Some).map_err(|_| failed("the reply is unreadable"))
+            }
+            Ok(Err(kube::Error::Api(status))) => match status.code {
+                404 => Ok(None),
+                409 => Err(Setback::Stale),
+                _ => Err(failed(&status.message)),
+            },
+            Ok(Err(error)) => Err(failed(&error.to_string())),
+            Err(_) => Err(failed("the API server does not answer")),
+        }
+    }
+}
+
+fn path<K: Object>(key: &ObjectKey) -> Request {
+    Request::new(K::url_path(
+        &(),
+        Some(key.namespace.as_str()).filter(|namespace| !namespace.is_empty()),
+    ))
+}
+
+fn body(object: &impl Serialize) -> Result<Vec<u8>, request::Error> {
+    serde_json::to_vec(object).map_err(request::Error::SerializeBody)
+}
+
+fn post_params() -> PostParams {
+    PostParams { field_manager: Some(names::OPERATOR.to_owned()), dry_run: false }
+}
+
+fn patch_params() -> PatchParams {
+    PatchParams { field_manager: Some(names::OPERATOR.to_owned()), ..PatchParams::default() }
+}

@@ -1,0 +1,21 @@
+//! What every reconciler runs on: watches, one task per object, and one way to end a pass.
+
+mod cache;
+mod driver;
+mod kubernetes;
+mod lanes;
+mod outcome;
+mod pass;
+mod signals;
+mod waker;
+mod watches;
+
+pub use cache::Cache;
+pub use driver::Reconcile;
+pub use kubernetes::{Kubernetes, Note, Object};
+pub use lanes::Lanes;
+pub use outcome::{Outcome, Setback};
+pub use pass::{Kind, Pass, is_abandoned, is_released, is_terminating};
+pub use signals::{Signals, Topic};
+pub use waker::Waker;
+pub use watches::Watches;

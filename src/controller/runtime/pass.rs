@@ -1,0 +1,145 @@
+//! One pass over one object: what it reads, the status that it builds, and when it wants the next.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::core::object::HasStatus;
+use kube::{Resource, ResourceExt};
+use tokio::time::Instant;
+
+use super::signals::{Interests, version_of};
+use super::{Cache, Note, Object, Outcome, Setback, Topic, Waker};
+use crate::api::{ConditionType, ObjectKey, Status, Verdict, names};
+use crate::controller::Context;
+
+/// A kind that has a reconciler.
+pub trait Kind: Object + HasStatus<Status: Status> {
+    const NAME: &'static str;
+
+    fn cache(context: &Context) -> &Cache<Self>;
+
+    /// Wakes the objects of other kinds that a change to this one concerns.
+    fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>);
+}
+
+pub struct Pass<'a, K: Kind> {
+    pub context: &'a Arc<Context>,
+    pub key: &'a ObjectKey,
+    pub waker: &'a Arc<Waker>,
+    /// As last read or written.
+    pub object: Arc<K>,
+    /// Written when the pass ends, if it differs from the object's.
+    pub status: K::Status,
+    /// When the pass became due, before any wait for its turn.
+    pub due_since: Instant,
+    /// Whether a transient failure of this pass would be reported.
+    pub is_last_try: bool,
+    pub(super) interests: &'a mut Interests,
+    pub(super) notes: Vec<Note>,
+    pub(super) is_released: bool,
+}
+
+impl<K: Kind> Pass<'_, K> {
+    /// Wakes this object when `topic` is rung, until a pass no longer asks for it.
+    pub fn follow(&mut self, topic: Topic) {
+        self.interests.follow(topic);
+    }
+
+    /// Reads an object live, and follows it.
+    pub async fn read<O: Object>(&mut self, key: &ObjectKey) -> Outcome<Option<O>> {
+        self.follow(Topic::object::<O>(key));
+        let object = self.context.kube.get::<O>(key).await?;
+        object.iter().for_each(|object| self.saw(object));
+        Ok(object)
+    }
+
+    /// Keeps this pass's own write from waking the object again.
+    pub fn saw<O: Object>(&mut self, object: &O) {
+        self.interests.saw(Topic::object::<O>(&ObjectKey::of(object)), version_of(object));
+    }
+
+    pub fn wake_at(&self, time: Timestamp) {
+        let wait = Duration::try_from(time.duration_since(Timestamp::now())).unwrap_or_default();
+        // The monotonic clock may stand still while the wall clock moves on.
+        self.waker.wake_within(wait.min(Duration::from_secs(24 * 3600)));
+    }
+
+    pub fn set(&mut self, kind: ConditionType, verdict: Verdict) {
+        self.status.conditions_mut().set(kind, verdict, self.object.meta().generation);
+    }
+
+    pub fn set_or_remove(&mut self, kind: ConditionType, verdict: Option<Verdict>) {
+        match verdict {
+            Some(verdict) => self.set(kind, verdict),
+            None => self.status.conditions_mut().remove(kind),
+        }
+    }
+
+    /// Sent when the pass ends, however it ends.
+    pub fn note(&mut self, note: Note) {
+        self.notes.push(note);
+    }
+
+    /// Writes the status now, to record an intent before acting on it.
+    pub async fn save_status(&mut self) -> Outcome<()> {
+        if self.object.status() != Some(&self.status) {
+            let written =
+                self.context.kube.write_status::<K, K>(self.object.meta(), &self.status).await?;
+            self.adopt(written);
+        }
+        Ok(())
+    }
+
+    pub async fn add_finalizer(&mut self) -> Outcome<()> {
+        self.set_finalizer(true).await
+    }
+
+    /// Lets the object go. Nothing more is written to it.
+    pub async fn remove_finalizer(&mut self) -> Outcome<()> {
+        self.set_finalizer(false).await?;
+        self.is_released = true;
+        Ok(())
+    }
+
+    /// Fails unless the API server still has the object as this pass sees it. It comes before anything is destroyed.
+    pub async fn confirm_current(&self) -> Outcome<()> {
+        let live = self.context.kube.get_metadata::<K>(self.key).await?.ok_or(Setback::Stale)?;
+        let is_same = live.uid == self.object.uid()
+            && live.resource_version == self.object.resource_version();
+        if is_same { Ok(()) } else { Err(Setback::Stale) }
+    }
+
+    async fn set_finalizer(&mut self, wanted: bool) -> Outcome<()> {
+        if let Some(written) =
+            self.context.kube.set_finalizer(&*self.object, names::FINALIZER, wanted).await?
+        {
+            self.adopt(written);
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, written: K) {
+        let (new, replaced) = K::cache(self.context).wrote(written);
+        if let Some(old) = replaced {
+            K::changed(self.context, Some(&old), Some(&new));
+        }
+        self.object = new;
+    }
+}
+
+pub fn is_terminating(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
+}
+
+/// Whether it is being deleted, and the operator is done with it.
+pub fn is_released(object: &impl Resource) -> bool {
+    is_terminating(object) && !object.finalizers().iter().any(|name| name == names::FINALIZER)
+}
+
+pub fn is_abandoned(object: &impl Resource) -> bool {
+    object
+        .annotations()
+        .get(names::ABANDON)
+        .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}

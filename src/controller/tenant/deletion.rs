@@ -1,0 +1,89 @@
+//! The pass over a tenant that is being deleted.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+
+use super::locate::{self, Home};
+use super::{TenantPass, account};
+use crate::api::{DeletionPolicy, Problem, Reason, names};
+use crate::controller::runtime::{Note, Outcome, Setback, is_abandoned, is_terminating};
+use crate::etcd::record::State;
+
+pub async fn finish(pass: &mut TenantPass<'_>) -> Outcome<String> {
+    let blocked = |problem: Problem| {
+        Reason::DeletionBlocked.because(format!(
+            "access cannot be revoked: {}. To go on and leave the user and the keys in etcd, annotate the tenant with {}=true",
+            problem.message, names::ABANDON
+        ))
+    };
+    match clean_up(pass).await {
+        Ok(()) => {}
+        // Without a home it has made nothing.
+        Err(Setback::Waiting(_) | Setback::Stalled(_)) if pass.status.cluster.is_none() => {}
+        Err(Setback::Transient(problem)) if !(pass.is_last_try && is_given_up(pass)) => {
+            return Err(Setback::Transient(blocked(problem)));
+        }
+        Err(Setback::Waiting(problem) | Setback::Stalled(problem)) if !is_given_up(pass) => {
+            return Err(blocked(problem).into());
+        }
+        Err(setback @ (Setback::Stale | Setback::Undecided)) => return Err(setback),
+        Err(_) => pass.note(Note::warning(
+            "Abandoned",
+            "the tenant's user, role and keys may remain in etcd",
+        )),
+    }
+    pass.remove_finalizer().await?;
+    Ok(String::new())
+}
+
+fn is_given_up(pass: &TenantPass<'_>) -> bool {
+    let cluster = pass.status.cluster.as_ref().and_then(|home| pass.context.clusters.get(home));
+    is_abandoned(&*pass.object)
+        || cluster.is_some_and(|cluster| is_terminating(&*cluster) && is_abandoned(&*cluster))
+}
+
+async fn clean_up(pass: &mut TenantPass<'_>) -> Outcome<()> {
+    let tenant = Arc::clone(&pass.object);
+    let mut home = locate::find(pass, &tenant).await?;
+    let Some(record) = home.slot.record.clone() else {
+        return Ok(());
+    };
+    // A namesake that never got the prefix must not take the keys with it.
+    let is_holder = tenant.uid().as_ref() == Some(&record.tenant_uid);
+    if home.own_record().is_none() {
+        return if is_holder { Ok(home.check_owner()?) } else { Ok(()) };
+    }
+    let connection = Arc::clone(&home.store.connection);
+    stop_moving(&mut home).await?;
+    account::revoke(&connection, &home.slot).await?;
+
+    if is_holder && tenant.spec.deletion_policy == DeletionPolicy::Delete {
+        pass.confirm_current().await?;
+        connection.erase_tenant(&home.slot).await?;
+    } else if connection.has_keys(&record.prefix).await? {
+        connection
+            .update_record(&mut home.slot, record.in_state(State::Released).without_users())
+            .await?;
+    } else {
+        connection.forget_tenant(&home.slot).await?;
+    }
+    Ok(())
+}
+
+/// No migration may take the tenant elsewhere, or give it its role back, from here on.
+async fn stop_moving(home: &mut Home) -> Outcome<()> {
+    match home
+        .slot
+        .record
+        .clone()
+        .filter(|record| !matches!(record.state, State::Active | State::Released))
+    {
+        Some(record) => Ok(home
+            .store
+            .connection
+            .update_record(&mut home.slot, record.in_state(State::Active))
+            .await?),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,85 @@
+//! The reconciler of `EtcdTenant`.
+//!
+//! Each step is recorded before the next builds on it: the cluster in the status, the names in etcd's
+//! record, then the user and the role. Credentials are published only after they have been tried.
+
+mod account;
+mod claim;
+mod credentials;
+mod deletion;
+mod identity;
+mod locate;
+mod outputs;
+mod proof;
+mod quota;
+mod serve;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use self::credentials::Credentials;
+use super::Context;
+use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, is_released, is_terminating};
+use crate::api::{EtcdTenant, ObjectKey};
+use crate::etcd::Token;
+
+/// Many tenants that come at once then make one write to their cluster's status.
+const COUNT_DELAY: Duration = Duration::from_secs(1);
+
+type TenantPass<'a> = Pass<'a, EtcdTenant>;
+
+/// The cluster that this tenant keeps from being deleted.
+pub fn residence(tenant: &EtcdTenant) -> Option<&ObjectKey> {
+    tenant.home().filter(|_| !is_released(tenant))
+}
+
+impl Kind for EtcdTenant {
+    const NAME: &'static str = "EtcdTenant";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.tenants
+    }
+
+    fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        let homes = [old, new].map(|tenant| tenant.and_then(residence));
+        if homes[0] != homes[1] {
+            let wakers =
+                homes.into_iter().flatten().filter_map(|cluster| context.clusters.waker(cluster));
+            wakers.for_each(|waker| waker.wake_within(COUNT_DELAY));
+        }
+    }
+}
+
+pub struct Reconciler {
+    /// What last passed the proof, and on which store. It restores a Secret that is deleted or edited.
+    proven: Option<(String, Credentials)>,
+    /// From that proof, to check the password again without the cost of a login.
+    token: Option<Token>,
+    /// When the credentials are to be tried again, and the usage measured.
+    resync_at: Instant,
+}
+
+impl Reconcile for Reconciler {
+    type Object = EtcdTenant;
+
+    fn new(context: &Arc<Context>, _: &ObjectKey) -> Self {
+        // Spread over an interval, so that a restart brings no storm of logins.
+        let resync_at =
+            Instant::now() + context.settings.resync_interval.mul_f64(rand::random_range(0.0..0.9));
+        Self { proven: None, token: None, resync_at }
+    }
+
+    fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {
+        Some(tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))
+    }
+
+    async fn reconcile(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {
+        if is_terminating(&*pass.object) {
+            return deletion::finish(pass).await;
+        }
+        pass.add_finalizer().await?;
+        self.serve(pass).await
+    }
+}

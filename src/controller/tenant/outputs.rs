@@ -1,0 +1,157 @@
+//! A tenant's Secret and ConfigMap, and the Secret with its own password.
+
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::{Resource, ResourceExt};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::TenantPass;
+use super::credentials::Credentials;
+use crate::api::{EtcdTenant, Problem, names};
+use crate::controller::output;
+use crate::controller::runtime::Outcome;
+use crate::controller::secret::{CA_CERT, Contents, PASSWORD, TLS_CERT, TLS_KEY, USERNAME};
+use crate::etcd::record::Record;
+use crate::etcd::{Prefix, Target};
+use crate::pki::Identity;
+
+/// Tells a generated password from one that someone typed over it. It has 190 random bits, so its hash gives nothing away.
+const CHECKSUM: &str = "etcdetcetc.io/password-checksum";
+const ROTATED_FOR: &str = "etcdetcetc.io/rotated-for";
+/// bcrypt reads no further, and newer etcds refuse more.
+const LONGEST_PASSWORD: usize = 72;
+
+pub struct Outputs {
+    secret: Option<Secret>,
+    /// The Secret under an earlier `secretName`.
+    former_secret: Option<Secret>,
+    config_map: Option<ConfigMap>,
+}
+
+impl Outputs {
+    pub async fn read(pass: &mut TenantPass<'_>) -> Outcome<Self> {
+        let name = pass.object.secret_name();
+        let former_secret = match pass.status.secret_name.clone().filter(|former| *former != name) {
+            Some(former) => pass.read::<Secret>(&pass.key.sibling(former)).await?,
+            None => None,
+        };
+        Ok(Self {
+            former_secret: former_secret.filter(|secret| output::belongs_to(secret, &*pass.object)),
+            secret: pass.read(&pass.key.sibling(name)).await?,
+            config_map: pass.read(&pass.key.sibling(pass.object.config_map_name())).await?,
+        })
+    }
+
+    pub fn check_ownership(&self, tenant: &EtcdTenant) -> Result<(), Problem> {
+        output::check_ownership(self.secret.as_ref(), tenant)?;
+        output::check_ownership(self.config_map.as_ref(), tenant)
+    }
+
+    pub fn credentials(&self, tenant: &EtcdTenant, record: Option<&Record>) -> Option<Credentials> {
+        credentials_in(self.secret.as_ref().or(self.former_secret.as_ref())?, tenant, record)
+    }
+
+    pub async fn publish(
+        &self,
+        pass: &mut TenantPass<'_>,
+        credentials: &Credentials,
+        target: &Target,
+        prefix: &Prefix,
+    ) -> Outcome<()> {
+        let tenant = pass.object.clone();
+        let extra = tenant.spec.output_metadata.clone().unwrap_or_default();
+        let labels =
+            Some([(names::TENANT_LABEL.to_owned(), names::label_value(&pass.key.name))].into());
+        let mut secret = secret(&tenant, credentials, target);
+        let mut config_map = output::connection_config_map(
+            target,
+            [("prefix", prefix.as_str()), ("prefixRoot", prefix.root())],
+        );
+        (secret.meta_mut().labels, config_map.meta_mut().labels) = (labels.clone(), labels);
+
+        // The Secret first: whoever sees new endpoints can then log in to them.
+        pass.publish(&tenant.secret_name(), self.secret.as_ref(), &secret, &extra).await?;
+        pass.publish(&tenant.config_map_name(), self.config_map.as_ref(), &config_map, &extra)
+            .await?;
+        if let Some(former) = &self.former_secret {
+            pass.context.kube.delete(former).await?;
+        }
+        pass.status.secret_name = Some(tenant.secret_name());
+        pass.status.config_map_name = Some(tenant.config_map_name());
+        Ok(())
+    }
+}
+
+fn checksum(tenant_uid: &str, password: &SecretString) -> String {
+    names::hex_digest(format!("{tenant_uid}:{}", password.expose_secret()).as_bytes())
+}
+
+/// What a published Secret holds, as far as it is intact.
+pub fn credentials_in(
+    secret: &Secret,
+    tenant: &EtcdTenant,
+    record: Option<&Record>,
+) -> Option<Credentials> {
+    let contents = Contents(Some(secret).filter(|secret| output::belongs_to(*secret, tenant))?);
+    let password = contents.line(PASSWORD).ok().flatten().map(SecretString::from);
+    // A tenant restored from a backup has a new UID, and keeps its password. One that was deleted has no user left, and does not.
+    let mut uids = tenant
+        .metadata
+        .uid
+        .iter()
+        .chain(record.filter(|record| record.user.is_some()).map(|record| &record.tenant_uid));
+    let stated = secret.annotations().get(CHECKSUM);
+    let pem = contents.bytes(TLS_CERT).zip(contents.bytes(TLS_KEY));
+    Some(Credentials {
+        username: contents.line(USERNAME).ok().flatten().unwrap_or_default().to_owned(),
+        is_generated: password
+            .as_ref()
+            .is_some_and(|password| uids.any(|uid| stated == Some(&checksum(uid, password)))),
+        password,
+        identity: pem.and_then(|(chain, key)| Identity::from_pem(chain, key).ok()),
+        rotation: secret.annotations().get(ROTATED_FOR).cloned(),
+    })
+}
+
+fn secret(tenant: &EtcdTenant, credentials: &Credentials, target: &Target) -> Secret {
+    let Credentials { username, password, is_generated, identity, rotation } = credentials;
+    let mut data = vec![(USERNAME, username.clone().into_bytes())];
+    data.extend(password.as_ref().map(|password| (PASSWORD, password.expose_secret().into())));
+    data.extend(target.tls.as_ref().map(|tls| (CA_CERT, tls.trust.to_pem().into_bytes())));
+    if let Some(identity) = identity {
+        data.extend([
+            (TLS_CERT, identity.chain().to_pem().into_bytes()),
+            (TLS_KEY, identity.key_pem().to_vec()),
+        ]);
+    }
+    let mut secret =
+        output::secret(if password.is_some() { "Opaque" } else { "kubernetes.io/tls" }, data);
+    let sum = password
+        .as_ref()
+        .filter(|_| *is_generated)
+        .map(|password| checksum(&tenant.uid().unwrap_or_default(), password));
+    let marks = [(CHECKSUM, sum), (ROTATED_FOR, rotation.clone())];
+    secret
+        .annotations_mut()
+        .extend(marks.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
+    secret
+}
+
+/// The password that `passwordSecretRef` names, if it is set.
+pub async fn own_password(
+    pass: &mut TenantPass<'_>,
+) -> Outcome<Result<Option<SecretString>, Problem>> {
+    let Some(reference) = pass.object.spec.password_secret_ref.clone() else {
+        return Ok(Ok(None));
+    };
+    let key = &reference.key;
+    Ok(pass.input_secret("spec.passwordSecretRef", &reference.name).await?.and_then(|secret| {
+        let contents = Contents(&secret);
+        match contents.line(key)? {
+            None => Err(contents.invalid(format!("the key {key} is missing or empty; put the password there, or correct spec.passwordSecretRef.key"))),
+            Some(password) if password.len() > LONGEST_PASSWORD => {
+                Err(contents.invalid(format!("{key} is longer than the {LONGEST_PASSWORD} bytes that etcd checks; shorten it")))
+            }
+            Some(password) => Ok(Some(password.into())),
+        }
+    }))
+}

@@ -1,0 +1,354 @@
+//! The pass over a live tenant.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use tokio::time::Instant;
+
+use super::account::{self, Account};
+use super::credentials::{self, Credentials, Inputs};
+use super::locate::{self, Home};
+use super::outputs::{self, Outputs};
+use super::quota::Standing;
+use super::{Reconciler, TenantPass, claim, identity, proof};
+use crate::api::{ConditionType, EtcdCluster, Reason, Truth, Usage, Verdict};
+use crate::controller::runtime::{Note, Outcome, Setback, is_terminating};
+use crate::etcd::Prefix;
+use crate::etcd::auth::{Access, Change, Grant};
+use crate::etcd::record::{Guards, Record, State};
+
+impl Reconciler {
+    pub(super) async fn serve(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {
+        let tenant = Arc::clone(&pass.object);
+        let mut home = locate::find(pass, &tenant).await?;
+        if let Err(problem) = locate::check_allowed(&home.store, pass.key) {
+            if home.own_record().is_some() {
+                account::revoke(&home.store.connection, &home.slot).await?;
+            }
+            return Err(problem.into());
+        }
+        home.check_owner()?;
+        home.store.check_writable()?;
+        let was_settled = is_settled(pass, &home);
+        settle_move(&mut home).await?;
+
+        let outputs = Outputs::read(pass).await?;
+        let published = outputs.credentials(&tenant, home.own_record());
+        let own_password = outputs::own_password(pass).await?;
+        let planned = outputs.check_ownership(&tenant).and(own_password).and_then(|own_password| {
+            let in_hand = self.proven.as_ref().map(|(_, proven)| proven).or(published.as_ref());
+            credentials::plan(Inputs {
+                tenant: &tenant,
+                store: &home.store,
+                record: home.own_record(),
+                in_hand,
+                own_password,
+                now: Timestamp::now(),
+            })
+        });
+        let (credentials, renewal) = match planned {
+            Ok(planned) => planned,
+            Err(problem) => return self.confine(pass, &mut home).await.and(Err(problem.into())),
+        };
+        renewal.into_iter().for_each(|time| pass.wake_at(time));
+
+        let (account, record) = register(pass, &mut home, &credentials).await?;
+        let changes = account.changes(&grant(pass, &home, &record.prefix), Some(&credentials));
+        home.store.connection.change_auth(&changes).await?;
+        let is_published =
+            published.as_ref().is_some_and(|published| published.act_like(&credentials));
+        let is_vouched_for = was_settled && is_published && changes.is_empty();
+        let did_set_password =
+            self.prove(&home, &record.prefix, &credentials, is_vouched_for).await?;
+        if was_settled && pass.status.username.as_ref() == Some(&credentials.username) {
+            let kept_password =
+                published.is_some_and(|published| published.has_password_of(&credentials));
+            note_drift(pass, &home, &changes, did_set_password && kept_password);
+        }
+
+        outputs.publish(pass, &credentials, &home.store.connection.target, &record.prefix).await?;
+        describe(pass, &home, &record, &credentials);
+        retire(pass, &mut home, record.clone(), true).await?;
+        let standing = self.measure(pass, &home, &record.prefix).await?;
+        match standing.excess().filter(|_| standing.access() == Access::Read) {
+            Some(problem) => Err(problem.into()),
+            None => Ok(format!("the credentials reach {} and nothing else", record.prefix)),
+        }
+    }
+
+    /// While nothing can be published, a tenant that exists is still held to its prefix and its quota.
+    async fn confine(&mut self, pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<()> {
+        let Some(record) = home.own_record().filter(|record| record.user.is_some()).cloned() else {
+            return Ok(());
+        };
+        move_in(pass, home).await?;
+        let users: Vec<&String> = record.users().collect();
+        let account = Account::observe(&home.store.connection, &home.slot.role, users).await?;
+        home.store
+            .connection
+            .change_auth(&account.changes(&grant(pass, home, &record.prefix), None))
+            .await?;
+        self.measure(pass, home, &record.prefix).await?;
+        retire(pass, home, record, false).await
+    }
+
+    /// Tries the credentials, unless an earlier pass vouches for them and no resync is due. Says whether the password had to be set.
+    async fn prove(
+        &mut self,
+        home: &Home,
+        prefix: &Prefix,
+        credentials: &Credentials,
+        is_vouched_for: bool,
+    ) -> Outcome<bool> {
+        let is_proven = self
+            .proven
+            .as_ref()
+            .is_some_and(|(store, proven)| *store == home.store.id && proven.act_like(credentials));
+        let holds = match &self.token {
+            _ if is_vouched_for && Instant::now() < self.resync_at => true,
+            Some(token) if is_proven && is_vouched_for => {
+                home.store.connection.still_logged_in(token, prefix).await
+            }
+            _ => false,
+        };
+        let mut did_set_password = false;
+        if !holds {
+            let proof = proof::establish(&home.store, &home.slot.role, prefix, credentials).await?;
+            (self.token, did_set_password) = (proof.token, proof.did_set_password);
+        }
+        self.proven = Some((home.store.id.clone(), credentials.clone()));
+        Ok(did_set_password)
+    }
+
+    /// Comes after publishing, since a large tenant takes a while.
+    async fn measure(
+        &mut self,
+        pass: &mut TenantPass<'_>,
+        home: &Home,
+        prefix: &Prefix,
+    ) -> Outcome<Standing> {
+        let before = standing(pass, home);
+        if before.usage.is_none() || Instant::now() >= self.resync_at {
+            // A little short of the interval, which by default is also how long etcd keeps an unused token.
+            let next = Instant::now()
+                + pass.context.settings.resync_interval.mul_f64(rand::random_range(0.8..0.9));
+            let extent = home.store.connection.measure(prefix).await?;
+            pass.status.usage = Some(Usage { keys: extent.keys, bytes: extent.bytes });
+            self.resync_at = next;
+        }
+        pass.waker.wake_by(self.resync_at);
+        let after = standing(pass, home);
+        if let Some(problem) = after
+            .excess()
+            .filter(|_| !pass.status.conditions.is(ConditionType::WithinQuota, Truth::False))
+        {
+            pass.note(Note::warning(problem.reason.into(), problem.message));
+        }
+        pass.set_or_remove(ConditionType::WithinQuota, after.verdict());
+        if after.access() != before.access() {
+            let change = Change::Grant {
+                role: home.slot.role.clone(),
+                grant: Grant::on(prefix, after.access()),
+            };
+            home.store.connection.change_auth(&[change]).await?;
+        }
+        Ok(after)
+    }
+}
+
+/// Whether the last pass ended with working credentials, on this store, and no move has touched them since.
+fn is_settled(pass: &TenantPass<'_>, home: &Home) -> bool {
+    let worked = [Some("Ready"), Some(Reason::QuotaExceeded.into())]
+        .contains(&pass.status.conditions.ready_reason());
+    let is_steady = matches!(home.slot.state(), Some(State::Active | State::Leaving { .. }));
+    worked && is_steady && pass.status.cluster.as_ref() == Some(&home.store.cluster)
+}
+
+/// Opens a copy whose move is final, or gives back a fence whose cutover has died.
+///
+/// A cutover holds the tenant's turn, so none is under way in this process; and the record changes
+/// before the role does, which fails the cutover of any other.
+async fn settle_move(home: &mut Home) -> Outcome<()> {
+    let settled = match home.own_record().map(|record| (record, &record.state)) {
+        Some((record, State::Incoming { .. })) => record.in_state(State::Active),
+        Some((record, State::Fenced { migration })) => {
+            record.in_state(State::Leaving { migration: migration.clone() })
+        }
+        _ => return Ok(()),
+    };
+    Ok(home.store.connection.update_record(&mut home.slot, settled).await?)
+}
+
+/// Makes etcd's record name the credentials' user, after checking that nothing of anyone else's is in the way.
+async fn register(
+    pass: &mut TenantPass<'_>,
+    home: &mut Home,
+    credentials: &Credentials,
+) -> Outcome<(Account, Record)> {
+    let (store, user) = (Arc::clone(&home.store), &credentials.username);
+    let live = home.own_record().filter(|record| record.state != State::Released).cloned();
+    let mut users: Vec<&String> = live.iter().flat_map(Record::users).collect();
+    let is_new_user = !users.contains(&user);
+    users.extend(is_new_user.then_some(user));
+    let account = Account::observe(&store.connection, &home.slot.role, users).await?;
+    if live.is_none() && account.grants.is_some() {
+        return Err(claim::taken("role", &home.slot.role).into());
+    }
+    if is_new_user && account.users.contains_key(user) {
+        return Err(claim::taken("user", user).into());
+    }
+
+    let uid = pass.object.uid().unwrap_or_default();
+    let (earlier, guards) = match live {
+        Some(record) => (record, Guards::default()),
+        None => {
+            let (prefix, guards) =
+                claim::vet(home, pass.key, pass.status.prefix.as_deref(), pass.due_since).await?;
+            (Record::new(&store.owner_id, &uid, prefix), guards)
+        }
+    };
+    // A password is rotated in place, and the Secret remembers what for.
+    let rotation = credentials.rotation.clone().filter(|_| credentials.password.is_none());
+    let record = claim::succeed(earlier, &uid, user, rotation);
+    move_in(pass, home).await?;
+    store.connection.write_record(&mut home.slot, record.clone(), &guards).await?;
+    Ok((account, record))
+}
+
+/// Notes the cluster in the status, so that neither can be deleted without the other's knowing.
+async fn move_in(pass: &mut TenantPass<'_>, home: &Home) -> Outcome<()> {
+    let cluster = &home.store.cluster;
+    let is_newcomer = home.own_record().is_none_or(|record| record.user.is_none());
+    let check_open = |pass: &TenantPass<'_>| match pass.context.clusters.get(cluster) {
+        Some(object) if !(is_newcomer && is_terminating(&*object)) => Ok(object),
+        _ => Err(Setback::Waiting(
+            Reason::ClusterNotReady
+                .because(format!("the EtcdCluster {cluster} is being deleted; choose another")),
+        )),
+    };
+    let cached = check_open(pass)?;
+    if is_newcomer {
+        // A prefix is for ever, and an override applied along with its tenant may not have reached the cache.
+        let live =
+            pass.context.kube.get_metadata::<EtcdCluster>(cluster).await?.ok_or(Setback::Stale)?;
+        let is_latest = pass.store(cluster).is_ok_and(|store| store == home.store);
+        if !is_latest || live.generation != cached.metadata.generation {
+            return Err(Setback::Stale);
+        }
+    }
+    if pass.status.cluster.as_ref() != Some(cluster) {
+        let is_first_home = pass.status.cluster.replace(cluster.clone()).is_none();
+        pass.status.role = Some(home.slot.role.clone());
+        if is_first_home {
+            pass.save_status().await?;
+            // The cluster counts its tenants only after its deletion shows in this same cache.
+            check_open(pass)?;
+        }
+    }
+    Ok(())
+}
+
+/// Deletes replaced users whose grace is over. It starts once their successor `is_published`.
+async fn retire(
+    pass: &TenantPass<'_>,
+    home: &mut Home,
+    mut record: Record,
+    is_published: bool,
+) -> Outcome<()> {
+    let now = Timestamp::now();
+    for old in record.retiring.iter_mut().filter(|_| is_published) {
+        old.until.get_or_insert(now + pass.context.settings.rotation_grace);
+    }
+    let due = record.retiring.extract_if(.., |old| old.until.is_some_and(|until| until <= now));
+    let deletions: Vec<Change> = due.map(|old| Change::DeleteUser { user: old.user }).collect();
+    home.store.connection.change_auth(&deletions).await?;
+    record.retiring.iter().filter_map(|old| old.until).for_each(|until| pass.wake_at(until));
+    Ok(home.store.connection.update_record(&mut home.slot, record).await?)
+}
+
+fn standing(pass: &TenantPass<'_>, home: &Home) -> Standing {
+    Standing { quota: home.store.policy.quota_for(pass.key), usage: pass.status.usage }
+}
+
+fn grant(pass: &TenantPass<'_>, home: &Home, prefix: &Prefix) -> Grant {
+    Grant::on(prefix, standing(pass, home).access())
+}
+
+fn note_drift(
+    pass: &mut TenantPass<'_>,
+    home: &Home,
+    changes: &[Change],
+    was_password_changed: bool,
+) {
+    let is_quota_at_work = standing(pass, home).excess().is_some()
+        || pass.status.conditions.is(ConditionType::WithinQuota, Truth::False);
+    let drift = changes
+        .iter()
+        .filter(|change| !(is_quota_at_work && matches!(change, Change::Grant { .. })));
+    let mut faults: Vec<String> = drift.map(account::fault_behind).collect();
+    faults.extend(was_password_changed.then(|| "the password was changed".to_owned()));
+    faults.dedup();
+    if !faults.is_empty() {
+        pass.note(Note::warning(
+            "DriftRepaired",
+            format!("undid changes made in etcd: {}", faults.join(", ")),
+        ));
+    }
+}
+
+fn describe(pass: &mut TenantPass<'_>, home: &Home, record: &Record, credentials: &Credentials) {
+    let store = &home.store;
+    if pass.status.username.is_some() && pass.status.rotation != credentials.rotation {
+        pass.note(match (&credentials.password, credentials.is_generated) {
+            (Some(_), false) => Note::warning(
+                "NotRotated",
+                "the password comes from spec.passwordSecretRef; change it there",
+            ),
+            _ => Note::normal("Rotated", "new credentials are published"),
+        });
+    }
+    let status = &mut pass.status;
+    status.prefix = Some(record.prefix.to_string());
+    status.username = Some(credentials.username.clone());
+    status.rotation.clone_from(&credentials.rotation);
+    status.certificate_expiry =
+        credentials.identity.as_ref().map(|identity| Time(identity.leaf().not_after));
+
+    let warning = |applies: bool, reason: &'static str, message: String| -> Option<Verdict> {
+        applies.then(|| Truth::False.because(reason, message))
+    };
+    let needs_own = store.demands_certificate && credentials.identity.is_none();
+    let message = "etcd demands a client certificate, and the cluster cannot issue one; bring a certificate that etcd trusts, or have its owner set spec.tenantCertificates";
+    pass.set_or_remove(
+        ConditionType::SelfContained,
+        warning(needs_own, "ClientCertificateRequired", message.to_owned()),
+    );
+
+    let assigned = identity::assigned_prefix(pass.key, &store.policy.chosen_prefixes);
+    let message = format!(
+        "the cluster now assigns {assigned}, but a prefix never changes; set it back to {} in spec.tenantOverrides",
+        record.prefix
+    );
+    pass.set_or_remove(
+        ConditionType::PrefixCurrent,
+        warning(assigned != record.prefix, "OverrideChanged", message),
+    );
+
+    let has_moved = pass.object.referenced_cluster() != store.cluster;
+    let message = format!(
+        "the tenant lives on {}; point spec.clusterRef at it before the old cluster is retired",
+        store.cluster
+    );
+    pass.set_or_remove(ConditionType::ReferenceCurrent, warning(has_moved, "Moved", message));
+
+    let migrating = match &record.state {
+        State::Leaving { migration } => Some(Truth::True.because(
+            "InProgress",
+            format!("the EtcdTenantMigration {} is moving it", migration.name),
+        )),
+        _ => None,
+    };
+    pass.set_or_remove(ConditionType::Migrating, migrating);
+}

@@ -1,0 +1,115 @@
+//! Logs, probes and metrics.
+
+mod gauges;
+mod server;
+
+use std::io::IsTerminal;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::RwLock;
+use prometheus_client::collector::Collector;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::Registry;
+use tracing_subscriber::EnvFilter;
+
+pub use self::gauges::{Gauges, Labels};
+pub use self::server::serve;
+use crate::api::{Reason, names};
+use crate::settings::LogFormat;
+
+type StaticLabels<const N: usize> = [(&'static str, &'static str); N];
+
+pub struct Telemetry {
+    registry: RwLock<Registry>,
+    ready: AtomicBool,
+    leader: Gauge,
+    reconciles: Family<StaticLabels<2>, Counter>,
+    errors: Family<StaticLabels<2>, Counter>,
+    durations: Family<StaticLabels<1>, Histogram>,
+}
+
+impl Telemetry {
+    pub fn new() -> Self {
+        let telemetry = Self {
+            registry: RwLock::new(Registry::with_prefix(names::OPERATOR)),
+            ready: AtomicBool::new(false),
+            leader: Gauge::default(),
+            reconciles: Family::default(),
+            errors: Family::default(),
+            durations: Family::new_with_constructor(|| {
+                Histogram::new(exponential_buckets(0.005, 2.0, 14))
+            }),
+        };
+        let mut registry = telemetry.registry.write();
+        registry.register(
+            "build",
+            "The operator's version",
+            Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+        );
+        registry.register(
+            "leader",
+            "Whether this process runs the reconcilers",
+            telemetry.leader.clone(),
+        );
+        registry.register(
+            "reconciles",
+            "Passes over objects, by how they ended",
+            telemetry.reconciles.clone(),
+        );
+        registry.register(
+            "reconcile_errors",
+            "Passes that stalled or failed",
+            telemetry.errors.clone(),
+        );
+        registry.register(
+            "reconcile_duration_seconds",
+            "How long a pass took",
+            telemetry.durations.clone(),
+        );
+        drop(registry);
+        telemetry
+    }
+
+    pub fn set_ready(&self, ready: bool) {
+        self.ready.store(ready, Ordering::Relaxed);
+    }
+
+    pub fn set_leading(&self) {
+        self.leader.set(1);
+    }
+
+    pub fn collect(&self, collector: impl Collector) {
+        self.registry.write().register_collector(Box::new(collector));
+    }
+
+    pub fn count_pass(
+        &self,
+        kind: &'static str,
+        outcome: &'static str,
+        error: Option<Reason>,
+        took: Duration,
+    ) {
+        self.reconciles.get_or_create(&[("kind", kind), ("outcome", outcome)]).inc();
+        self.durations.get_or_create(&[("kind", kind)]).observe(took.as_secs_f64());
+        if let Some(reason) = error {
+            self.errors.get_or_create(&[("kind", kind), ("reason", reason.into())]).inc();
+        }
+    }
+}
+
+pub fn start_logging(format: LogFormat) {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("info"));
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    // Fails only where the caller has a subscriber already, which then stays.
+    let _ = match format {
+        LogFormat::Text => {
+            logs.with_target(false).with_ansi(std::io::stderr().is_terminal()).try_init()
+        }
+        LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).try_init(),
+    };
+}
