@@ -1,3 +1,4 @@
+# Made by `cargo xtask generate`. Do not edit.
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

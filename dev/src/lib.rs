@@ -5,6 +5,7 @@
 //! [`ControlPlane`] hold no connections, so tests on different runtimes can share them through
 //! statics.
 
+pub mod chart;
 pub mod etcd;
 pub mod examples;
 pub mod kube;

@@ -1,6 +1,10 @@
 //! Finds the programs that `cargo xtask tools` fetched.
 
-use std::path::{Path, PathBuf};
+use std::{
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, ensure};
 
@@ -40,12 +44,13 @@ impl Version {
 
 /// The path of a Kubernetes program, such as `kubectl`.
 pub fn program(name: &str) -> Result<PathBuf> {
-    existing(folder().join(name))
+    existing(root().join("bin").join(name))
 }
 
-/// The folder that holds every [`program`].
-pub fn folder() -> PathBuf {
-    root().join("bin")
+/// A value for `PATH` that finds every [`program`] first.
+pub fn path() -> Result<OsString> {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    Ok(env::join_paths([root().join("bin")].into_iter().chain(env::split_paths(&inherited)))?)
 }
 
 /// The number and the folder of each installed etcd.
@@ -55,7 +60,7 @@ pub(crate) fn etcd_releases() -> Vec<(String, PathBuf)> {
 }
 
 fn root() -> PathBuf {
-    match std::env::var_os("TESTBED_TOOLS") {
+    match env::var_os("TESTBED_TOOLS") {
         Some(folder) => folder.into(),
         None => Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(".cache").join("tools"),
     }

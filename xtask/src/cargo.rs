@@ -47,10 +47,23 @@ impl<'a> Cargo<'a> {
 
     /// Builds binaries of the workspace and returns their paths.
     pub fn build<const N: usize>(&self, binaries: [&str; N]) -> Result<[PathBuf; N]> {
+        // --examples turns on the features of dev-dependencies as `cargo test` does, but builds no test.
+        self.build_with(&["--workspace", "--examples"], binaries)
+    }
+
+    /// Builds the operator as users get it.
+    pub fn build_release(&self) -> Result<[PathBuf; 1]> {
+        self.build_with(&["--release", "--locked", "--package", OPERATOR], [OPERATOR])
+    }
+
+    fn build_with<const N: usize>(
+        &self,
+        flags: &[&str],
+        binaries: [&str; N],
+    ) -> Result<[PathBuf; N]> {
         eprintln!("Building {}", binaries.join(" and "));
         let mut command = self.command("build")?;
-        // --examples turns on the features of dev-dependencies as `cargo test` does, but builds no test.
-        command.args(["--workspace", "--examples", "--message-format=json-render-diagnostics"]);
+        command.args(flags).arg("--message-format=json-render-diagnostics");
         for binary in binaries {
             command.args(["--bin", binary]);
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-use crate::{process, tools};
+use crate::{image, process, tools};
 
 pub const HELP: &str = "\
 Usage: cargo xtask COMMAND [--tools DIR]
@@ -16,6 +16,12 @@ Commands:
   test [ARG...]       Run every test; each ARG goes to the test binaries (a filter, --nocapture)
   node [COMMAND...]   Run COMMAND, or a shell, inside a throw-away Kubernetes node (needs root)
   generate [--check]  Write the generated files; with --check, fail if one is stale
+  image               Pack a native build into an image archive, and print its path
+    [--debug] [--tag NAME] [--output FILE]
+  dev-up, dev-down    Make or remove a kind cluster with a local registry, for `tilt up`
+  lint                Check the dependencies' licences, and the GitHub workflow
+  check-packages      Try `cargo install --git`, `cargo package` and the Dockerfile on the last
+                      commit (slow; needs buildah and root)
   tools               Fetch the programs that the tests need, and print their folder
   protoc              Set up only protoc, which plain cargo commands need, and print its path
   help                Print this text
@@ -38,6 +44,11 @@ pub enum Task {
     Test { arguments: Vec<OsString> },
     Node { command: Vec<OsString> },
     Generate { check: bool },
+    Image(image::Options),
+    DevUp,
+    DevDown,
+    Lint,
+    CheckPackages,
     Tools,
     Protoc,
 }
@@ -62,23 +73,37 @@ impl Cli {
                 command.push(argument);
                 continue;
             }
-            if let Some(folder) = text.strip_prefix("--tools=") {
-                named_tools = Some(folder.into());
-                continue;
-            }
-            match (&mut task, text) {
+            let (flag, attached) = match text.split_once('=') {
+                Some((flag @ ("--tools" | "--tag" | "--output"), value)) => (flag, Some(value)),
+                _ => (text, None),
+            };
+            let mut value = |what: &str| {
+                let value = attached.map(OsString::from).or_else(|| arguments.next());
+                value.with_context(|| format!("{flag} needs {what}"))
+            };
+            match (&mut task, flag) {
                 (_, "-h" | "--help") | (None, "help") => return Ok(None),
-                (_, "--tools") => {
-                    named_tools = Some(arguments.next().context("--tools needs a folder")?.into());
-                }
+                (_, "--tools") => named_tools = Some(value("a folder")?.into()),
                 (None, "demo") => task = Some(Task::Demo { once: false }),
                 (None, "test") => task = Some(Task::Test { arguments: vec![] }),
                 (None, "node") => task = Some(Task::Node { command: vec![] }),
                 (None, "generate") => task = Some(Task::Generate { check: false }),
+                (None, "image") => task = Some(Task::Image(image::Options::default())),
+                (None, "dev-up") => task = Some(Task::DevUp),
+                (None, "dev-down") => task = Some(Task::DevDown),
+                (None, "lint") => task = Some(Task::Lint),
+                (None, "check-packages") => task = Some(Task::CheckPackages),
                 (None, "tools") => task = Some(Task::Tools),
                 (None, "protoc") => task = Some(Task::Protoc),
                 (Some(Task::Demo { once }), "--once") => *once = true,
                 (Some(Task::Generate { check }), "--check") => *check = true,
+                (Some(Task::Image(options)), "--debug") => options.debug = true,
+                (Some(Task::Image(options)), "--tag") => {
+                    options.tag = Some(value("a name")?.display().to_string());
+                }
+                (Some(Task::Image(options)), "--output") => {
+                    options.output = Some(value("a file")?.into());
+                }
                 // Typed out of habit from `cargo test`; passed on, it would turn flags into filters.
                 (Some(Task::Test { .. } | Task::Node { .. }), "--") => {}
                 (Some(Task::Test { arguments }), _) => arguments.push(argument),

@@ -15,19 +15,50 @@ struct Generated {
     content: String,
 }
 
-pub fn run(cargo: &Cargo, check: bool) -> Result<()> {
+const CHART: &str = "charts/etcdetcetc";
+const NOTICE: &str = "# Made by `cargo xtask generate`. Do not edit.\n";
+
+/// Helm makes a release's namespace itself, so the chart has none.
+const NAMESPACE: &str = "\
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: etcdetcetc
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+";
+
+pub fn run(cargo: &Cargo, tools: &Path, check: bool) -> Result<()> {
     let [operator] = cargo.build([cargo::OPERATOR])?;
-    let files = [Generated {
-        path: "deploy/crds.yaml",
-        content: process::output(Command::new(operator).arg("crds"))?,
-    }];
+    let crds = process::output(Command::new(operator).arg("crds"))?;
+    ensure!(!crds.is_empty(), "the operator printed no CRDs");
+    let crds = format!("{NOTICE}{crds}");
+    // Apart from the CRDs, so that deleting what this file names deletes no tenant.
+    let manifest = format!("{NOTICE}{NAMESPACE}{}", render_chart(tools)?);
+    let files = [
+        Generated { path: "charts/etcdetcetc/files/crds.yaml", content: crds.clone() },
+        Generated { path: "deploy/crds.yaml", content: crds },
+        Generated { path: "deploy/operator.yaml", content: manifest },
+    ];
     update(&cargo::workspace(), &files, check)
+}
+
+/// The chart's objects at their defaults, without the marks of Helm.
+fn render_chart(tools: &Path) -> Result<String> {
+    let mut helm = Command::new(tools.join("bin/helm"));
+    helm.current_dir(cargo::workspace()).args(["template", cargo::OPERATOR, CHART]);
+    helm.args(["--namespace", cargo::OPERATOR, "--set", "crds.install=false"]);
+    let is_noise = |line: &str| {
+        line.is_empty() || line.starts_with("# Source:") || line.ends_with("/managed-by: Helm")
+    };
+    let rendered = process::output(&mut helm)?;
+    Ok(rendered.lines().filter(|line| !is_noise(line)).flat_map(|line| [line, "\n"]).collect())
 }
 
 fn update(workspace: &Path, files: &[Generated], check: bool) -> Result<()> {
     let mut stale = Vec::new();
     for Generated { path, content } in files {
-        ensure!(!content.is_empty(), "the generator of {path} printed nothing");
         let target = workspace.join(path);
         if fs::read(&target).is_ok_and(|current| current == content.as_bytes()) {
             eprintln!("{path} is current");

@@ -4,6 +4,10 @@ mod cache;
 mod cargo;
 mod cli;
 mod generate;
+mod image;
+mod kind;
+mod lint;
+mod packages;
 mod process;
 mod protoc;
 mod system;
@@ -54,7 +58,12 @@ fn run() -> Result<()> {
             system::check_node()?;
             launch(&cargo, &tools(Purpose::Node)?, "node", &command)?;
         }
-        Task::Generate { check } => generate::run(&cargo, check)?,
+        Task::Image(options) => image::run(&cargo, options)?,
+        Task::Lint => lint::run(&tools(Purpose::Lint)?)?,
+        Task::CheckPackages => packages::check(&cargo, &cache)?,
+        Task::DevUp => kind::up()?,
+        Task::DevDown => kind::down()?,
+        Task::Generate { check } => generate::run(&cargo, &tools(Purpose::Chart)?, check)?,
     }
     Ok(())
 }

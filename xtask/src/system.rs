@@ -21,7 +21,6 @@ const PACKAGES: &[SystemPackage] = &[
 
 /// What the test node needs. `.ci/run` installs these too.
 const NODE_PACKAGES: &[SystemPackage] = &[
-    SystemPackage { debian_name: "buildah", is_installed: || process::is_on_path("buildah") },
     SystemPackage { debian_name: "busybox-static", is_installed: || has("/bin/busybox") },
     SystemPackage { debian_name: "conntrack", is_installed: || process::is_on_path("conntrack") },
     SystemPackage { debian_name: "containerd", is_installed: || process::is_on_path("ctr") },

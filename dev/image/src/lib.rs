@@ -30,24 +30,38 @@ pub struct Image {
     pub links: Vec<(String, String)>,
     pub entrypoint: Vec<String>,
     pub command: Vec<String>,
+    /// As `NAME=value`. By default only `PATH` is set.
+    pub env: Vec<String>,
     /// Root if empty.
     pub user: String,
 }
 
 impl Image {
+    /// The operator's image, laid out as the Dockerfile does it, under the chart's default name.
+    pub fn operator(program: PathBuf) -> Self {
+        Self {
+            name: concat!("localhost/etcdetcetc:", env!("CARGO_PKG_VERSION")).into(),
+            programs: vec![program],
+            entrypoint: vec![format!("{BIN}/etcdetcetc")],
+            user: "65532:65532".into(),
+            ..Self::default()
+        }
+    }
+
     pub fn write(&self, path: &Path) -> Result<()> {
         ensure!(
             OS == "linux",
             "an image holds Linux programs, and this is {OS}: use the Dockerfile"
         );
         let layer = self.layer()?;
+        let default_env = vec![format!("PATH={BIN}:/bin")];
         let config = json!({
             "architecture": if ARCH == "aarch64" { "arm64" } else { "amd64" },
             "os": "linux",
             "config": {
                 "Entrypoint": self.entrypoint,
                 "Cmd": self.command,
-                "Env": [format!("PATH={BIN}:/bin")],
+                "Env": if self.env.is_empty() { &default_env } else { &self.env },
                 "User": self.user,
             },
             "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{:x}", Sha256::digest(&layer))]},
@@ -97,6 +111,22 @@ impl Image {
     }
 }
 
+/// Checks the name of an image, and gives it `default_tag` if it has no tag.
+pub fn full_name(name: &str, default_tag: &str) -> Result<String> {
+    let tagged = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+    let (repository, tag) = tagged.unwrap_or((name, default_tag));
+    let is_made_of = |text: &str, marks: &str| {
+        !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || marks.contains(it))
+    };
+    ensure!(
+        is_made_of(repository, "._-/:")
+            && is_made_of(tag, "._-")
+            && repository == repository.to_lowercase(),
+        "{name:?} cannot name an image: write it like registry.example.com/etcdetcetc:{default_tag}"
+    );
+    Ok(format!("{repository}:{tag}"))
+}
+
 fn inside(path: &Path) -> PathBuf {
     path.strip_prefix("/").unwrap_or(path).to_owned()
 }
@@ -125,4 +155,18 @@ fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     header.set_uid(0);
     header.set_gid(0);
     header
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_not_taken_for_a_tag() {
+        assert_eq!(full_name("localhost:5001/op", "1").unwrap(), "localhost:5001/op:1");
+        assert_eq!(full_name("localhost:5001/op:RC1", "1").unwrap(), "localhost:5001/op:RC1");
+        for bad in ["", "op:", "Op", "op@sha256:ab", "my op"] {
+            assert!(full_name(bad, "1").is_err(), "{bad}");
+        }
+    }
 }

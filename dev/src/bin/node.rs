@@ -1,7 +1,6 @@
 //! A command inside a throw-away Kubernetes node. `cargo xtask node` runs it.
 
 use std::{
-    env,
     ffi::OsString,
     path::PathBuf,
     process::{self, ExitCode},
@@ -40,8 +39,6 @@ async fn main() -> Result<ExitCode> {
     let host = Host::start(&args.operator).await?;
     let mut words = args.command.into_iter();
     let mut command = host.command(words.next().unwrap_or_else(|| "bash".into()))?;
-    let path = env::var_os("PATH").unwrap_or_default();
-    let path = [tools::folder()].into_iter().chain(env::split_paths(&path));
-    let status = command.args(words).env("PATH", env::join_paths(path)?).status()?;
+    let status = command.args(words).env("PATH", tools::path()?).status()?;
     Ok(status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, Into::into))
 }

@@ -49,6 +49,11 @@ impl Kube {
         self.client.clone()
     }
 
+    /// The path of its kubeconfig.
+    pub fn kubeconfig(&self) -> &str {
+        &self.kubeconfig
+    }
+
     /// A handle on an object, which need not exist. `namespace` is empty for cluster-scoped kinds.
     pub fn object(&self, api_version: &str, kind: &str, namespace: &str, name: &str) -> Object {
         Object::new(self.clone(), api_version, kind, namespace, name)

@@ -18,8 +18,8 @@ use crate::{
     tools,
 };
 
-/// The one source of the operator's rights in every test.
-const OPERATOR_RBAC: &str = include_str!("../../operator-rbac.yaml");
+/// Generated from the chart, whose role is thus the operator's in every test.
+const MANIFEST: &str = include_str!("../../../deploy/operator.yaml");
 
 /// A Kubernetes cluster that collects garbage and deletes namespaces. Only a node's runs pods.
 #[derive(Debug, Deserialize, Serialize)]
@@ -56,7 +56,10 @@ impl ControlPlane {
             Etcd::builder().clients(Clients::Plain).peers(Peers::Plain).auth_off().start().await?;
         let api_server = ApiServer::start_on(node, &storage.root(), "/registry").await?;
         let kube = api_server.admin().await?;
-        kube.apply_yaml(&format!("{OPERATOR_RBAC}\n---\n{crds}")).await?;
+        // Tests start operators of their own, which this one would fight.
+        let objects = MANIFEST.split("\n---\n").filter(|it| !it.contains("\nkind: Deployment\n"));
+        kube.apply_yaml(&objects.chain([crds.as_str()]).collect::<Vec<_>>().join("\n---\n"))
+            .await?;
         kube.kubectl(&["wait", "--for=condition=Established", "--timeout=60s", "crd", "--all"])
             .await?;
         let token = kube
@@ -83,7 +86,7 @@ impl ControlPlane {
                 .args(["--root-ca-file", &folder.write("ca.crt", api_server.authority.root())?])
                 .args(["--flex-volume-plugin-dir", &folder.file("volume-plugins")])
                 .args(["--pvclaimbinder-sync-period=2s", "--node-monitor-grace-period=10m"]),
-            None => command.arg("--controllers=garbage-collector-controller,namespace-controller"),
+            None => command.arg("--controllers=garbagecollector,namespace,clusterrole-aggregation"),
         };
         Ok(Self {
             api_server: api_server.clone(),

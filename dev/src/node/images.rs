@@ -47,8 +47,7 @@ pub(super) async fn preload() -> Result<()> {
     Ok(())
 }
 
-/// The contents of [`BUSYBOX`], to build other images on.
-pub async fn busybox() -> Result<Image> {
+async fn busybox() -> Result<Image> {
     let mut list = sandbox::command(HOST_BUSYBOX)?;
     list.arg("--list");
     let link = |applet| (format!("/bin/{applet}"), format!("{BIN}/busybox"));

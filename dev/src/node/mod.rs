@@ -13,6 +13,7 @@ mod volumes;
 
 use std::{
     env, fs,
+    io::Write,
     net::Ipv4Addr,
     path::{Path, PathBuf},
     sync::{LazyLock, Mutex},
@@ -25,7 +26,7 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     boot::boot,
     host::Host,
-    images::{BUSYBOX, ETCD_REPOSITORY, busybox},
+    images::{BUSYBOX, ETCD_REPOSITORY},
     partition::Partition,
     volumes::{EXPANDABLE_CLASS, FIXED_CLASS},
 };
@@ -94,6 +95,20 @@ impl Node {
     /// Packs an image and gives it to the kubelet.
     pub async fn load_image(&self, image: Image) -> Result<()> {
         images::load(image).await
+    }
+
+    /// Gives the kubelet the operator's image, under the chart's default name, if it lacks it.
+    pub async fn load_operator_image(&self) -> Result<()> {
+        let marker = fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.folder.join("operator-image"))?;
+        let mut marker = tokio::task::spawn_blocking(|| marker.lock().map(|()| marker)).await??;
+        if marker.metadata()?.len() == 0 {
+            images::load(Image::operator(self.plane.operator_program.clone())).await?;
+            marker.write_all(b"loaded")?;
+        }
+        Ok(())
     }
 
     /// Gives the kubelet the images in an archive.

@@ -23,9 +23,16 @@ use crate::{Etcd, Port, etcd::Clients, kube::ApiEndpoint};
 #[derive(Debug)]
 pub struct Proxy {
     url: String,
-    cut: watch::Sender<bool>,
+    line: watch::Sender<Line>,
     task: AbortHandle,
     _port: Port,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Line {
+    Open,
+    Stalled,
+    Cut,
 }
 
 impl Faults {
@@ -66,9 +73,9 @@ impl Faults {
         .await?;
         let url = port.url(if tls.is_some() { "https" } else { "http" });
         let relay = Arc::new(Relay { protocol, upstream, tls, faults: self.clone() });
-        let (cut, is_cut) = watch::channel(false);
-        let task = tokio::spawn(accept(listener, relay, is_cut)).abort_handle();
-        Ok(Proxy { url, cut, task, _port: port })
+        let (line, state) = watch::channel(Line::Open);
+        let task = tokio::spawn(accept(listener, relay, state)).abort_handle();
+        Ok(Proxy { url, line, task, _port: port })
     }
 }
 
@@ -80,16 +87,21 @@ impl Proxy {
     /// How many client connections are open.
     pub fn connections(&self) -> usize {
         // Each connection holds a receiver, and so does the listener.
-        self.cut.receiver_count().saturating_sub(1)
+        self.line.receiver_count().saturating_sub(1)
     }
 
     /// Closes every connection, and each new one, until [`Proxy::restore`].
     pub fn cut(&self) {
-        self.cut.send_replace(true);
+        self.line.send_replace(Line::Cut);
+    }
+
+    /// Keeps every connection open, and answers nothing. [`Proxy::restore`] closes them.
+    pub fn stall(&self) {
+        self.line.send_replace(Line::Stalled);
     }
 
     pub fn restore(&self) {
-        self.cut.send_replace(false);
+        self.line.send_replace(Line::Open);
     }
 }
 
@@ -99,18 +111,20 @@ impl Drop for Proxy {
     }
 }
 
-async fn accept(listener: TcpListener, relay: Arc<Relay>, is_cut: watch::Receiver<bool>) {
+async fn accept(listener: TcpListener, relay: Arc<Relay>, line: watch::Receiver<Line>) {
     let mut connections = JoinSet::new();
     while let Ok((stream, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
-        let (relay, mut is_cut) = (relay.clone(), is_cut.clone());
+        let (relay, mut line) = (relay.clone(), line.clone());
         connections.spawn(async move {
             // The client sees any failure as a closed connection, as it would without a proxy.
+            let mut serving = std::pin::pin!(relay.serve(stream));
             tokio::select! {
                 biased;
-                _ = is_cut.wait_for(|cut| *cut) => {}
-                _ = relay.serve(stream) => {}
+                _ = line.wait_for(|line| *line != Line::Open) => {}
+                _ = &mut serving => return,
             }
+            let _ = line.wait_for(|line| *line != Line::Stalled).await;
         });
     }
 }

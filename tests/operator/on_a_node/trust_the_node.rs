@@ -1,12 +1,6 @@
 //! What the other tests here take for granted.
 
-use std::path::Path;
-
-use testbed::{
-    node::{BUSYBOX, ETCD_REPOSITORY, FIXED_CLASS},
-    process::Process,
-    sandbox::{self, Folder},
-};
+use testbed::node::{ETCD_REPOSITORY, FIXED_CLASS};
 use tokio::{net::TcpStream, time::timeout};
 
 use crate::support::*;
@@ -93,34 +87,6 @@ async fn claims_are_served_grown_and_removed() -> Result<()> {
         pod.delete().await?;
         data.delete().await?;
         eventually("the files to go", async || (!files.exists()).then_some(()).context("no")).await
-    })
-    .await
-}
-
-#[tokio::test]
-async fn a_node_with_a_running_pod_leaves_nothing_behind_after_sigkill() -> Result<()> {
-    let temp = Folder::new("node")?;
-    let script = r#"
-        until kubectl run --image "$1" idle -- sleep 600; do sleep 0.2; done
-        kubectl wait --for=condition=Ready --timeout=60s pod/idle
-        cat "$TESTBED_NODE/cgroups"
-        echo "$TESTBED_NODE"
-        echo running
-        sleep 600"#;
-    let mut command = sandbox::command(Path::new(OPERATOR).with_file_name("node"))?;
-    command.args(["--operator", OPERATOR, "timeout", "300", "sh", "-ec", script, "sh", BUSYBOX]);
-    command.env("HOME", temp.path());
-    let owner = Process::spawn(command, temp.file("log"))?;
-    let running = async || Some(owner.log()).filter(|log| log.ends_with("running\n")).context("no");
-    let log = owner.wait_until("a pod", running).await?;
-
-    // A cgroup can only go once every process in it has, and the mounts go with the processes.
-    let paths: Vec<_> = log.lines().filter(|line| line.starts_with('/')).map(Path::new).collect();
-    assert!(paths.len() > 1 && paths.iter().all(|path| path.exists()), "{log}");
-    owner.kill();
-    eventually("the cgroups and the folder to go", async || {
-        ensure!(!paths.iter().any(|path| path.exists()), "some of {paths:?} remain");
-        Ok(())
     })
     .await
 }

@@ -1,6 +1,7 @@
 //! What every test needs. `use crate::support::*` brings it all in.
 
 mod cluster;
+mod http;
 mod node;
 mod scene;
 mod sweep;
@@ -12,7 +13,9 @@ pub use std::time::Duration;
 pub use anyhow::{Context, Result, ensure};
 pub use serde_json::{Value, json};
 pub use testbed::{
-    Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port, data,
+    Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port,
+    chart::{Helm, Release},
+    data,
     etcd::{Clients, Grant, Version},
     eventually,
     operator::RESYNC,
@@ -22,6 +25,7 @@ use tokio::sync::OnceCell;
 
 pub use self::{
     cluster::Cluster,
+    http::{Listener, http_get},
     node::*,
     scene::{Namespaces, Scene},
     sweep::{Run, sweep},
@@ -60,11 +64,17 @@ pub async fn shared_mutual_etcd() -> Result<&'static Etcd> {
 }
 
 /// The manifest of one of our kinds. The fields of `extra` replace those of `spec`.
-pub fn manifest(kind: &str, namespace: &str, name: &str, mut spec: Value, extra: Value) -> Value {
-    for (field, value) in extra.as_object().into_iter().flatten() {
-        spec[field] = value.clone();
-    }
+pub fn manifest(kind: &str, namespace: &str, name: &str, spec: Value, extra: Value) -> Value {
+    let spec = with_fields(spec, &extra);
     json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+}
+
+/// `object`, with the fields of `extra` added or replaced.
+pub fn with_fields(mut object: Value, extra: &Value) -> Value {
+    for (field, value) in extra.as_object().into_iter().flatten() {
+        object[field] = value.clone();
+    }
+    object
 }
 
 /// Passes if the API server refused a change as invalid, and named `field`.

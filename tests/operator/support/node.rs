@@ -16,19 +16,26 @@ const MODULE: &str = "on_a_node::";
 /// The test binary runs a second time in the node's namespaces, for this one test, so this call
 /// must be the whole of the test. In `test`, [`shared_plane`] is the node's.
 pub async fn on_node(test: impl AsyncFnOnce(&'static Node) -> Result<()>) -> Result<()> {
+    static HOST: OnceCell<Result<Host>> = OnceCell::const_new();
+    if let Some(node) = Node::around_us()? {
+        return run_and_tidy(node, test).await;
+    }
+    let host = HOST.get_or_init(|| Host::start(OPERATOR)).await;
+    run_again_inside(host.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?).await
+}
+
+/// Like [`on_node`], on a node that goes when the test ends.
+pub async fn on_own_node(test: impl AsyncFnOnce(&'static Node) -> Result<()>) -> Result<()> {
     match Node::around_us()? {
         Some(node) => run_and_tidy(node, test).await,
-        None => run_again_inside().await,
+        None => run_again_inside(&Host::start(OPERATOR).await?).await,
     }
 }
 
-async fn run_again_inside() -> Result<()> {
-    static HOST: OnceCell<Result<Host>> = OnceCell::const_new();
+async fn run_again_inside(host: &Host) -> Result<()> {
     let thread = std::thread::current();
     let name = thread.name().filter(|name| name.starts_with(MODULE));
     let name = name.with_context(|| format!("a test that needs the node belongs in {MODULE}"))?;
-    let host = HOST.get_or_init(|| Host::start(OPERATOR)).await;
-    let host = host.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"))?;
 
     let mut command = tokio::process::Command::from(host.command(std::env::current_exe()?)?);
     command.args(["--exact", name, "--nocapture", "--color=never"]);
@@ -93,10 +100,8 @@ pub async fn new_namespace(node: &Node) -> Result<Object> {
 
 /// A pod that runs a shell script once. The fields of `extra` replace those of its container.
 pub fn script_pod(namespace: &str, name: &str, script: &str, extra: Value) -> Value {
-    let mut container = json!({"name": "main", "image": BUSYBOX, "command": ["sh", "-ec", script]});
-    for (field, value) in extra.as_object().into_iter().flatten() {
-        container[field] = value.clone();
-    }
+    let container = json!({"name": "main", "image": BUSYBOX, "command": ["sh", "-ec", script]});
+    let container = with_fields(container, &extra);
     json!({
         "apiVersion": "v1",
         "kind": "Pod",

@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use testbed::{kube::secret, operator};
+use testbed::{chart, kube::secret, operator};
 
 use super::*;
 
 /// Three namespaces, and an operator that sees only those.
-pub struct Scene {
+pub struct Scene<O = Operator> {
     pub kube: Kube,
-    pub operator: Operator,
+    pub operator: O,
     /// Holds the clusters.
     pub platform: String,
     /// Holds the tenants.
@@ -66,7 +66,37 @@ impl Scene {
         kube.show_log_on_failure(operator.process.log_path());
         Ok(Self { kube, operator, platform, team, neighbour })
     }
+}
 
+impl Scene<Release> {
+    /// With the operator in a pod, installed by Helm under Roles for the scene's namespaces.
+    /// All of them enforce the `restricted` level. `values` add to or replace those used here.
+    pub async fn installed(node: &Node, values: Value) -> Result<Self> {
+        let Namespaces { platform, team, neighbour } = Namespaces::unique();
+        let name = platform.replace("platform", "etcdetcetc");
+        let kube = node.plane.admin().await?;
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        for namespace in [&name, &platform, &team, &neighbour] {
+            let namespace = kube.create_namespace(namespace).await?;
+            namespace.patch(json!({"metadata": {"labels": labels}})).await?;
+        }
+        let defaults = json!({
+            "namespaces": [platform, team, neighbour],
+            "replicaCount": 1,
+            "crds": {"install": false},
+            "healthInterval": "500ms",
+            "resyncInterval": format!("{}s", RESYNC.as_secs()),
+            "rotationGrace": format!("{}s", operator::ROTATION_GRACE.as_secs()),
+        });
+        node.load_operator_image().await?;
+        let operator = Release::new(Helm::V4, &kube, &name, &name);
+        operator.install(&chart::source(), &with_fields(defaults, &values), &[]).await?;
+        operator.ready().await?;
+        Ok(Self { kube, operator, platform, team, neighbour })
+    }
+}
+
+impl<O> Scene<O> {
     /// Applies the EtcdCluster `hub` with root's credentials, and waits until it is Ready.
     pub async fn hub(&self, etcd: &Etcd) -> Result<Cluster> {
         let cluster = self.apply_cluster("hub", &etcd.root(), json!({})).await?;

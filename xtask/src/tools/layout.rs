@@ -27,6 +27,9 @@ impl Layout {
             Kind::Program(name) => {
                 self.programs.entry(name.into()).or_insert(place.join(name));
             }
+            Kind::Renamed { program, name } => {
+                self.programs.entry(name.into()).or_insert(place.join(program));
+            }
             Kind::Etcd => {
                 ensure!(
                     process::is_program(&place.join("etcdctl")),
@@ -43,8 +46,8 @@ impl Layout {
     /// Describes each tool that the purpose needs and this layout lacks.
     pub fn missing(&self, purpose: Purpose) -> Vec<String> {
         let mut missing = Vec::new();
-        for tool in TOOLS.iter().filter(|tool| tool.purpose <= purpose) {
-            if let Kind::Program(name) = tool.kind
+        for tool in TOOLS.iter().filter(|tool| purpose.includes(tool.purpose)) {
+            if let Some(name) = tool.name()
                 && !self.programs.contains_key(name)
             {
                 missing.push(name.to_owned());
@@ -52,7 +55,7 @@ impl Layout {
         }
         match purpose {
             Purpose::Demo if self.etcd.is_empty() => missing.push("etcd with etcdctl".into()),
-            Purpose::Demo => {}
+            Purpose::Demo | Purpose::Chart | Purpose::Lint => {}
             Purpose::Tests | Purpose::Node => {
                 for &(series, needed) in TESTED_ETCD {
                     let prefix = format!("{series}.");

@@ -43,10 +43,10 @@ fn from_folder(cache: &Cache, named: &Path, purpose: Purpose) -> Result<PathBuf>
     let mut layout = Layout::default();
     for place in &places {
         for tool in TOOLS {
-            if let Kind::Program(name) = tool.kind
+            if let Some(name) = tool.name()
                 && process::is_program(&place.join(name))
             {
-                layout.add(tool.kind, place)?;
+                layout.add(Kind::Program(name), place)?;
             }
         }
         if process::is_program(&place.join("etcd")) {
@@ -77,7 +77,9 @@ fn from_sources(cache: &Cache, purpose: Purpose) -> Result<PathBuf> {
         // Tools beyond the purpose stay linked once fetched: tests may be running beside a demo.
         match fetcher.cached(tool) {
             Some(place) => layout.add(tool.kind, &place)?,
-            None if tool.purpose <= purpose => layout.add(tool.kind, &fetcher.fetch(tool)?)?,
+            None if purpose.includes(tool.purpose) => {
+                layout.add(tool.kind, &fetcher.fetch(tool)?)?
+            }
             None => {}
         }
     }

@@ -17,7 +17,8 @@ pub enum Release {
         program: &'static str,
         version: &'static str,
     },
-    /// A gzipped tar file. The texts may hold `{version}` and `{arch}`.
+    /// A gzipped tar file. The texts may hold `{version}`, and the processor as `{arch}` (amd64,
+    /// arm64), `{machine}` (x86_64, arm64) or `{cpu}` (x86_64, aarch64).
     Archive {
         name: &'static str,
         version: &'static str,
@@ -53,7 +54,11 @@ impl Release {
                 fs::rename(file, bin.join(program))?;
             }
             Self::Archive { version, location, archive, checksums, .. } => {
-                let fill = |text: &str| text.replace("{version}", version).replace("{arch}", arch);
+                let machine = if arch == "amd64" { ARCH } else { arch };
+                let fill = |text: &str| {
+                    let text = text.replace("{version}", version).replace("{arch}", arch);
+                    text.replace("{machine}", machine).replace("{cpu}", ARCH)
+                };
                 download_verified(&fill(location), &fill(archive), &fill(checksums), &file)?;
                 // Some makers put their programs in a folder, and some do not.
                 process::run(

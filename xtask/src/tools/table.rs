@@ -4,20 +4,42 @@ use super::release::Release;
 use super::source::Source;
 
 const KUBERNETES: &str = "1.34.3";
+const HELM_3: &str = "3.19.0";
+const HELM_4: &str = "4.2.0";
+const PROMETHEUS: &str = "2.42.0";
+const COREDNS: &str = "1.8.4";
+const TILT: &str = "0.36.3";
+const CRANE: &str = "0.21.6";
+const CARGO_DENY: &str = "0.19.0";
+const ACTIONLINT: &str = "1.7.12";
 
-/// Each needs everything that those before it need.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Demo,
+    Chart,
     Tests,
-    /// The tests that run real pods.
+    /// The tests, with those that run real pods.
     Node,
+    Lint,
+}
+
+impl Purpose {
+    /// Whether this needs everything that `other` needs.
+    pub fn includes(self, other: Self) -> bool {
+        match self {
+            Self::Node => other != Self::Lint,
+            Self::Tests => matches!(other, Self::Demo | Self::Chart | Self::Tests),
+            Self::Demo | Self::Chart | Self::Lint => other == self,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 pub enum Kind {
     /// One program, provided as `bin/<name>`.
     Program(&'static str),
+    /// A second version of `program`, provided as `bin/<name>`.
+    Renamed { program: &'static str, name: &'static str },
     /// A server and its clients, provided in `etcd/<version>/`.
     Etcd,
 }
@@ -30,10 +52,19 @@ pub struct Tool {
 }
 
 impl Tool {
+    /// Its file name in a source.
     pub fn program(&self) -> &'static str {
         match self.kind {
-            Kind::Program(name) => name,
+            Kind::Program(program) | Kind::Renamed { program, .. } => program,
             Kind::Etcd => "etcd",
+        }
+    }
+
+    /// Its name in `bin/`, if it goes there.
+    pub fn name(&self) -> Option<&'static str> {
+        match self.kind {
+            Kind::Program(name) | Kind::Renamed { name, .. } => Some(name),
+            Kind::Etcd => None,
         }
     }
 }
@@ -60,6 +91,30 @@ const fn etcd_release(version: &'static str) -> Source {
         checksums: "SHA256SUMS",
     })
 }
+
+const fn helm(version: &'static str) -> [Source; 2] {
+    [
+        Source::Conda { package: "kubernetes-helm", version },
+        Source::Release(Release::Archive {
+            name: "helm",
+            version,
+            location: "get.helm.sh",
+            archive: "helm-v{version}-linux-{arch}.tar.gz",
+            checksums: "helm-v{version}-linux-{arch}.tar.gz.sha256sum",
+        }),
+    ]
+}
+
+const PROMETHEUS_SOURCES: &[Source] = &[
+    Source::Debian { suite: "bookworm", packages: &["prometheus"] },
+    Source::Release(Release::Archive {
+        name: "prometheus",
+        version: PROMETHEUS,
+        location: "github.com/prometheus/prometheus/releases/download/v{version}",
+        archive: "prometheus-{version}.linux-{arch}.tar.gz",
+        checksums: "sha256sums.txt",
+    }),
+];
 
 pub const TOOLS: &[Tool] = &[
     Tool {
@@ -95,6 +150,18 @@ pub const TOOLS: &[Tool] = &[
         purpose: Purpose::Tests,
         sources: &[debian_etcd("bookworm"), etcd_release("3.4.23")],
     },
+    Tool { kind: Kind::Program("helm"), purpose: Purpose::Chart, sources: &helm(HELM_4) },
+    Tool {
+        kind: Kind::Renamed { program: "helm", name: "helm3" },
+        purpose: Purpose::Tests,
+        sources: &helm(HELM_3),
+    },
+    Tool {
+        kind: Kind::Program("prometheus"),
+        purpose: Purpose::Tests,
+        sources: PROMETHEUS_SOURCES,
+    },
+    Tool { kind: Kind::Program("promtool"), purpose: Purpose::Tests, sources: PROMETHEUS_SOURCES },
     Tool {
         kind: Kind::Program("kube-scheduler"),
         purpose: Purpose::Node,
@@ -114,13 +181,69 @@ pub const TOOLS: &[Tool] = &[
         kind: Kind::Program("coredns"),
         purpose: Purpose::Node,
         sources: &[
-            Source::Conda { package: "coredns", version: "1.8.4" },
+            Source::Conda { package: "coredns", version: COREDNS },
             Source::Release(Release::Archive {
                 name: "coredns",
-                version: "1.8.4",
+                version: COREDNS,
                 location: "github.com/coredns/coredns/releases/download/v{version}",
                 archive: "coredns_{version}_linux_{arch}.tgz",
                 checksums: "coredns_{version}_linux_{arch}.tgz.sha256",
+            }),
+        ],
+    },
+    Tool {
+        kind: Kind::Program("tilt"),
+        purpose: Purpose::Node,
+        sources: &[
+            Source::Conda { package: "tilt", version: TILT },
+            Source::Release(Release::Archive {
+                name: "tilt",
+                version: TILT,
+                location: "github.com/tilt-dev/tilt/releases/download/v{version}",
+                archive: "tilt.{version}.linux.{machine}.tar.gz",
+                checksums: "checksums.txt",
+            }),
+        ],
+    },
+    Tool {
+        kind: Kind::Program("crane"),
+        purpose: Purpose::Node,
+        sources: &[
+            Source::Conda { package: "crane", version: CRANE },
+            Source::Release(Release::Archive {
+                name: "crane",
+                version: CRANE,
+                location: "github.com/google/go-containerregistry/releases/download/v{version}",
+                archive: "go-containerregistry_Linux_{machine}.tar.gz",
+                checksums: "checksums.txt",
+            }),
+        ],
+    },
+    Tool {
+        kind: Kind::Program("cargo-deny"),
+        purpose: Purpose::Lint,
+        sources: &[
+            Source::Conda { package: "cargo-deny", version: CARGO_DENY },
+            Source::Release(Release::Archive {
+                name: "cargo-deny",
+                version: CARGO_DENY,
+                location: "github.com/EmbarkStudios/cargo-deny/releases/download/{version}",
+                archive: "cargo-deny-{version}-{cpu}-unknown-linux-musl.tar.gz",
+                checksums: "cargo-deny-{version}-{cpu}-unknown-linux-musl.tar.gz.sha256",
+            }),
+        ],
+    },
+    Tool {
+        kind: Kind::Program("actionlint"),
+        purpose: Purpose::Lint,
+        sources: &[
+            Source::Conda { package: "actionlint", version: ACTIONLINT },
+            Source::Release(Release::Archive {
+                name: "actionlint",
+                version: ACTIONLINT,
+                location: "github.com/rhysd/actionlint/releases/download/v{version}",
+                archive: "actionlint_{version}_linux_{arch}.tar.gz",
+                checksums: "actionlint_{version}_checksums.txt",
             }),
         ],
     },

@@ -10,7 +10,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const KUBERNETES_PROGRAMS: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kubectl"];
+const OTHER_PROGRAMS: [&str; 4] = ["helm", "helm3", "prometheus", "promtool"];
 const ETCD_VERSIONS: [&str; 3] = ["3.4.23", "3.5.16", "3.5.30"];
+
+fn programs() -> impl Iterator<Item = &'static str> {
+    KUBERNETES_PROGRAMS.into_iter().chain(OTHER_PROGRAMS)
+}
 
 /// `xtask tools` with a cache of its own, and a PATH on which it can fetch nothing.
 fn xtask_tools(home: &Path) -> Command {
@@ -63,7 +68,7 @@ fn says(program: &Path) -> String {
 }
 
 fn assert_complete(tools: &Path) {
-    for program in KUBERNETES_PROGRAMS {
+    for program in programs() {
         assert_eq!(says(&tools.join("bin").join(program)), program);
     }
     for version in ETCD_VERSIONS {

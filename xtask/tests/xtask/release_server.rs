@@ -36,7 +36,7 @@ impl Releases {
         }
         for version in ETCD_VERSIONS {
             let name = format!("etcd-v{version}-linux-{ARCH}");
-            let archive = etcd_archive(&name, version);
+            let archive = archive(&name, |folder| write_etcd(folder, version));
             let checksums = format!(
                 "{}  etcd-v{version}-darwin-amd64.zip\n{}  {name}.tar.gz\n",
                 sha256(b"another platform"),
@@ -46,6 +46,25 @@ impl Releases {
             files.insert(format!("{folder}/SHA256SUMS"), checksums.into_bytes());
             files.insert(format!("{folder}/{name}.tar.gz"), archive);
         }
+        let mut publish = |folder: &str, name: &str, checksums: &str, archive: Vec<u8>| {
+            let listing = format!("{}  {name}\n", sha256(&archive));
+            files.insert(format!("{folder}/{checksums}"), listing.into_bytes());
+            files.insert(format!("{folder}/{name}"), archive);
+        };
+        for (version, says) in [("3.19.0", "helm3"), ("4.2.0", "helm")] {
+            let name = format!("helm-v{version}-linux-{ARCH}.tar.gz");
+            let helm = archive("linux", |folder| write_program(&folder.join("helm"), says));
+            publish("/get.helm.sh", &name, &format!("{name}.sha256sum"), helm);
+        }
+        publish(
+            "/github.com/prometheus/prometheus/releases/download/v2.42.0",
+            &format!("prometheus-2.42.0.linux-{ARCH}.tar.gz"),
+            "sha256sums.txt",
+            archive(".", |folder| {
+                write_program(&folder.join("prometheus"), "prometheus");
+                write_program(&folder.join("promtool"), "promtool");
+            }),
+        );
         Self(Arc::new(files))
     }
 
@@ -91,9 +110,9 @@ fn reply(mut stream: TcpStream, mut body: Vec<u8>, fault: Option<Fault>) {
     stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
 }
 
-fn etcd_archive(name: &str, version: &str) -> Vec<u8> {
+fn archive(name: &str, fill: impl Fn(&Path)) -> Vec<u8> {
     let scratch = tempfile::tempdir().unwrap();
-    write_etcd(&scratch.path().join(name), version);
+    fill(&scratch.path().join(name));
     let tar = Command::new("tar").args(["-czf", "-", name]).current_dir(&scratch).output().unwrap();
     assert!(tar.status.success());
     tar.stdout

@@ -1,0 +1,75 @@
+# A Prometheus rule file. The `max by` keeps an alert alive while the lead passes between pods.
+groups:
+  - name: etcdetcetc
+    rules:
+      - alert: EtcdetcetcNoLeader
+        expr: absent(etcdetcetc_leader == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No replica of etcdetcetc leads.
+          description: Clients go on working, but nothing is renewed, repaired or reported. Read the operator's log.
+
+      - alert: EtcdetcetcReconcilesFailing
+        expr: sum by (kind) (rate(etcdetcetc_reconciles_total{outcome="transient"}[15m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Work on {{ $labels.kind }} objects keeps failing.
+          description: The conditions of the objects and the operator's log name the cause.
+
+      - alert: EtcdetcetcClusterNotReady
+        expr: max by (namespace, name) (etcdetcetc_cluster_ready) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
+          description: Its Ready condition names the cause and the mend.
+
+      - alert: EtcdetcetcMemberDown
+        expr: max by (namespace, name) (etcdetcetc_cluster_members - etcdetcetc_cluster_healthy_members) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} has members that do not answer.
+          description: Its status lists them. Another loss may cost the quorum.
+
+      - alert: EtcdetcetcClusterAlarm
+        expr: max by (namespace, name, alarm) (etcdetcetc_cluster_alarm) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} has raised {{ $labels.alarm }}.
+          description: etcd refuses writes until the cause is mended and the alarm is disarmed.
+
+      - alert: EtcdetcetcClusterCertificateExpiring
+        expr: max by (namespace, name, certificate) (etcdetcetc_cluster_certificate_expiry_timestamp_seconds) - time() < 14 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.certificate }} certificate of EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} ends within 14 days.
+          description: Renew it in the Secret that the cluster names.
+
+      - alert: EtcdetcetcTenantNotReady
+        expr: max by (namespace, name) (etcdetcetc_tenant_ready) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdTenant {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
+          description: Its Ready condition names the cause and the mend.
+
+      - alert: EtcdetcetcTenantNearQuota
+        expr: max by (namespace, name) (etcdetcetc_tenant_usage_bytes / etcdetcetc_tenant_quota_bytes) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdTenant {{ $labels.namespace }}/{{ $labels.name }} uses {{ $value | humanizePercentage }} of its quota.
+          description: Delete keys, or ask the cluster's owner for a larger quota.
+
+      - alert: EtcdetcetcTenantCertificateExpiring
+        expr: max by (namespace, name) (etcdetcetc_tenant_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate of EtcdTenant {{ $labels.namespace }}/{{ $labels.name }} ends within 7 days.
+          description: It should have been renewed. The cluster's CanIssueCertificates condition says whether it can be.

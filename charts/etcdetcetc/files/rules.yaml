@@ -1,0 +1,50 @@
+# Every right that the operator has, apart from its Lease. The tests run under these rules.
+
+# In each namespace that it serves.
+namespaced:
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdclusters, etcdtenants]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdclusters/status, etcdtenants/status]
+    verbs: [patch]
+  # Some clusters demand this of whoever sets blockOwnerDeletion.
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdclusters/finalizers, etcdtenants/finalizers]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, update, delete]
+  # In a Role, this reaches the Role's own namespace.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]
+
+# What no Role can give.
+cluster:
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdtenantmigrations]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdtenantmigrations/status]
+    verbs: [patch]
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdtenantmigrations/finalizers]
+    verbs: [update]
+  # Its UID is the default ownerId.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
+
+# In the namespace `default`, where Kubernetes keeps the Events of cluster-scoped objects.
+default:
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create]

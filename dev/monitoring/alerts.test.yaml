@@ -1,0 +1,117 @@
+# For `promtool test rules`. Each alert fires for a sick object, after its wait, and spares a sound one.
+rule_files: [../../charts/etcdetcetc/files/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'etcdetcetc_leader{pod="a"}', values: 1x10 0x10}
+      - {series: 'etcdetcetc_leader{pod="b"}', values: 0x21}
+    alert_rule_test:
+      - {alertname: EtcdetcetcNoLeader, eval_time: 14m}
+      - alertname: EtcdetcetcNoLeader
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No replica of etcdetcetc leads.
+              description: Clients go on working, but nothing is renewed, repaired or reported. Read the operator's log.
+
+  - interval: 1m
+    input_series:
+      - {series: 'etcdetcetc_reconciles_total{kind="EtcdTenant",outcome="transient"}', values: 0+1x40}
+      - {series: 'etcdetcetc_reconciles_total{kind="EtcdCluster",outcome="transient"}', values: 0 3x40}
+      - {series: 'etcdetcetc_reconciles_total{kind="EtcdCluster",outcome="done"}', values: 0+4x40}
+    alert_rule_test:
+      - {alertname: EtcdetcetcReconcilesFailing, eval_time: 10m}
+      - alertname: EtcdetcetcReconcilesFailing
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: EtcdTenant}
+            exp_annotations:
+              summary: Work on EtcdTenant objects keeps failing.
+              description: The conditions of the objects and the operator's log name the cause.
+
+  - interval: 1m
+    input_series:
+      # The lead passes to another pod after three minutes, and the wait does not start again.
+      - {series: 'etcdetcetc_cluster_ready{namespace="db",name="hub",pod="a"}', values: 0 0 0 stale}
+      - {series: 'etcdetcetc_cluster_ready{namespace="db",name="hub",pod="b"}', values: _ _ _ 0x20}
+      - {series: 'etcdetcetc_cluster_ready{namespace="db",name="spare"}', values: 1x20}
+      - {series: 'etcdetcetc_cluster_members{namespace="db",name="hub"}', values: 3x20}
+      - {series: 'etcdetcetc_cluster_healthy_members{namespace="db",name="hub"}', values: 2x20}
+      - {series: 'etcdetcetc_cluster_members{namespace="db",name="spare"}', values: 3x20}
+      - {series: 'etcdetcetc_cluster_healthy_members{namespace="db",name="spare"}', values: 2x4 3x15}
+      - {series: 'etcdetcetc_cluster_alarm{namespace="db",name="hub",alarm="NOSPACE"}', values: 1x20}
+      - {series: 'etcdetcetc_cluster_alarm{namespace="db",name="hub",alarm="CORRUPT"}', values: 0x20}
+      - series: 'etcdetcetc_cluster_certificate_expiry_timestamp_seconds{namespace="db",name="hub",certificate="admin"}'
+        values: 1123200x20 # 13 days
+      - series: 'etcdetcetc_cluster_certificate_expiry_timestamp_seconds{namespace="db",name="hub",certificate="server_ca"}'
+        values: 1296000x20 # 15 days
+    alert_rule_test:
+      - {alertname: EtcdetcetcClusterNotReady, eval_time: 4m}
+      - alertname: EtcdetcetcClusterNotReady
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: hub}
+            exp_annotations:
+              summary: EtcdCluster db/hub is not Ready.
+              description: Its Ready condition names the cause and the mend.
+      - {alertname: EtcdetcetcMemberDown, eval_time: 4m}
+      - alertname: EtcdetcetcMemberDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: hub}
+            exp_annotations:
+              summary: EtcdCluster db/hub has members that do not answer.
+              description: Its status lists them. Another loss may cost the quorum.
+      - alertname: EtcdetcetcClusterAlarm
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: hub, alarm: NOSPACE}
+            exp_annotations:
+              summary: EtcdCluster db/hub has raised NOSPACE.
+              description: etcd refuses writes until the cause is mended and the alarm is disarmed.
+      - alertname: EtcdetcetcClusterCertificateExpiring
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: hub, certificate: admin}
+            exp_annotations:
+              summary: The admin certificate of EtcdCluster db/hub ends within 14 days.
+              description: Renew it in the Secret that the cluster names.
+
+  - interval: 1m
+    input_series:
+      - {series: 'etcdetcetc_tenant_ready{namespace="a",name="app"}', values: 0x20}
+      - {series: 'etcdetcetc_tenant_ready{namespace="b",name="app"}', values: 1x20}
+      - {series: 'etcdetcetc_tenant_usage_bytes{namespace="a",name="app"}', values: 95x20}
+      - {series: 'etcdetcetc_tenant_quota_bytes{namespace="a",name="app"}', values: 100x20}
+      - {series: 'etcdetcetc_tenant_usage_bytes{namespace="b",name="app"}', values: 85x20}
+      - {series: 'etcdetcetc_tenant_quota_bytes{namespace="b",name="app"}', values: 100x20}
+      - {series: 'etcdetcetc_tenant_usage_bytes{namespace="c",name="unlimited"}', values: 5000x20}
+      - series: 'etcdetcetc_tenant_certificate_expiry_timestamp_seconds{namespace="a",name="app"}'
+        values: 518400x20 # 6 days
+      - series: 'etcdetcetc_tenant_certificate_expiry_timestamp_seconds{namespace="b",name="app"}'
+        values: 691200x20 # 8 days
+    alert_rule_test:
+      - {alertname: EtcdetcetcTenantNotReady, eval_time: 14m}
+      - alertname: EtcdetcetcTenantNotReady
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, name: app}
+            exp_annotations:
+              summary: EtcdTenant a/app is not Ready.
+              description: Its Ready condition names the cause and the mend.
+      - alertname: EtcdetcetcTenantNearQuota
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, name: app}
+            exp_annotations:
+              summary: EtcdTenant a/app uses 95% of its quota.
+              description: Delete keys, or ask the cluster's owner for a larger quota.
+      - alertname: EtcdetcetcTenantCertificateExpiring
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, name: app}
+            exp_annotations:
+              summary: The certificate of EtcdTenant a/app ends within 7 days.
+              description: It should have been renewed. The cluster's CanIssueCertificates condition says whether it can be.
