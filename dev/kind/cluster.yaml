@@ -5,3 +5,7 @@ containerdConfigPatches:
   - |
     [plugins."io.containerd.grpc.v1.cri".registry]
     config_path = "/etc/containerd/certs.d"
+nodes:
+  - role: control-plane
+    # For `cargo xtask test --kind`.
+    extraMounts: [{hostPath: ., containerPath: /checkout, readOnly: true}]

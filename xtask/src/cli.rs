@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-use crate::{image, process, tools};
+use crate::{image, process, test, tools};
 
 pub const HELP: &str = "\
 Usage: cargo xtask COMMAND [--tools DIR]
@@ -14,6 +14,7 @@ Commands:
   demo [--once]       Run the operator with a local kube-apiserver and etcd until Ctrl-C;
                       with --once, exit after the walk-through
   test [ARG...]       Run every test; each ARG goes to the test binaries (a filter, --nocapture)
+    [--kind]          Without root: run those that need pods in the kind cluster of dev-up
   node [COMMAND...]   Run COMMAND, or a shell, inside a throw-away Kubernetes node (needs root)
   generate [--check]  Write the generated files; with --check, fail if one is stale
   image               Pack a native build into an image archive, and print its path
@@ -41,7 +42,7 @@ Environment:
 #[derive(Debug, PartialEq)]
 pub enum Task {
     Demo { once: bool },
-    Test { arguments: Vec<OsString> },
+    Test(test::Options),
     Node { command: Vec<OsString> },
     Generate { check: bool },
     Image(image::Options),
@@ -85,7 +86,7 @@ impl Cli {
                 (_, "-h" | "--help") | (None, "help") => return Ok(None),
                 (_, "--tools") => named_tools = Some(value("a folder")?.into()),
                 (None, "demo") => task = Some(Task::Demo { once: false }),
-                (None, "test") => task = Some(Task::Test { arguments: vec![] }),
+                (None, "test") => task = Some(Task::Test(test::Options::default())),
                 (None, "node") => task = Some(Task::Node { command: vec![] }),
                 (None, "generate") => task = Some(Task::Generate { check: false }),
                 (None, "image") => task = Some(Task::Image(image::Options::default())),
@@ -105,8 +106,9 @@ impl Cli {
                     options.output = Some(value("a file")?.into());
                 }
                 // Typed out of habit from `cargo test`; passed on, it would turn flags into filters.
-                (Some(Task::Test { .. } | Task::Node { .. }), "--") => {}
-                (Some(Task::Test { arguments }), _) => arguments.push(argument),
+                (Some(Task::Test(_) | Task::Node { .. }), "--") => {}
+                (Some(Task::Test(options)), "--kind") => options.in_kind = true,
+                (Some(Task::Test(options)), _) => options.arguments.push(argument),
                 _ => bail!("unexpected argument {argument:?}; see `cargo xtask help`"),
             }
         }
@@ -126,7 +128,7 @@ mod tests {
     fn test_arguments_pass_through_without_our_own() {
         let cli = parse("test demo --tools dir -- --nocapture").unwrap().unwrap();
         let arguments = vec!["demo".into(), "--nocapture".into()];
-        assert_eq!(cli.task, Task::Test { arguments });
+        assert_eq!(cli.task, Task::Test(test::Options { arguments, in_kind: false }));
         assert_eq!(cli.named_tools, Some("dir".into()));
     }
 

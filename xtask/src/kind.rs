@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{cargo, process};
 
-const CLUSTER: &str = "etcdetcetc";
+pub const CLUSTER: &str = "etcdetcetc";
 const REGISTRY: &str = "etcdetcetc-registry";
 /// `dev/kind/registry.yaml` tells Tilt of this port.
 const REGISTRY_PORT: u16 = 5001;

@@ -48,8 +48,10 @@ fn run() -> Result<()> {
     let tools = |purpose| tools::provide(&cache, named_tools.as_deref(), purpose);
     match task {
         Task::Protoc => println!("{}", protoc::program(&cache).display()),
-        Task::Tools => println!("{}", tools(test::purpose())?.display()),
-        Task::Test { arguments } => test::run(&cargo, &tools(test::purpose())?, &arguments)?,
+        Task::Tools => println!("{}", tools(test::purpose(false))?.display()),
+        Task::Test(options) => {
+            test::run(&cargo, &tools(test::purpose(options.in_kind))?, &options)?
+        }
         Task::Demo { once } => {
             let arguments = Vec::from_iter(once.then(|| "--once".into()));
             launch(&cargo, &tools(Purpose::Demo)?, "demo", &arguments)?;

@@ -6,10 +6,11 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
 
-use crate::cargo::Cargo;
+use crate::cargo::{self, Cargo};
 use crate::tools::{self, Purpose};
-use crate::{process, system};
+use crate::{kind, process, system};
 
 /// The tests mostly wait on servers, so the number of cores is a poor guide.
 const TEST_THREADS: &str = "4";
@@ -17,39 +18,59 @@ const TEST_THREADS: &str = "4";
 /// The module of the tests that need real pods.
 const NODE_TESTS: &str = "on_a_node::";
 
-pub fn purpose() -> Purpose {
-    if system::check_node().is_ok() { Purpose::Node } else { Purpose::Tests }
+/// The one of them that runs cargo, which a kind node lacks.
+const TILT_TEST: &str = "on_a_node::alone::tilt_";
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Options {
+    pub arguments: Vec<OsString>,
+    /// Run the node's tests inside the node of the kind cluster.
+    pub in_kind: bool,
 }
 
-pub fn run(cargo: &Cargo, tools: &Path, arguments: &[OsString]) -> Result<()> {
+pub fn purpose(in_kind: bool) -> Purpose {
+    if in_kind || system::check_node().is_ok() { Purpose::Node } else { Purpose::Tests }
+}
+
+pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options) -> Result<()> {
     // Few tests need system packages, so the others still get to run.
     let missing = system::check().err();
     if let Some(missing) = &missing {
         eprintln!("warning: {missing}");
     }
-    let obstacle = system::check_node().err();
-
-    let cargo_test = || -> Result<Command> {
+    let cargo_test = |flags: &[&str]| -> Result<Command> {
         let mut command = cargo.command("test")?;
-        command.args(["--workspace", "--no-fail-fast", "--"]).args(arguments);
+        command.args(["--workspace", "--no-fail-fast"]).args(flags).arg("--");
         command.env(tools::FOLDER_VARIABLE, tools);
         if env::var_os("RUST_TEST_THREADS").is_none() {
             command.env("RUST_TEST_THREADS", TEST_THREADS);
         }
         Ok(command)
     };
-    let mut command = cargo_test()?;
-    if obstacle.is_some() {
-        command.args(["--skip", NODE_TESTS]);
-    }
-    let passed = command.status().context("cannot run cargo")?.success();
+    let passes = |command: &mut Command| {
+        command.status().map(|status| status.success()).context("cannot run cargo")
+    };
+
+    let obstacle = match in_kind {
+        true => Some("a kind node has no cargo".to_owned()),
+        false => system::check_node().err().map(|error| error.to_string()),
+    };
+    let skip = obstacle.iter().flat_map(|_| ["--skip", NODE_TESTS]);
+    let mut passed = passes(cargo_test(&[])?.args(arguments).args(skip))?;
 
     if let Some(obstacle) = obstacle {
-        let listing = process::output(cargo_test()?.arg("--list"))?;
-        let in_ci = process::variable("CI").is_some_and(|value| value == "true");
-        if let Some(notice) = left_out(&listing, &obstacle.to_string(), in_ci)? {
-            eprintln!("{notice}");
+        let mut list = cargo_test(&["--test=operator"])?;
+        let listing = process::output(list.args(arguments).arg("--list"))?;
+        let (for_kind, left_out): (Vec<_>, Vec<_>) =
+            node_tests(&listing).partition(|name| *in_kind && !name.starts_with(TILT_TEST));
+        if !for_kind.is_empty() {
+            let runner = json!([cargo::workspace().join("dev/kind/run"), kind::CLUSTER]);
+            let runner = format!("--config=target.'cfg(all())'.runner={runner}");
+            passed &=
+                passes(cargo_test(&["--test=operator", &runner])?.arg("--exact").args(for_kind))?;
         }
+        let in_ci = process::variable("CI").is_some_and(|value| value == "true");
+        eprint!("{}", notice(&left_out, &obstacle, in_ci)?);
     }
     match missing {
         Some(missing) if !passed => bail!("the tests failed, and {missing}"),
@@ -59,22 +80,25 @@ pub fn run(cargo: &Cargo, tools: &Path, arguments: &[OsString]) -> Result<()> {
     Ok(())
 }
 
-/// The notice about the node's tests in `listing`. In CI it is an error.
-fn left_out(listing: &str, obstacle: &str, in_ci: bool) -> Result<Option<String>> {
+fn node_tests(listing: &str) -> impl Iterator<Item = &str> {
     let names = listing.lines().filter_map(|line| line.strip_suffix(": test"));
-    let names: Vec<_> = names.filter(|name| name.starts_with(NODE_TESTS)).collect();
-    if names.is_empty() {
-        return Ok(None);
+    names.filter(|name| name.starts_with(NODE_TESTS))
+}
+
+/// What to say about tests that were left out. In CI it is an error.
+fn notice(left_out: &[&str], obstacle: &str, in_ci: bool) -> Result<String> {
+    if left_out.is_empty() {
+        return Ok(String::new());
     }
     let notice = format!(
-        "{count} TESTS WERE LEFT OUT:\n  {names}\nThe cause: {obstacle}\n\
-         Run them as root on Linux.",
-        count = names.len(),
-        names = names.join("\n  "),
+        "THESE TESTS WERE LEFT OUT:\n  {}\nThe cause: {obstacle}\n\
+         Run them as root on Linux, or in the devcontainer. Or, on Linux, point them at a kind cluster:\n  \
+         cargo xtask dev-up && cargo xtask test --kind {NODE_TESTS}",
+        left_out.join("\n  "),
     );
     ensure!(!in_ci, "with CI=true every test must run, but {notice}");
     let rule = "=".repeat(80);
-    Ok(Some(format!("\n{rule}\nwarning: {notice}\n{rule}")))
+    Ok(format!("\n{rule}\nwarning: {notice}\n{rule}\n"))
 }
 
 #[cfg(test)]
@@ -84,10 +108,13 @@ mod tests {
     #[test]
     fn tests_left_out_are_named_and_fail_ci() {
         let listing = "plain::one: test\non_a_node::two: test\n\n2 tests, 0 benchmarks";
-        let notice = left_out(listing, "no root", false).unwrap().unwrap();
-        assert!(notice.contains("on_a_node::two") && notice.contains("no root"), "{notice}");
-        assert!(!notice.contains("plain::one"), "{notice}");
-        assert!(left_out(listing, "no root", true).is_err());
-        assert_eq!(left_out("plain::one: test", "no root", true).unwrap(), None);
+        let left_out: Vec<_> = node_tests(listing).collect();
+        assert_eq!(left_out, ["on_a_node::two"]);
+        let said = notice(&left_out, "no root", false).unwrap();
+        for part in ["on_a_node::two", "no root", "--kind"] {
+            assert!(said.contains(part), "{said}");
+        }
+        assert!(notice(&left_out, "no root", true).is_err());
+        assert_eq!(notice(&[], "no root", true).unwrap(), "");
     }
 }

@@ -1,5 +1,6 @@
 //! Runs the xtask binary against folders and a loopback release server that each test makes.
 
+mod developing_with_kind;
 mod downloading_releases;
 mod naming_a_folder;
 mod release_server;
@@ -17,11 +18,15 @@ fn programs() -> impl Iterator<Item = &'static str> {
     KUBERNETES_PROGRAMS.into_iter().chain(OTHER_PROGRAMS)
 }
 
-/// `xtask tools` with a cache of its own, and a PATH on which it can fetch nothing.
 fn xtask_tools(home: &Path) -> Command {
+    xtask("tools", home)
+}
+
+/// A task with a cache of its own, and a PATH on which it can fetch nothing.
+fn xtask(task: &str, home: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_xtask"));
     command
-        .arg("tools")
+        .arg(task)
         .current_dir(home)
         .env_clear()
         .env("PATH", home.join("path"))
