@@ -29,7 +29,10 @@ pub fn up() -> Result<()> {
     }
 
     let networks = "--format={{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}";
-    if !run(&["docker", "inspect", networks, REGISTRY])?.split(' ').any(|name| name == "kind") {
+    if !run(&["docker", "inspect", networks, REGISTRY])?
+        .split_whitespace()
+        .any(|name| name == "kind")
+    {
         run(&["docker", "network", "connect", "kind", REGISTRY])?;
     }
     // By name, since the registry's address changes when Docker restarts.

@@ -64,8 +64,14 @@ impl Trial<'_> {
     }
 
     fn install(&self, root: &str, source: &[&str]) -> Result<()> {
+        self.forget_the_operator()?;
         process::run(self.cargo("install")?.args(["--debug", "--root", root]).args(source))?;
         self.ensure_works(Command::new(self.scratch.join(root).join("bin").join(OPERATOR)))
+    }
+
+    /// Or cargo would take an earlier build of it, from another source, for this one.
+    fn forget_the_operator(&self) -> Result<()> {
+        process::run(self.cargo("clean")?.current_dir(&self.source).args(["--package", OPERATOR]))
     }
 
     fn cargo(&self, subcommand: &str) -> Result<Command> {
@@ -96,7 +102,8 @@ impl Trial<'_> {
         };
         let runtime = Image {
             name: "localhost/runtime:1".into(),
-            programs: vec![std::env::current_exe()?],
+            // Between them, these two link every library that the operator does.
+            programs: vec![std::env::current_exe()?, "/usr/bin/awk".into()],
             ..Image::default()
         };
 
@@ -122,6 +129,7 @@ impl Trial<'_> {
         for folder in [&cargo_home, &self.target] {
             build.arg(format!("--volume={0}:{0}", folder.display()));
         }
+        self.forget_the_operator()?;
         process::run(build.arg(&self.source))?;
 
         // Both ways to build the image must give the chart the same thing to run.
