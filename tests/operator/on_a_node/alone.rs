@@ -116,7 +116,7 @@ async fn a_node_with_a_running_pod_leaves_nothing_behind_after_sigkill() -> Resu
     command.env("HOME", temp.path());
     let owner = Process::spawn(command, temp.file("log"))?;
     let running = async || Some(owner.log()).filter(|log| log.ends_with("running\n")).context("no");
-    let log = owner.wait_until("a pod", running).await?;
+    let log = within(PATIENCE * 4, "a pod", running).await.with_context(|| owner.log())?;
 
     // A cgroup can only go once every process in it has, and the mounts go with the processes.
     let paths: Vec<_> = log.lines().filter(|line| line.starts_with('/')).map(Path::new).collect();
