@@ -263,9 +263,7 @@ spec:
                 nullable: true
                 type: string
               fullAtBytes:
-                description: >-
-                  The size of the database in bytes when NOSPACE was raised. Present while that
-                  alarm lasts.
+                description: "Present while NOSPACE lasts: etcd's quota in bytes, or, where etcd does not tell it, the size at which the alarm was raised."
                 format: int64
                 nullable: true
                 type: integer
@@ -625,6 +623,308 @@ spec:
             spec.clusterRef can only be changed to match status.cluster; move a tenant with
             an EtcdTenantMigration
           rule: "!has(oldSelf.status) || !has(oldSelf.status.cluster) || self.spec.clusterRef == oldSelf.spec.clusterRef || (self.spec.clusterRef.name == oldSelf.status.cluster.name && (has(self.spec.clusterRef.__namespace__) ? self.spec.clusterRef.__namespace__ == oldSelf.status.cluster.__namespace__ : has(oldSelf.status.role) && oldSelf.status.role.startsWith(oldSelf.status.cluster.__namespace__ + '_')))"
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdtenantmigrations.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdTenantMigration
+    plural: etcdtenantmigrations
+    shortNames:
+    - etcdtm
+    singular: etcdtenantmigration
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.tenantRef.name
+      name: Tenant
+      type: string
+    - jsonPath: .spec.target.name
+      name: Target
+      type: string
+    - jsonPath: .status.keys
+      name: Keys
+      type: integer
+    - jsonPath: .status.totalKeys
+      name: Total
+      type: integer
+    - jsonPath: .status.lagRevisions
+      name: Lag
+      type: integer
+    - jsonPath: .status.pauseMilliseconds
+      name: Pause-ms
+      priority: 1
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Moves a live tenant to another etcd, and loses nothing.
+        properties:
+          spec:
+            description: Which tenant moves where, and how.
+            properties:
+              cutover:
+                default: Automatic
+                description: >-
+                  Automatic cuts over once the copy is verified. Manual stays in sync until this
+                  is changed to Automatic.
+                enum:
+                - Automatic
+                - Manual
+                type: string
+              deleteSourceAfter:
+                description: >-
+                  How long after completion to delete the source's stale keys. Omitted, they are
+                  kept.
+                maxLength: 32
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                  rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+              maxPause:
+                default: 5s
+                description: >-
+                  The longest that writes may be stopped. Past it they resume on the source, and
+                  the cutover is tried again.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                  rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+              reconnectWindow:
+                default: 1m
+                description: >-
+                  How long clients may go on watching the source after the cutover. With
+                  Preserve, the target starts ahead by what the source's other users write in this time.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                  rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+              revisions:
+                default: Preserve
+                description: >-
+                  Preserve raises the target's revision above the source's, so that watches
+                  resume. With Reset every client must restart. It cannot be changed.
+                enum:
+                - Preserve
+                - Reset
+                type: string
+                x-kubernetes-validations:
+                - message: revisions is immutable; create another migration
+                  rule: self == oldSelf
+              source:
+                description: The EtcdCluster that the tenant lives on. It cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    description: The object's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+                x-kubernetes-validations:
+                - message: source is immutable; create another migration
+                  rule: self == oldSelf
+              target:
+                description: The EtcdCluster to move it to. It cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    description: The object's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+                x-kubernetes-validations:
+                - message: target is immutable; create another migration
+                  rule: self == oldSelf
+              tenantRef:
+                description: The EtcdTenant to move. It cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    description: The object's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+                x-kubernetes-validations:
+                - message: tenantRef is immutable; create another migration
+                  rule: self == oldSelf
+            required:
+            - source
+            - target
+            - tenantRef
+            type: object
+          status:
+            description: How far the move has come.
+            nullable: true
+            properties:
+              bytes:
+                default: 0
+                description: The bytes of the keys and values when they were last copied or verified.
+                format: int64
+                type: integer
+              completionTime:
+                description: When the move was completed.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: >-
+                  Synced is True once the copy has caught up and is verified, and Ready once the
+                  move is complete.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              keys:
+                default: 0
+                description: The keys that have been copied.
+                format: int64
+                type: integer
+              lagRevisions:
+                default: 0
+                description: How many of the source's revisions the copy is behind.
+                format: int64
+                type: integer
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              pauseMilliseconds:
+                description: >-
+                  From the fence on the source until the target's endpoints were published.
+                  Absent if the operator restarted in between.
+                format: int64
+                nullable: true
+                type: integer
+              phase:
+                default: Pending
+                description: >-
+                  Pending, Copying, Syncing, CuttingOver, Completed or Failed. While it is
+                  Pending, nothing has been changed.
+                enum:
+                - Pending
+                - Copying
+                - Syncing
+                - CuttingOver
+                - Completed
+                - Failed
+                type: string
+              resumeRevision:
+                description: The source's revision from which the copy goes on after a restart.
+                format: int64
+                nullable: true
+                type: integer
+              sourceKeysDeleted:
+                description: True once deleteSourceAfter has been carried out.
+                type: boolean
+              totalKeys:
+                default: 0
+                description: The keys that the tenant has.
+                format: int64
+                type: integer
+              unfinished:
+                description: >-
+                  True while there is something to finish or undo in either etcd. Neither cluster
+                  can be deleted until then.
+                type: boolean
+            type: object
+        required:
+        - spec
+        title: EtcdTenantMigration
+        type: object
     served: true
     storage: true
     subresources:

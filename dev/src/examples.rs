@@ -6,6 +6,7 @@ use crate::{Etcd, Kube, kube::secret};
 
 const CLUSTER: &str = include_str!("../examples/cluster.yaml");
 const TENANTS: &str = include_str!("../examples/tenants.yaml");
+const MIGRATION: &str = include_str!("../examples/migration.yaml");
 const EXAMPLE_ENDPOINTS: &str = r#"["https://etcd.example.com:2379"]"#;
 
 /// The namespaces that the examples make.
@@ -14,12 +15,21 @@ pub const NAMESPACES: [&str; 3] = ["etcd-system", "team-a", "team-b"];
 /// Applies the examples, pointed at `etcd`, and the Secret that they leave to the reader.
 /// Returns what `kubectl apply` printed.
 pub async fn apply(kube: &Kube, etcd: &Etcd) -> Result<String> {
+    apply_on(kube, &format!("{CLUSTER}---\n{TENANTS}"), "hub-root", etcd).await
+}
+
+/// Like [`apply`], for the example that moves a tenant to `spare`.
+pub async fn apply_migration(kube: &Kube, spare: &Etcd) -> Result<String> {
+    apply_on(kube, MIGRATION, "spare-root", spare).await
+}
+
+async fn apply_on(kube: &Kube, yaml: &str, secret_name: &str, etcd: &Etcd) -> Result<String> {
     ensure!(
-        CLUSTER.contains(EXAMPLE_ENDPOINTS),
-        "cluster.yaml must have the endpoints {EXAMPLE_ENDPOINTS}"
+        yaml.contains(EXAMPLE_ENDPOINTS),
+        "the example must have the endpoints {EXAMPLE_ENDPOINTS}"
     );
-    let cluster = CLUSTER.replace(EXAMPLE_ENDPOINTS, &serde_json::to_string(&etcd.endpoints())?);
-    let applied = kube.apply_yaml(&format!("{cluster}---\n{TENANTS}")).await?;
-    kube.apply(secret("etcd-system", "hub-root", &etcd.root().secret())).await?;
+    let yaml = yaml.replace(EXAMPLE_ENDPOINTS, &serde_json::to_string(&etcd.endpoints())?);
+    let applied = kube.apply_yaml(&yaml).await?;
+    kube.apply(secret("etcd-system", secret_name, &etcd.root().secret())).await?;
     Ok(applied)
 }

@@ -186,7 +186,7 @@ pub struct ClusterStatus {
     #[serde(default)]
     pub alarms: Vec<String>,
 
-    /// The size of the database in bytes when NOSPACE was raised. Present while that alarm lasts.
+    /// Present while NOSPACE lasts: etcd's quota in bytes, or, where etcd does not tell it, the size at which the alarm was raised.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub full_at_bytes: Option<i64>,
 

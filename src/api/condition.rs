@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use strum::{Display, IntoStaticStr};
+use strum::{Display, EnumString, IntoStaticStr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
 pub enum ConditionType {
@@ -23,7 +23,7 @@ pub enum ConditionType {
 }
 
 /// Why an object is not Ready.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr)]
 #[cfg_attr(test, derive(strum::EnumIter))]
 pub enum Reason {
     InvalidSpec,
@@ -48,6 +48,16 @@ pub enum Reason {
     CertificatesNotConfigured,
     QuotaExceeded,
     DeletionBlocked,
+    InProgress,
+    TenantNotFound,
+    WrongSource,
+    AlreadyMigrating,
+    SameStore,
+    TargetNotEmpty,
+    TargetTooSmall,
+    LeaseConflict,
+    RevisionGapTooLarge,
+    VerificationFailed,
 }
 
 /// A reason, with a message that names the cause and the mend.

@@ -4,6 +4,7 @@
 
 mod cluster;
 mod condition;
+mod migration;
 pub mod names;
 mod reference;
 mod tenant;
@@ -11,6 +12,7 @@ mod units;
 
 pub use cluster::*;
 pub use condition::*;
+pub use migration::*;
 pub use reference::*;
 pub use tenant::*;
 pub use units::*;
@@ -20,7 +22,7 @@ use kube::CustomResourceExt;
 
 /// Every kind that the operator serves.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![EtcdCluster::crd(), EtcdTenant::crd()]
+    vec![EtcdCluster::crd(), EtcdTenant::crd(), EtcdTenantMigration::crd()]
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
-use super::{Conditions, DeletionPolicy, ObjectKey, names};
+use super::{Conditions, DeletionPolicy, ObjectKey, Reason, names};
 
 // A rule cannot read metadata.namespace, so it takes the tenant's namespace from status.role.
 const CLUSTER_REF_FOLLOWS_STATUS: &str = "\
@@ -199,6 +199,14 @@ pub struct TenantStatus {
 }
 
 impl_status!(TenantStatus);
+
+impl TenantStatus {
+    /// Whether the published credentials were last seen to work, if only for reading.
+    pub fn works(&self) -> bool {
+        [Some("Ready"), Some(Reason::QuotaExceeded.into())]
+            .contains(&self.conditions.ready_reason())
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {

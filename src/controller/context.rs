@@ -7,9 +7,10 @@ use kube::{Api, Client, Resource};
 use tokio::sync::OnceCell;
 
 use super::cluster::{HistoryPins, Views};
+use super::migration::Traffic;
 use super::runtime::{Cache, Kubernetes, Lanes, Signals};
 use crate::Settings;
-use crate::api::{EtcdCluster, EtcdTenant};
+use crate::api::{EtcdCluster, EtcdTenant, EtcdTenantMigration};
 use crate::telemetry::Telemetry;
 
 pub struct Context {
@@ -20,6 +21,8 @@ pub struct Context {
     pub lanes: Lanes,
     pub clusters: Cache<EtcdCluster>,
     pub tenants: Cache<EtcdTenant>,
+    pub migrations: Cache<EtcdTenantMigration>,
+    pub traffic: Traffic,
     pub views: Views,
     pub history_pins: HistoryPins,
     pub default_owner_id: OnceCell<String>,
@@ -37,6 +40,8 @@ impl Context {
             lanes: Lanes::default(),
             clusters: Cache::default(),
             tenants: Cache::default(),
+            migrations: Cache::default(),
+            traffic: Traffic::default(),
             history_pins: HistoryPins::default(),
             default_owner_id: OnceCell::new(),
         }

@@ -10,7 +10,9 @@ use prometheus_client::encoding::DescriptorEncoder;
 
 use super::Context;
 use super::cluster::Vitals;
-use crate::api::{ConditionType, Conditions, EtcdCluster, EtcdTenant, ObjectKey, Truth};
+use crate::api::{
+    ConditionType, Conditions, EtcdCluster, EtcdTenant, MigrationStatus, ObjectKey, Truth,
+};
 use crate::etcd::health::Alarm;
 use crate::telemetry::{Gauges, Labels};
 
@@ -26,7 +28,8 @@ impl Collector for Objects {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut gauges = Gauges(encoder);
         self.clusters(&mut gauges)?;
-        self.tenants(&mut gauges)
+        self.tenants(&mut gauges)?;
+        self.migrations(&mut gauges)
     }
 }
 
@@ -93,6 +96,42 @@ impl Objects {
             "When a certificate that the cluster depends on ends.",
             expiries,
         )
+    }
+
+    fn migrations(&self, gauges: &mut Gauges<'_>) -> fmt::Result {
+        let all = self
+            .0
+            .migrations
+            .select(|migration| self.0.settings.serves(&migration.spec.tenant_ref.namespace));
+        let phases = all.iter().filter_map(|m| {
+            Some((with(labels(&**m), "phase", m.status.as_ref()?.phase.into()), 1.0))
+        });
+        gauges.write("migration_phase", "The phase that the migration is in.", phases)?;
+        let figure = |pick: fn(&MigrationStatus) -> i64| {
+            each(&all, move |m| Some(pick(m.status.as_ref()?) as f64))
+        };
+        gauges.write(
+            "migration_copied_keys",
+            "The keys that have been copied.",
+            figure(|status| status.keys),
+        )?;
+        gauges.write(
+            "migration_source_keys",
+            "The keys that the tenant has.",
+            figure(|status| status.total_keys),
+        )?;
+        gauges.write(
+            "migration_copied_bytes",
+            "The bytes that have been copied.",
+            figure(|status| status.bytes),
+        )?;
+        gauges.write(
+            "migration_lag_revisions",
+            "How far the copy is behind the source.",
+            figure(|status| status.lag_revisions),
+        )?;
+        let pauses = each(&all, |m| Some(m.status.as_ref()?.pause_milliseconds? as f64 / 1000.0));
+        gauges.write("migration_pause_seconds", "How long the cutover stopped writes.", pauses)
     }
 
     fn tenants(&self, gauges: &mut Gauges<'_>) -> fmt::Result {

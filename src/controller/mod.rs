@@ -3,6 +3,7 @@
 mod cluster;
 mod context;
 mod metrics;
+mod migration;
 mod output;
 mod runtime;
 mod secret;
@@ -22,6 +23,9 @@ use self::runtime::Watches;
 use crate::telemetry::Telemetry;
 use crate::{Error, Settings, api};
 
+/// How long a stop waits for cutovers: well within a pod's grace period.
+const LAST_CUTOVERS: Duration = Duration::from_secs(10);
+
 /// Runs every reconciler until `stop`. Their tasks end with the runtime, at any write.
 pub async fn run(
     client: Client,
@@ -33,6 +37,7 @@ pub async fn run(
     let mut watches = Watches::new(&context);
     watches.reconcile::<cluster::Reconciler>(context.served());
     watches.reconcile::<tenant::Reconciler>(context.served());
+    watches.reconcile::<migration::Reconciler>(vec![Api::all(context.kube.client())]);
     watches.announce::<Secret>(context.served());
     watches.announce::<ConfigMap>(context.served());
     if stop.run_until_cancelled(watches.listed()).await.is_none() {
@@ -42,6 +47,7 @@ pub async fn run(
     context.telemetry.set_ready(true);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "Reconciling");
     stop.cancelled().await;
+    let _ = tokio::time::timeout(LAST_CUTOVERS, context.traffic.halt()).await;
 }
 
 /// Fails, with the mend, unless every kind is installed and may be listed.

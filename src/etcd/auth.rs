@@ -4,7 +4,7 @@ use etcd_client::{Permission, PermissionType, RoleRevokePermissionOptions, UserA
 use secrecy::{ExposeSecret, SecretString};
 
 use super::error::{idempotent, optional};
-use super::{Connection, Prefix, Result};
+use super::{Connection, Prefix, Result, revision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -90,6 +90,15 @@ impl Connection {
     pub async fn roles_of(&self, user: &str) -> Result<Option<Vec<String>>> {
         let reply = optional(self.call(|mut etcd| async move { etcd.user_get(user).await }).await)?;
         Ok(reply.map(|reply| reply.roles().to_vec()))
+    }
+
+    /// Makes `role` read-only on `prefix`. None of its writes commits above the returned revision.
+    pub async fn fence(&self, role: &str, prefix: &Prefix) -> Result<i64> {
+        let grant = &Grant::on(prefix, Access::Read);
+        let reply = self.call(|mut etcd| async move {
+            etcd.role_grant_permission(role, permission(grant)).await
+        });
+        Ok(revision(reply.await?.header()))
     }
 
     /// Applies `changes` in order, leaving other clients their turn.

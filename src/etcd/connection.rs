@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use etcd_client::Client;
+use etcd_client::{Client, GetOptions};
 use tokio::time::{Instant, sleep};
 
 use super::pacer::Pacer;
+use super::record::STORE_KEY;
 use super::survey::Surveyor;
 use super::transport::Tls;
 use super::{Endpoint, Error, Link, Login, Result};
@@ -84,6 +85,31 @@ impl Connection {
     {
         let call = &call;
         self.on_any_link(|link| async move { link.call(limit, call).await }).await
+    }
+
+    /// Runs `call` on one member, and not again if its fate is unknown.
+    pub(super) async fn call_once<T, F>(&self, call: impl Fn(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, etcd_client::Error>>,
+    {
+        self.links[self.preferred.load(Ordering::Relaxed)].call(CALL_TIMEOUT, call).await
+    }
+
+    /// The store's present revision.
+    pub async fn revision(&self) -> Result<i64> {
+        let reply = self.call(|mut etcd| async move { etcd.get(STORE_KEY, None).await });
+        Ok(super::revision(reply.await?.header()))
+    }
+
+    /// Whether the store can still, or already, be read at `revision`.
+    pub(super) async fn has_revision(&self, revision: i64) -> Result<bool> {
+        let at = || Some(GetOptions::new().with_revision(revision).with_count_only());
+        match self.call(|mut etcd| async move { etcd.get(STORE_KEY, at()).await }).await {
+            Ok(_) => Ok(true),
+            Err(Error::Compacted) => Ok(false),
+            Err(Error::Refused(cause)) if cause.contains("future revision") => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Tries each endpoint in turn, starting with the last one that worked.

@@ -243,6 +243,11 @@ impl Link {
 }
 
 impl Connection {
+    /// What any one member says.
+    pub async fn report(&self) -> Result<Report> {
+        self.on_any_link(|link| async move { link.report().await }).await
+    }
+
     /// Each alarm, with the member that raised it.
     pub(super) async fn alarms(&self) -> Result<Vec<(Alarm, u64)>> {
         let reply = self

@@ -268,6 +268,20 @@ impl Connection {
         self.guarded(slot.unchanged()?, deletes).await.map(drop)
     }
 
+    /// Writes the record again as it is, which fails every write still under way that counts on it.
+    pub async fn touch_record(&self, slot: &mut Slot) -> Result<()> {
+        let record = slot.record.take().ok_or(Error::Raced)?;
+        let written = self.update_record(slot, record.clone()).await;
+        slot.record = Some(record);
+        written
+    }
+
+    /// Deletes all keys under the record's prefix, and keeps the record.
+    pub async fn erase_keys(&self, slot: &Slot) -> Result<()> {
+        let deletes = slot.record.iter().map(delete_keys).collect();
+        self.guarded(slot.unchanged()?, deletes).await.map(drop)
+    }
+
     /// Deletes the record, and no other key.
     pub async fn forget_tenant(&self, slot: &Slot) -> Result<()> {
         self.guarded(slot.unchanged()?, vec![TxnOp::delete(slot.key(), None)]).await.map(drop)

@@ -50,6 +50,11 @@ impl<'a> Scan<'a> {
         self.revision
     }
 
+    /// The number of keys in the whole scan, known after the first batch.
+    pub fn total(&self) -> i64 {
+        self.total
+    }
+
     /// The next keys in order, with their values.
     pub async fn next(&mut self) -> Result<Option<Vec<KeyValue>>> {
         let batch = match self.entry_bytes {

@@ -24,7 +24,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// The HTTP/2 preface and an empty SETTINGS frame, which every gRPC server answers.
 const GRPC_GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 /// Whom a client trusts, and who it says it is.
@@ -39,11 +39,11 @@ impl Tls {
         Self { trust: self.trust.clone(), identity: identity.cloned() }
     }
 
-    fn config(&self) -> Result<Arc<ClientConfig>> {
+    pub(super) fn config(&self, protocol: &[u8]) -> Result<Arc<ClientConfig>> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.trust.iter().map(|c| c.der().clone()));
         let builder = config_builder()?.with_root_certificates(roots);
-        Ok(finish_config(builder, self.identity.as_ref(), b"h2"))
+        Ok(finish_config(builder, self.identity.as_ref(), protocol))
     }
 }
 
@@ -75,7 +75,10 @@ pub(super) fn finish_config(
     Arc::new(config)
 }
 
-async fn dial(endpoint: &Endpoint, tls: Option<Arc<ClientConfig>>) -> io::Result<Box<dyn Socket>> {
+pub(super) async fn dial(
+    endpoint: &Endpoint,
+    tls: Option<Arc<ClientConfig>>,
+) -> io::Result<Box<dyn Socket>> {
     let connect = async {
         let tcp = TcpStream::connect((endpoint.host(), endpoint.port())).await?;
         tcp.set_nodelay(true)?;
@@ -90,7 +93,7 @@ async fn dial(endpoint: &Endpoint, tls: Option<Arc<ClientConfig>>) -> io::Result
 
 /// A channel that connects on first use, and again after each loss.
 pub(super) fn channel(endpoint: &Endpoint, tls: Option<&Tls>) -> Result<Channel> {
-    let config = tls.map(Tls::config).transpose()?;
+    let config = tls.map(|tls| tls.config(b"h2")).transpose()?;
     let endpoint = endpoint.clone();
     // The scheme tells tonic only that TLS is none of its business.
     let builder = Channel::from_shared(format!("http://{}", endpoint.authority()))
@@ -125,7 +128,7 @@ pub(super) async fn greet(
 /// Checks, on a connection of its own, that a gRPC server answers and accepts this client.
 pub async fn check(endpoint: &Endpoint, tls: Option<&Tls>) -> Result<()> {
     const SETTINGS_FRAME: u8 = 4;
-    let config = tls.map(Tls::config).transpose()?;
+    let config = tls.map(|tls| tls.config(b"h2")).transpose()?;
     match greet(endpoint, config, GRPC_GREETING).await {
         Ok([_, _, _, SETTINGS_FRAME]) => Ok(()),
         Ok(_) => Err(Error::Unreachable(

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use etcd_client::{AlarmAction, AlarmOptions, AlarmType, CompactionOptions, GetOptions};
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType, CompactionOptions};
 
 use super::health::Alarm;
-use super::record::STORE_KEY;
 use super::{Connection, Error, Link, Result};
 
 /// Both rewrite much of a database that may hold gigabytes.
@@ -15,17 +14,16 @@ impl Connection {
     /// Drops the history before `revision`, and says whether there was any.
     pub async fn compact(&self, revision: i64) -> Result<bool> {
         // Asking first keeps a needless compaction out of the raft log.
-        let before = &GetOptions::new().with_revision(revision - 1).with_count_only();
-        let compaction = async {
-            self.call(|mut etcd| async move { etcd.get(STORE_KEY, Some(before.clone())).await })
-                .await?;
-            let physical = || Some(CompactionOptions::new().with_physical());
-            self.call_within(REWRITE_TIMEOUT, |mut etcd| async move {
+        if !self.has_revision(revision - 1).await? {
+            return Ok(false);
+        }
+        let physical = || Some(CompactionOptions::new().with_physical());
+        match self
+            .call_within(REWRITE_TIMEOUT, |mut etcd| async move {
                 etcd.compact(revision, physical()).await
             })
             .await
-        };
-        match compaction.await {
+        {
             Ok(_) => Ok(true),
             Err(Error::Compacted) => Ok(false),
             Err(error) => Err(error),

@@ -147,14 +147,32 @@ async fn an_admin_secret_is_held_only_while_some_cluster_uses_it() -> Result<()>
         .await?;
     twin.ready().await?;
 
-    hub.admin_secret.delete().await?;
     hub.delete().await?;
     hub.gone().await?;
-    scene.tenant(&twin, "app", json!({})).await?;
-    assert!(hub.admin_secret.exists().await?);
-
+    assert_eq!(hub.admin_secret.finalizers().await?.len(), 1);
     twin.patch_spec(json!({"authSecretRef": {"name": twin.admin_secret.name}})).await?;
-    hub.admin_secret.gone().await
+    hub.admin_secret.wait_field("/metadata/finalizers", Value::Null).await
+}
+
+#[tokio::test]
+async fn an_admin_secret_outlasts_the_tenants_deleted_with_it_but_can_be_replaced() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
+    let hub = scene.hub(etcd).await?;
+    let tenant = scene.tenant(&hub, "app", json!({})).await?;
+    hub.admin_secret.delete().await?;
+    hub.admin_secret.gone().await?;
+    hub.not_ready("SecretNotFound").await?;
+    scene.hub(etcd).await?;
+    let access = tenant.works().await?;
+
+    // As `kubectl delete -f` does, with an operator that is slow to notice.
+    scene.operator.kill();
+    for object in [&hub.admin_secret, &*hub, &*tenant] {
+        object.delete().await?;
+    }
+    scene.operator.restart()?;
+    hub.admin_secret.gone().await?;
+    access.ensure_denied(&tenant.key("key")).await
 }
 
 #[tokio::test]

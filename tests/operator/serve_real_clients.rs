@@ -107,3 +107,63 @@ async fn patroni_bootstraps_postgresql_and_takes_the_leader_lock() -> Result<()>
     assert_eq!(patroni.process.wait_until("Patroni to lead", leader).await?, "node-1");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_kube_apiserver_is_moved_under_load_and_its_clients_watch_does_not_hang() -> Result<()> {
+    let mutual = Etcd::builder().clients(Clients::MutualTls);
+    let moving = Moving::between(mutual.clone(), mutual).await?;
+    let tenant = moving.tenant("guest", tls_mode()).await?;
+    // Without it, a revision that is not preserved would go unnoticed.
+    moving.source.raise(3000).await?;
+    let start = async || {
+        let server = ApiServer::start(
+            &tenant.access().await?,
+            &tenant.config_map().data().await?["prefixRoot"],
+        )
+        .await?;
+        let kube = server.admin().await?;
+        anyhow::Ok((Api::<ConfigMap>::namespaced(kube.client(), "default"), kube, server))
+    };
+    let (api, kube, server) = start().await?;
+    let mut last_seen =
+        api.list(&ListParams::default()).await?.metadata.resource_version.context("no version")?;
+    let mut watch = api.watch(&WatchParams::default(), &last_seen).await?.boxed();
+
+    let migration = moving.migrate(&tenant, json!({})).await?;
+    let mut created = Vec::new();
+    for number in 0..5000 {
+        match kube.apply(config_map("default", &format!("map-{number}"), &data([]))).await {
+            Ok(map) => created.push(map.name),
+            Err(_) => break,
+        }
+        let event = tokio::time::timeout(testbed::wait::PATIENCE, watch.try_next()).await??;
+        if let Some(WatchEvent::Added(map)) = event {
+            last_seen = map.metadata.resource_version.context("no version")?;
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    migration.ready().await?;
+    assert!(
+        !created.is_empty() && kube.apply(config_map("default", "late", &data([]))).await.is_err()
+    );
+    drop(server);
+
+    let (api, kube, _server) = start().await?;
+    let listed: Vec<_> = api
+        .list(&ListParams::default())
+        .await?
+        .into_iter()
+        .filter_map(|map| map.metadata.name)
+        .collect();
+    assert_eq!(created.iter().find(|name| !listed.contains(name)), None);
+    let mut watch = api.watch(&WatchParams::default(), &last_seen).await?.boxed();
+    kube.apply(config_map("default", "after", &data([]))).await?;
+    eventually("the later change, or the word to list again", async || {
+        match watch.try_next().await? {
+            Some(WatchEvent::Added(map)) if map.metadata.name.as_deref() == Some("after") => Ok(()),
+            Some(WatchEvent::Error(status)) if status.code == 410 => Ok(()),
+            other => anyhow::bail!("{other:?}"),
+        }
+    })
+    .await
+}

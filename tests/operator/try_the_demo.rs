@@ -35,6 +35,7 @@ async fn once_shows_a_write_and_a_denial_and_exits() -> Result<()> {
     for line in [
         "get /team-a_app/greeting: hello",
         "put /team-b_app/greeting: denied",
+        "on the new endpoints: hello",
         "export KUBECONFIG=",
     ] {
         assert!(printed.contains(line), "{printed}");
@@ -59,7 +60,7 @@ async fn the_printed_kubeconfig_works_until_ctrl_c() -> Result<()> {
         .args(["--cache-dir", &logs.file("cache")]);
     kubectl.args(["get", "etcdetcetc", "--all-namespaces", "--no-headers"]);
     let table = process::run(kubectl).await?;
-    assert_eq!(table.lines().filter(|line| line.contains("True")).count(), 3, "{table}");
+    assert_eq!(table.lines().filter(|line| line.contains("True")).count(), 5, "{table}");
 
     demo.signal("INT")?;
     assert!(demo.exited().await?.success(), "{}", demo.log());

@@ -1,4 +1,4 @@
-//! Two tenants on one etcd, on this machine. `cargo xtask demo` runs it.
+//! Two tenants on one etcd, and a move to another, on this machine. `cargo xtask demo` runs it.
 
 use std::{path::PathBuf, time::Instant};
 
@@ -52,18 +52,8 @@ async fn demo(args: &Args) -> Result<()> {
     step("Applying dev/examples");
     show(&examples::apply(&kube, &etcd).await?);
     step("Waiting for Ready");
-    for kind in ["etcdclusters", "etcdtenants"] {
-        kube.kubectl(&[
-            "wait",
-            "--for=condition=Ready",
-            "--timeout=60s",
-            "--all",
-            "--all-namespaces",
-            kind,
-        ])
-        .await?;
-        show(&kube.kubectl(&["get", "--all-namespaces", kind]).await?);
-    }
+    wait_and_list(&kube, "etcdclusters").await?;
+    wait_and_list(&kube, "etcdtenants").await?;
 
     step("Using team-a's Secret and ConfigMap, as a pod would");
     let (team_a, own_prefix) = mount(&kube, "team-a").await?;
@@ -76,6 +66,16 @@ async fn demo(args: &Args) -> Result<()> {
     team_a.ensure_denied(&key).await?;
     show(&format!("put {key}: denied\nget {key}: denied"));
 
+    step("Moving team-a's tenant to a second etcd");
+    let spare = Etcd::builder().start().await?;
+    show(&examples::apply_migration(&kube, &spare).await?);
+    wait_and_list(&kube, "etcdtenantmigrations").await?;
+    let (moved, _) = mount(&kube, "team-a").await?;
+    let key = format!("{own_prefix}greeting");
+    let value = moved.get(&key).await?.context("the key did not move")?;
+    team_a.ensure_denied(&key).await?;
+    show(&format!("get {key} on the new endpoints: {value}\nget {key} on the old ones: denied"));
+
     step("Ready. To explore, in another terminal:");
     show(&format!(
         "export KUBECONFIG={}\n{} get etcdetcetc --all-namespaces\ntail -f {}",
@@ -87,6 +87,20 @@ async fn demo(args: &Args) -> Result<()> {
         println!("Press Ctrl-C to stop.");
         std::future::pending::<()>().await;
     }
+    Ok(())
+}
+
+async fn wait_and_list(kube: &Kube, kind: &str) -> Result<()> {
+    kube.kubectl(&[
+        "wait",
+        "--for=condition=Ready",
+        "--timeout=60s",
+        "--all",
+        "--all-namespaces",
+        kind,
+    ])
+    .await?;
+    show(&kube.kubectl(&["get", "--all-namespaces", "--output=wide", kind]).await?);
     Ok(())
 }
 

@@ -26,7 +26,7 @@ pub use self::view::{Issuer, Store, Views, Vitals};
 use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Setback, is_terminating};
 use super::{Context, output};
 use crate::api::{ConditionType, EtcdCluster, ExtraMetadata, ObjectKey, Problem, Reason, names};
-use crate::etcd::health::{Examiner, Health};
+use crate::etcd::health::{Alarm, Examiner, Health};
 use crate::etcd::{self, Connection};
 
 /// While etcd is out of reach its tenants wait, so it is checked more often.
@@ -149,6 +149,10 @@ impl Reconciler {
         };
         vitals.db_bytes = Some(health.largest_db_bytes());
         vitals.used_bytes = health.reports().map(|report| report.used_bytes).max();
+        if health.has_alarm(Alarm::NoSpace) {
+            pass.status.full_at_bytes =
+                connection.quota_bytes().await.or(pass.status.full_at_bytes);
+        }
         status::describe(pass, &health);
 
         let id = diagnosis::identify(&pass.object, &health)?;

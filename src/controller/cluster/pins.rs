@@ -10,6 +10,13 @@ use parking_lot::Mutex;
 pub struct HistoryPins(Mutex<Vec<(String, Weak<AtomicI64>)>>);
 
 impl HistoryPins {
+    /// Compaction stays at or below the value, for as long as it is held.
+    pub fn pin(&self, store_id: &str) -> Arc<AtomicI64> {
+        let pin = Arc::new(AtomicI64::new(i64::MAX));
+        self.0.lock().push((store_id.to_owned(), Arc::downgrade(&pin)));
+        pin
+    }
+
     /// The highest revision at which the store may be compacted.
     pub(super) fn limit(&self, store_id: &str) -> i64 {
         let mut pins = self.0.lock();

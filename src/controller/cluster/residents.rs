@@ -2,22 +2,24 @@
 
 use std::sync::Arc;
 
-use crate::api::{EtcdCluster, EtcdTenant, ObjectKey, Problem, Reason, names};
-use crate::controller::Context;
+use crate::api::{EtcdCluster, EtcdTenant, EtcdTenantMigration, ObjectKey, Problem, Reason, names};
 use crate::controller::runtime::{is_abandoned, is_terminating};
+use crate::controller::{Context, tenant};
 
 const MOST_NAMED: usize = 10;
 
 pub struct Residents {
     tenants: Vec<Arc<EtcdTenant>>,
+    migrations: Vec<Arc<EtcdTenantMigration>>,
 }
 
 impl Residents {
     pub fn of(context: &Context, cluster: &ObjectKey) -> Self {
         Self {
-            tenants: context
-                .tenants
-                .select(|tenant| crate::controller::tenant::residence(tenant) == Some(cluster)),
+            tenants: context.tenants.select(|tenant| tenant::residence(tenant) == Some(cluster)),
+            migrations: context
+                .migrations
+                .select(|migration| migration.holds().any(|held| held == cluster)),
         }
     }
 
@@ -26,7 +28,7 @@ impl Residents {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.tenants.is_empty()
+        self.tenants.is_empty() && self.migrations.is_empty()
     }
 
     pub fn are_some_leaving(&self) -> bool {
@@ -41,6 +43,11 @@ impl Residents {
         }
         let mut named: Vec<String> =
             self.tenants.iter().map(|tenant| ObjectKey::of(&**tenant).to_string()).collect();
+        named.extend(
+            self.migrations
+                .iter()
+                .map(|migration| format!("the migration {}", ObjectKey::of(&**migration))),
+        );
         named.sort();
         if named.len() > MOST_NAMED {
             let more = named.drain(MOST_NAMED..).count();

@@ -41,6 +41,12 @@ impl Store {
         self.alarm.as_ref().map_or(Ok(()), |alarm| Err(not_ready(&self.cluster, alarm.reason)))
     }
 
+    /// How a record in another store points to this one.
+    pub fn place(&self) -> Place {
+        let ObjectKey { namespace, name } = self.cluster.clone();
+        Place { store_id: self.id.clone(), namespace, name }
+    }
+
     pub async fn read_record(&self, role: &str) -> Outcome<Slot> {
         Ok(self.connection.read_record(&self.id, role).await?)
     }

@@ -7,6 +7,7 @@ mod account;
 mod claim;
 mod credentials;
 mod deletion;
+mod handover;
 mod identity;
 mod locate;
 mod outputs;
@@ -19,10 +20,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub use self::account::revoke;
+pub use self::claim::vet as vet_prefix;
 use self::credentials::Credentials;
+pub use self::handover::{check_names_free, has_only, rehearse, reopen};
+pub use self::identity::{assigned_prefix, role};
+pub use self::locate::{Home, check_allowed};
 use super::Context;
-use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, is_released, is_terminating};
-use crate::api::{EtcdTenant, ObjectKey};
+use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Topic, is_released, is_terminating};
+use crate::api::{ConditionType, EtcdTenant, ObjectKey, Truth};
 use crate::etcd::Token;
 
 /// Many tenants that come at once then make one write to their cluster's status.
@@ -35,6 +41,11 @@ pub fn residence(tenant: &EtcdTenant) -> Option<&ObjectKey> {
     tenant.home().filter(|_| !is_released(tenant))
 }
 
+/// Rung when the tenant changes, or a migration lets go of it.
+pub fn topic(tenant: &ObjectKey) -> Topic {
+    Topic::object::<EtcdTenant>(tenant)
+}
+
 impl Kind for EtcdTenant {
     const NAME: &'static str = "EtcdTenant";
 
@@ -43,6 +54,7 @@ impl Kind for EtcdTenant {
     }
 
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        old.or(new).iter().for_each(|tenant| context.signals.ring(topic(&ObjectKey::of(*tenant))));
         let homes = [old, new].map(|tenant| tenant.and_then(residence));
         if homes[0] != homes[1] {
             let wakers =
@@ -72,7 +84,12 @@ impl Reconcile for Reconciler {
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {
-        Some(tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))
+        // It may be fenced, or have just moved, and then its clients are waiting.
+        let is_urgent = tenant
+            .status
+            .as_ref()
+            .is_some_and(|status| status.conditions.is(ConditionType::Migrating, Truth::True));
+        (!is_urgent).then(|| tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))
     }
 
     async fn reconcile(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {

@@ -14,6 +14,7 @@ use super::outputs::{self, Outputs};
 use super::quota::Standing;
 use super::{Reconciler, TenantPass, claim, identity, proof};
 use crate::api::{ConditionType, EtcdCluster, Reason, Truth, Usage, Verdict};
+use crate::controller::migration;
 use crate::controller::runtime::{Note, Outcome, Setback, is_terminating};
 use crate::etcd::Prefix;
 use crate::etcd::auth::{Access, Change, Grant};
@@ -32,7 +33,7 @@ impl Reconciler {
         home.check_owner()?;
         home.store.check_writable()?;
         let was_settled = is_settled(pass, &home);
-        settle_move(&mut home).await?;
+        settle_move(pass, &mut home).await?;
 
         let outputs = Outputs::read(pass).await?;
         let published = outputs.credentials(&tenant, home.own_record());
@@ -160,25 +161,25 @@ impl Reconciler {
 
 /// Whether the last pass ended with working credentials, on this store, and no move has touched them since.
 fn is_settled(pass: &TenantPass<'_>, home: &Home) -> bool {
-    let worked = [Some("Ready"), Some(Reason::QuotaExceeded.into())]
-        .contains(&pass.status.conditions.ready_reason());
     let is_steady = matches!(home.slot.state(), Some(State::Active | State::Leaving { .. }));
-    worked && is_steady && pass.status.cluster.as_ref() == Some(&home.store.cluster)
+    pass.status.works() && is_steady && pass.status.cluster.as_ref() == Some(&home.store.cluster)
 }
 
 /// Opens a copy whose move is final, or gives back a fence whose cutover has died.
 ///
-/// A cutover holds the tenant's turn, so none is under way in this process; and the record changes
-/// before the role does, which fails the cutover of any other.
-async fn settle_move(home: &mut Home) -> Outcome<()> {
-    let settled = match home.own_record().map(|record| (record, &record.state)) {
-        Some((record, State::Incoming { .. })) => record.in_state(State::Active),
-        Some((record, State::Fenced { migration })) => {
-            record.in_state(State::Leaving { migration: migration.clone() })
+/// A cutover holds the tenant's turn, so none is under way in this process.
+async fn settle_move(pass: &TenantPass<'_>, home: &mut Home) -> Outcome<()> {
+    let state = match home.slot.state() {
+        Some(State::Leaving { migration } | State::Fenced { migration })
+            if !migration::exists(pass.context, migration) =>
+        {
+            State::Active
         }
+        Some(State::Fenced { migration }) => State::Leaving { migration: migration.clone() },
+        Some(State::Incoming { .. }) => State::Active,
         _ => return Ok(()),
     };
-    Ok(home.store.connection.update_record(&mut home.slot, settled).await?)
+    super::reopen(home, &pass.object, state).await
 }
 
 /// Makes etcd's record name the credentials' user, after checking that nothing of anyone else's is in the way.
@@ -284,9 +285,10 @@ fn note_drift(
 ) {
     let is_quota_at_work = standing(pass, home).excess().is_some()
         || pass.status.conditions.is(ConditionType::WithinQuota, Truth::False);
-    let drift = changes
-        .iter()
-        .filter(|change| !(is_quota_at_work && matches!(change, Change::Grant { .. })));
+    let is_expected =
+        is_quota_at_work || pass.status.conditions.is(ConditionType::Migrating, Truth::True);
+    let drift =
+        changes.iter().filter(|change| !(is_expected && matches!(change, Change::Grant { .. })));
     let mut faults: Vec<String> = drift.map(account::fault_behind).collect();
     faults.extend(was_password_changed.then(|| "the password was changed".to_owned()));
     faults.dedup();

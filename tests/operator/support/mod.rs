@@ -2,11 +2,13 @@
 
 mod cluster;
 mod http;
+mod moving;
 mod node;
 mod scene;
 mod sweep;
 mod tenant;
 mod wiretap;
+mod workload;
 
 pub use std::time::Duration;
 
@@ -26,11 +28,13 @@ use tokio::sync::OnceCell;
 pub use self::{
     cluster::Cluster,
     http::{Listener, http_get},
+    moving::{Moving, Side, cut_over, migrate},
     node::*,
     scene::{Namespaces, Scene},
     sweep::{Run, sweep},
     tenant::{Tenant, certificate, ensure_confined},
     wiretap::Wiretap,
+    workload::{History, Workload, detour},
 };
 
 pub const OPERATOR: &str = env!("CARGO_BIN_EXE_etcdetcetc");

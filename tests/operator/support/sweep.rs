@@ -5,8 +5,9 @@ use testbed::Fault;
 
 use super::*;
 
-/// Runs wait for most of their time, so several share the cores.
-const CONCURRENT_RUNS: usize = 6;
+/// Runs wait for much of their time, so several share the cores: this many over all sweeps.
+const CONCURRENT_RUNS: usize = 4;
+static RUNNING: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(CONCURRENT_RUNS);
 
 /// With no write for this long, a step is over.
 const LULL: Duration = Duration::from_millis(700);
@@ -36,9 +37,11 @@ pub async fn sweep(
     story: impl AsyncFn(&Run) -> Result<()>,
 ) -> Result<()> {
     let tell = async |trial| {
+        let _running = RUNNING.acquire().await?;
         let etcd = etcd.clone().start().await?;
         let wiretap = Wiretap::before(&etcd).await?;
-        let scene = Scene::with(|operator| operator.through(&wiretap.api_server)).await?;
+        let scene =
+            Scene::with(|operator| operator.through(&wiretap.api_server).without_timers()).await?;
         let run = Run { scene, etcd, wiretap, trial, steps: Default::default() };
         story(&run).await?;
         anyhow::Ok(run.steps.into_inner())

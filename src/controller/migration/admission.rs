@@ -1,0 +1,302 @@
+//! Every reason to refuse a migration, and the two records that begin one.
+
+use std::sync::Arc;
+
+use kube::ResourceExt;
+
+use super::terms::Terms;
+use super::{MigrationPass, enter, exists, holder, id, in_progress, refusal};
+use crate::api::{
+    CredentialMode, EtcdTenant, ObjectKey, Phase, Problem, QuotaAction, Reason, rounded_size,
+};
+use crate::controller::cluster::Store;
+use crate::controller::runtime::{Outcome, Setback, is_terminating};
+use crate::controller::tenant::{self, Home};
+use crate::etcd::mirror::{self, Fault};
+use crate::etcd::record::{Guards, Record, State};
+use crate::etcd::{Error, Prefix};
+
+/// Under half of what one member on loopback does, as real ones wait for disks and peers.
+const REVISIONS_PER_SECOND: i64 = 10_000;
+/// What a revision costs in etcd's file beyond its key and value, until it is compacted.
+const BYTES_PER_REVISION: i64 = 100;
+/// etcd's own default, for a target that does not tell its quota.
+const DEFAULT_QUOTA: i64 = 2 << 30;
+
+/// The store of `cluster`. For a migration, one that is missing is one that is not Ready.
+pub fn store(pass: &mut MigrationPass<'_>, cluster: &ObjectKey) -> Outcome<Arc<Store>> {
+    pass.store(cluster).map_err(|setback| match setback {
+        Setback::Waiting(problem) => {
+            Setback::Waiting(Reason::ClusterNotReady.because(problem.message))
+        }
+        other => other,
+    })
+}
+
+/// What the two clusters' specs have to allow, from the first check until the cutover.
+pub fn check_policy(
+    tenant: &EtcdTenant,
+    source: &Store,
+    target: &Store,
+    prefix: &Prefix,
+) -> Outcome<()> {
+    let key = ObjectKey::of(tenant);
+    if source.id == target.id {
+        return refusal(Reason::SameStore.because(format!(
+            "{} and {} lead to one and the same etcd; choose another target",
+            source.cluster, target.cluster
+        )));
+    }
+    for store in [source, target] {
+        store.check_writable()?;
+        tenant::check_allowed(store, &key)?;
+    }
+    let has_to_bring_one =
+        |store: &Store| store.demands_certificate && !matches!(store.issuer, Some(Ok(_)));
+    let needs_issuer = tenant.spec.credential_mode == CredentialMode::Tls
+        || (target.demands_certificate && !has_to_bring_one(source));
+    if needs_issuer && !matches!(target.issuer, Some(Ok(_))) {
+        return refusal(Reason::CertificatesNotConfigured.because(format!(
+            "the tenant needs a certificate for {}, which cannot issue one; set spec.tenantCertificates there, and see its CanIssueCertificates condition",
+            target.cluster
+        )));
+    }
+    if tenant::assigned_prefix(&key, &target.policy.chosen_prefixes) != *prefix {
+        return refusal(Reason::PrefixConflict.because(format!(
+            "the tenant's prefix {prefix} cannot change; give it the same one in spec.tenantOverrides of {}", target.cluster
+        )));
+    }
+    let usage = tenant.status.as_ref().and_then(|status| status.usage).unwrap_or_default();
+    match target.policy.quota_for(&key) {
+        Some(quota) if quota.action == QuotaAction::ReadOnly && usage.bytes.unsigned_abs() > quota.bytes => refusal(Reason::TargetTooSmall.because(format!(
+            "the tenant would be read-only on {}, being over its quota of {} bytes there; raise that", target.cluster, quota.bytes
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// The tenant's records on both sides.
+pub struct Parties {
+    pub source: Home,
+    pub target: Home,
+    pub prefix: Prefix,
+    guards: Guards,
+}
+
+impl Parties {
+    /// Changes nothing.
+    pub async fn admit(
+        pass: &mut MigrationPass<'_>,
+        tenant: &EtcdTenant,
+        source: Home,
+    ) -> Outcome<Self> {
+        let migration = Arc::clone(&pass.object);
+        let spec = &migration.spec;
+        match tenant.home() {
+            None => return Err(in_progress("waiting for the tenant to be Ready")),
+            Some(home) if *home != spec.source => {
+                return refusal(Reason::WrongSource.because(format!(
+                    "the tenant lives on {home}, not on {}; create a migration from there",
+                    spec.source
+                )));
+            }
+            Some(_) => source.check_owner()?,
+        }
+        let target = store(pass, &spec.target)?;
+        let is_live = |record: &&Record| {
+            matches!(record.state, State::Active | State::Leaving { .. } | State::Fenced { .. })
+        };
+        let prefix = source
+            .own_record()
+            .filter(is_live)
+            .ok_or_else(|| in_progress("waiting for the tenant to be Ready"))?
+            .prefix
+            .clone();
+        check_free(pass, &source)?;
+        check_policy(tenant, &source.store, &target, &prefix)?;
+
+        let target = Home { slot: target.read_record(&source.slot.role).await?, store: target };
+        target.check_owner()?;
+        check_free(pass, &target)?;
+        let guards = vet_target(pass, &target, &prefix).await?;
+        if let Some(lease) =
+            mirror::find_lease_conflict(&source.store.connection, &target.store.connection, &prefix)
+                .await?
+        {
+            return refusal(lease_conflict(lease));
+        }
+        Ok(Self { source, target, prefix, guards })
+    }
+
+    /// Makes sure that the copy cannot fill the target, which would stop all its tenants.
+    pub async fn check_room(&self, terms: &Terms) -> Outcome<()> {
+        let (source, target) = (&self.source.store.connection, &self.target.store.connection);
+        let (from, to, quota) = tokio::try_join!(source.report(), target.report(), async {
+            Ok(target.quota_bytes().await)
+        })?;
+        let room = quota.unwrap_or(DEFAULT_QUOTA) / 10 * 9 - to.used_bytes;
+        let gap = if terms.preserves_revisions { (from.revision - to.revision).max(0) } else { 0 };
+        let filler = gap.saturating_mul(BYTES_PER_REVISION);
+        if gap > REVISIONS_PER_SECOND * mirror::RAISE_LIMIT.as_secs() as i64 {
+            return refusal(gap_too_large(gap, "would take more than ten minutes"));
+        }
+        // Where all of the source would fit, the tenant need not be measured.
+        if from.used_bytes.saturating_mul(2).saturating_add(filler) <= room {
+            return Ok(());
+        }
+        let extent = source.measure(&self.prefix).await?;
+        // etcd leaves its pages partly empty.
+        let needed = (extent.bytes + extent.keys * BYTES_PER_REVISION) / 2 * 3;
+        if needed > room {
+            let [needed, room] =
+                [needed, room.max(0)].map(|bytes| rounded_size(bytes.unsigned_abs()));
+            return refusal(Reason::TargetTooSmall.because(format!(
+                "the tenant needs about {needed}, and the target has {room} to spare; compact it, or raise its --quota-backend-bytes"
+            )));
+        }
+        if needed.saturating_add(filler) > room {
+            return refusal(gap_too_large(gap, "could fill the target"));
+        }
+        Ok(())
+    }
+
+    /// Records the migration in its status, on the source, and on the target.
+    pub async fn enrol(
+        &mut self,
+        pass: &mut MigrationPass<'_>,
+        tenant: &EtcdTenant,
+    ) -> Outcome<()> {
+        let is_new = !std::mem::replace(&mut pass.status.unfinished, true);
+        enter(pass, Phase::Copying);
+        pass.save_status().await?;
+        // After the save, which a cluster's deletion waits for.
+        let target = &self.target.store.cluster;
+        if is_new
+            && pass.context.clusters.get(target).is_none_or(|cluster| is_terminating(&*cluster))
+        {
+            return Err(Setback::Stale);
+        }
+
+        let migration = id(&pass.object);
+        let Some(record) = self.source.own_record().cloned() else {
+            return Err(Setback::Stale);
+        };
+        // A fence that is left over is the tenant reconciler's to lift.
+        if holder(&self.source) != Some(&migration) {
+            let leaving = record.in_state(State::Leaving { migration: migration.clone() });
+            self.source.store.connection.update_record(&mut self.source.slot, leaving).await?;
+        }
+        pass.context.tenants.waker(&ObjectKey::of(tenant)).iter().for_each(|waker| waker.wake());
+
+        let returning = matches!(
+            self.target.slot.state(),
+            Some(State::Moved { .. } | State::Incoming { returning: true, .. })
+        );
+        let fresh = || {
+            Record::new(
+                &self.target.store.owner_id,
+                &tenant.uid().unwrap_or_default(),
+                self.prefix.clone(),
+            )
+        };
+        let incoming = self
+            .target
+            .own_record()
+            .cloned()
+            .unwrap_or_else(fresh)
+            .in_state(State::Incoming { migration, from: self.source.store.place(), returning });
+        Ok(self
+            .target
+            .store
+            .connection
+            .write_record(&mut self.target.slot, incoming, &self.guards)
+            .await?)
+    }
+}
+
+fn check_free(pass: &MigrationPass<'_>, home: &Home) -> Outcome<()> {
+    match holder(home).filter(|other| **other != id(&pass.object) && exists(pass.context, other)) {
+        Some(other) => Err(Setback::Waiting(Reason::AlreadyMigrating.because(format!(
+            "the EtcdTenantMigration {} holds this tenant; wait for it, or delete it",
+            other.name
+        )))),
+        None => Ok(()),
+    }
+}
+
+async fn vet_target(pass: &MigrationPass<'_>, target: &Home, prefix: &Prefix) -> Outcome<Guards> {
+    let (store, role) = (&target.store, &target.slot.role);
+    let cluster = &store.cluster;
+    if !pass.status.unfinished
+        && pass.context.clusters.get(cluster).is_none_or(|cluster| is_terminating(&*cluster))
+    {
+        return Err(Setback::Waiting(Reason::ClusterNotReady.because(format!(
+            "the EtcdCluster {cluster} is being deleted; choose another target"
+        ))));
+    }
+    let not_empty = |whose: &str| {
+        refusal(Reason::TargetNotEmpty.because(format!(
+        "{cluster} has keys under {prefix} that {whose}, and they are never overwritten; delete them, or choose another target"
+    )))
+    };
+    let record = target.own_record();
+    match record.map(|record| &record.state) {
+        _ if record.is_some_and(|record| record.prefix != *prefix) => {
+            return refusal(Reason::PrefixConflict.because(format!(
+                "{cluster} remembers this tenant under another prefix; delete its keys and _etcdetcetc/tenants/{role} there"
+            )));
+        }
+        Some(State::Active | State::Leaving { .. } | State::Fenced { .. }) => {
+            return refusal(Reason::IdentityConflict.because(format!(
+                "{role} is live on {cluster} too; if that copy is stale, delete its user, its role, its keys and _etcdetcetc/tenants/{role} there"
+            )));
+        }
+        Some(State::Released) if store.connection.has_keys(prefix).await? => {
+            return not_empty("a deleted tenant of this name retained");
+        }
+        None if store.connection.has_keys(prefix).await? => {
+            return not_empty("are somebody else's");
+        }
+        _ => {}
+    }
+    if record.is_none_or(|record| record.user.is_none()) {
+        tenant::check_names_free(target).await?;
+    }
+    if record.is_some() {
+        return Ok(Guards::default());
+    }
+    let (_, guards) =
+        tenant::vet_prefix(target, &pass.object.spec.tenant_ref, None, pass.due_since).await?;
+    Ok(Guards { no_keys_under: Some(prefix.clone()), ..guards })
+}
+
+fn lease_conflict(lease: i64) -> Problem {
+    Reason::LeaseConflict.because(format!(
+        "{}; wait until it ends on either side, or choose another target",
+        Fault::LeaseTaken(lease)
+    ))
+}
+
+fn gap_too_large(gap: i64, danger: &str) -> Problem {
+    // Rounded, so that a busy source does not rewrite the message.
+    let unit = 10_i64.pow(gap.max(1).ilog10().saturating_sub(1));
+    Reason::RevisionGapTooLarge.because(format!(
+        "raising the target by about {} revisions {danger}; choose a managed target with a higher bootstrap.minRevision, restore the target with \
+         `etcdutl snapshot restore --bump-revision`, shorten reconnectWindow, or migrate with revisions: Reset and restart every client",
+        gap / unit * unit
+    ))
+}
+
+/// The refusal for a fault that trying again would not mend.
+pub fn explain(fault: &Fault) -> Option<Problem> {
+    Some(match fault {
+        Fault::Mismatch(_) => Reason::VerificationFailed.because(format!(
+            "{fault}, so something else writes to the target's prefix; the copy is kept for you to look at until this migration is deleted"
+        )),
+        Fault::LeaseTaken(lease) => lease_conflict(*lease),
+        Fault::Oversized { .. } => Reason::TargetTooSmall.because(format!("{fault}; raise its --max-request-bytes to the source's")),
+        Fault::GapTooLarge(gap) => gap_too_large(*gap, "would take more than ten minutes"),
+        Fault::Etcd(Error::NoSpace) => Reason::TargetTooSmall.because("an etcd ran out of space during the copy; see its EtcdCluster, and raise its --quota-backend-bytes"),
+        Fault::Etcd(_) | Fault::NotAhead | Fault::LeaseLost => return None,
+    })
+}

@@ -1,0 +1,201 @@
+//! The moment of the move: fence the source, drain it, record the move, open the target.
+//!
+//! All that can be done beforehand is, so that the pause holds a fixed number of small calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::mover::Clearance;
+use super::{admission, in_progress};
+use crate::api::{EtcdTenant, ObjectKey};
+use crate::controller::Context;
+use crate::controller::runtime::{Outcome, Setback, is_terminating};
+use crate::controller::tenant::{self, Home};
+use crate::etcd::auth::Access;
+use crate::etcd::mirror::{Fault, Mirror};
+use crate::etcd::record::{MigrationId, Record, State};
+
+/// How long the target's leases are kept alive for a tenant whose new endpoints cannot be published.
+const PUBLISHING_PATIENCE: Duration = Duration::from_secs(300);
+const PUBLISHING_POLL: Duration = Duration::from_millis(5);
+
+pub enum Attempt {
+    /// With the length of the pause.
+    Moved(Duration),
+    /// The tenant is whole on the source, and the mirror can go on.
+    Postponed(Setback),
+    /// The pause would have passed this limit. A write may have been cut off, so the mirror has to start over.
+    Overran(Duration),
+    /// The mirror has to start over.
+    Broken(Fault),
+    /// The records are not, or may not be, as this migration left them.
+    Overtaken,
+}
+
+impl From<Setback> for Attempt {
+    fn from(setback: Setback) -> Self {
+        // The mover does its own retrying.
+        Self::Postponed(match setback {
+            Setback::Transient(problem) => Setback::Waiting(problem),
+            Setback::Stale => return Self::Overtaken,
+            other => other,
+        })
+    }
+}
+
+impl From<Fault> for Attempt {
+    fn from(fault: Fault) -> Self {
+        Self::Broken(fault)
+    }
+}
+
+pub struct Cutover<'a> {
+    pub context: &'a Context,
+    pub migration: &'a MigrationId,
+    pub tenant: &'a ObjectKey,
+    pub mirror: &'a mut Mirror,
+    pub clearance: Clearance,
+    pub headroom: i64,
+}
+
+impl Cutover<'_> {
+    /// `begin` is asked at the last moment whether to go ahead.
+    pub async fn attempt(mut self, begin: impl FnOnce() -> bool) -> Attempt {
+        let context = self.context;
+        let Some(waker) = context.tenants.waker(self.tenant) else {
+            return Attempt::Overtaken;
+        };
+        let _running = context.traffic.cutovers.read().await;
+        // The tenant's reconciler would take the fence for drift.
+        let turn = waker.turn.lock().await;
+        let outcome = self.hand_over(begin).await;
+        drop(turn);
+        waker.wake();
+        match outcome {
+            Ok(fenced_at) => {
+                self.await_publication().await;
+                let pause = fenced_at.elapsed();
+                // A lease that has run out by now is past saving, and the move is final.
+                let _ = self.mirror.renew_leases().await;
+                Attempt::Moved(pause)
+            }
+            Err(attempt) => attempt,
+        }
+    }
+
+    /// Returns when the pause began.
+    async fn hand_over(&mut self, begin: impl FnOnce() -> bool) -> Result<Instant, Attempt> {
+        let tenant = self
+            .context
+            .tenants
+            .get(self.tenant)
+            .filter(|tenant| !is_terminating(&**tenant))
+            .ok_or(Attempt::Overtaken)?;
+        let mut source = self.read_source().await?;
+        let leaving = State::Leaving { migration: self.migration.clone() };
+        let record = match source.own_record() {
+            Some(record) if record.state == leaving => record.clone(),
+            Some(Record { state: State::Fenced { .. }, .. }) => {
+                return Err(in_progress("an earlier fence is being lifted").into());
+            }
+            _ => return Err(Attempt::Overtaken),
+        };
+        admission::check_policy(&tenant, &source.store, &self.clearance.target, &record.prefix)?;
+
+        let mut target =
+            Home { store: Arc::clone(&self.clearance.target), slot: self.mirror.claim().clone() };
+        let rehearsed = tenant::rehearse(self.context, &tenant, &record, &mut target).await;
+        *self.mirror.claim() = target.slot.clone();
+        rehearsed?;
+        self.mirror.catch_up().await?;
+        if !self.mirror.is_ahead(self.headroom) || !begin() {
+            return Err(Setback::Undecided.into());
+        }
+
+        let fenced_at = Instant::now();
+        // The rest of the time is for recording the move and publishing it, or for giving the source back.
+        let limit = self.clearance.terms.max_pause.mul_f64(0.8);
+        let drained = timeout(limit, self.fence_and_drain(&mut source, &record)).await;
+        let failure = match drained {
+            Ok(Ok(())) => {
+                let moved = record.in_state(State::Moved {
+                    migration: self.migration.clone(),
+                    to: target.store.place(),
+                });
+                source
+                    .store
+                    .connection
+                    .update_record(&mut source.slot, moved)
+                    .await
+                    .err()
+                    .map(|error| Fault::from(error).into())
+            }
+            Ok(Err(attempt)) => Some(attempt),
+            Err(_) => Some(Attempt::Overran(self.clearance.terms.max_pause)),
+        };
+        if let Some(failure) = failure
+            && !self.give_back(&tenant).await.map_err(|_| Attempt::Overtaken)?
+        {
+            return Err(failure);
+        }
+        // If this fails, the tenant's reconciler does it.
+        let _ = tenant::reopen(&mut target, &tenant, State::Active).await;
+        Ok(fenced_at)
+    }
+
+    async fn read_source(&self) -> Outcome<Home> {
+        let store = Arc::clone(&self.clearance.source);
+        Ok(Home { slot: store.read_record(&tenant::role(self.tenant)).await?, store })
+    }
+
+    async fn fence_and_drain(&mut self, source: &mut Home, record: &Record) -> Result<(), Attempt> {
+        let connection = Arc::clone(&source.store.connection);
+        let fenced = record.in_state(State::Fenced { migration: self.migration.clone() });
+        connection.update_record(&mut source.slot, fenced).await.map_err(Setback::from)?;
+        let fence =
+            connection.fence(&source.slot.role, &record.prefix).await.map_err(Setback::from)?;
+        self.mirror.drain(fence, self.headroom / 2).await?;
+        // Last, so that it also shows that nobody has lifted the fence meanwhile.
+        if tenant::has_only(source, Access::Read).await? {
+            Ok(())
+        } else {
+            Err(in_progress("the tenant could still write after the fence, as its user or role was changed; the cutover is tried again").into())
+        }
+    }
+
+    /// Lifts the fence, unless the move turns out to be recorded after all; says whether it is.
+    async fn give_back(&self, tenant: &EtcdTenant) -> Outcome<bool> {
+        let mut source = self.read_source().await?;
+        match source.slot.state() {
+            Some(State::Moved { migration, .. }) if migration == self.migration => return Ok(true),
+            Some(State::Fenced { .. }) => {
+                tenant::reopen(
+                    &mut source,
+                    tenant,
+                    State::Leaving { migration: self.migration.clone() },
+                )
+                .await?
+            }
+            // The record of the fence may still be on its way. Rewriting this one makes it fail.
+            Some(State::Leaving { .. }) => {
+                source.store.connection.touch_record(&mut source.slot).await?
+            }
+            _ => return Err(Setback::Stale),
+        }
+        Ok(false)
+    }
+
+    async fn await_publication(&self) {
+        let is_pending = || {
+            self.context.tenants.get(self.tenant).is_some_and(|tenant| {
+                super::ending::awaits_publication(&tenant, &self.clearance.source.cluster)
+            })
+        };
+        let began = Instant::now();
+        while is_pending() && began.elapsed() < PUBLISHING_PATIENCE {
+            sleep(PUBLISHING_POLL).await;
+        }
+    }
+}

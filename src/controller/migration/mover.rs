@@ -1,0 +1,323 @@
+//! The background task of one migration: it copies, follows and verifies, and cuts over when it is cleared to.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep};
+
+use super::admission::{self, Parties};
+use super::cutover::{Attempt, Cutover};
+use super::terms::Terms;
+use super::{MigrationPass, enter, id, in_progress, queue_topic};
+use crate::api::{ConditionType, ObjectKey, Phase, Problem, Truth};
+use crate::controller::Context;
+use crate::controller::cluster::Store;
+use crate::controller::runtime::{Note, Outcome, Setback, Waker};
+use crate::etcd::mirror::{Fault, Mirror, Progress, Shared};
+use crate::etcd::record::MigrationId;
+use crate::etcd::{Error, Prefix, Target};
+
+const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const LEASE_AUDIT_INTERVAL: Duration = Duration::from_secs(30);
+/// The neighbours' rate of writes is measured over at least the first, and at most about the second.
+const RATE_SPAN: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(600));
+/// For neighbours that were quiet while their rate was measured.
+const LEAST_HEADROOM: i64 = 1000;
+
+/// Leave to cut over, with the clusters as they are now.
+#[derive(Clone, PartialEq)]
+pub struct Clearance {
+    pub source: Arc<Store>,
+    pub target: Arc<Store>,
+    pub terms: Terms,
+}
+
+pub enum End {
+    Moved,
+    Refused(Problem),
+    /// It was told to stop, or a record changed under it.
+    Interrupted,
+}
+
+#[derive(Clone, Default)]
+struct Report {
+    phase: Phase,
+    is_synced: bool,
+    /// Why the last try failed, until another gets further.
+    obstacle: Option<Setback>,
+    pause: Option<Duration>,
+    notes: Vec<Note>,
+}
+
+/// Dropping it stops the task, though never in the middle of a cutover.
+pub struct Mover {
+    pub prefix: Prefix,
+    targets: [Target; 2],
+    /// Closed to stop the task.
+    clearance: Option<watch::Sender<Option<Clearance>>>,
+    report: Arc<Mutex<Report>>,
+    progress: Arc<Mutex<Progress>>,
+    task: JoinHandle<(End, Mirror)>,
+}
+
+impl Mover {
+    pub fn start(
+        pass: &MigrationPass<'_>,
+        parties: Parties,
+        terms: &Terms,
+        place: OwnedSemaphorePermit,
+    ) -> Outcome<Self> {
+        let Parties { source, target, prefix, .. } = parties;
+        let (context, status) = (Arc::clone(pass.context), &pass.status);
+        let progress = Progress {
+            keys: status.keys,
+            total_keys: status.total_keys,
+            bytes: status.bytes,
+            lag: 0,
+            resume_at: status.resume_revision,
+        };
+        let shared = Shared {
+            progress: Arc::new(Mutex::new(progress)),
+            source_pin: context.history_pins.pin(&source.store.id),
+            target_pin: context.history_pins.pin(&target.store.id),
+        };
+        let (from, to) = (&*source.store.connection, &*target.store.connection);
+        let mirror = Mirror::new(
+            (from, source.store.version),
+            (to, target.slot),
+            prefix.clone(),
+            terms.preserves_revisions,
+            shared.clone(),
+        )?;
+        let (clearance, cleared) = watch::channel(None);
+        let report = Arc::new(Mutex::new(Report { phase: Phase::Copying, ..Report::default() }));
+        let mut task = Task {
+            context,
+            waker: Arc::clone(pass.waker),
+            migration: id(&pass.object),
+            tenant: pass.object.spec.tenant_ref.clone(),
+            mirror,
+            cleared,
+            report: Arc::clone(&report),
+            rate_mark: None,
+        };
+        let task = tokio::spawn(async move {
+            let end = task.run().await;
+            drop(place);
+            task.context.signals.ring(queue_topic());
+            // A moment later, when the handle has the result.
+            task.waker.wake_within(Duration::from_millis(2));
+            (end, task.mirror)
+        });
+        Ok(Self {
+            prefix,
+            targets: [from.target.clone(), to.target.clone()],
+            clearance: Some(clearance),
+            report,
+            progress: shared.progress,
+            task,
+        })
+    }
+
+    pub fn is_connected_to(&self, source: &Store, target: &Store) -> bool {
+        self.targets.iter().eq([&source.connection.target, &target.connection.target])
+    }
+
+    pub fn permit(&self, clearance: Option<Clearance>) {
+        self.clearance.iter().for_each(|sender| drop(sender.send_replace(clearance.clone())));
+    }
+
+    pub fn stop(&mut self) {
+        self.permit(None);
+        self.clearance = None;
+    }
+
+    /// Once it has given an end, the mover is spent.
+    pub fn end(&mut self) -> Option<End> {
+        Some((&mut self.task).now_or_never()?.map_or(End::Interrupted, |(end, _)| end))
+    }
+
+    /// Stops it, and waits until it has.
+    pub async fn finish(mut self) -> Option<Mirror> {
+        self.stop();
+        self.task.await.ok().map(|(_, mirror)| mirror)
+    }
+
+    pub fn obstacle(&self) -> Option<Setback> {
+        self.report.lock().obstacle.clone()
+    }
+
+    pub fn describe(&self, pass: &mut MigrationPass<'_>) {
+        let (mut report, progress) = (self.report.lock(), *self.progress.lock());
+        report.notes.drain(..).for_each(|note| pass.note(note));
+        enter(pass, report.phase);
+        let status = &mut pass.status;
+        (status.keys, status.total_keys, status.bytes) =
+            (progress.keys, progress.total_keys, progress.bytes);
+        (status.lag_revisions, status.resume_revision) = (progress.lag, progress.resume_at);
+        status.pause_milliseconds = report.pause.map(|pause| pause.as_millis() as i64);
+        pass.set(
+            ConditionType::Synced,
+            match report.is_synced {
+                true => Truth::True.because(
+                    "Verified",
+                    "the target has caught up, and every key and value was compared",
+                ),
+                false => Truth::False.because("InProgress", "the copy has not been verified yet"),
+            },
+        );
+    }
+}
+
+struct Task {
+    context: Arc<Context>,
+    waker: Arc<Waker>,
+    migration: MigrationId,
+    tenant: ObjectKey,
+    mirror: Mirror,
+    cleared: watch::Receiver<Option<Clearance>>,
+    report: Arc<Mutex<Report>>,
+    /// Since when the neighbours' revisions are counted, and their count then.
+    rate_mark: Option<(Instant, i64)>,
+}
+
+impl Task {
+    async fn run(&mut self) -> End {
+        let (mut is_synced, mut retry) = (false, FIRST_RETRY);
+        let mut not_before = Instant::now();
+        loop {
+            let mut cleared = self.cleared.clone();
+            let prepared = tokio::select! {
+                prepared = self.prepare(is_synced, not_before) => prepared,
+                _ = cleared.wait_for(|_| false).map(drop) => return End::Interrupted,
+            };
+            let attempt = match prepared {
+                Ok((clearance, headroom)) => self.cut_over(clearance, headroom).await,
+                Err(fault) => Attempt::Broken(fault),
+            };
+            is_synced = matches!(attempt, Attempt::Postponed(_));
+            // Each cutover that fails has cost the tenant a pause.
+            let has_paused = self.report.lock().phase == Phase::CuttingOver;
+            let obstacle = match attempt {
+                Attempt::Moved(pause) => {
+                    self.report.lock().pause = Some(pause);
+                    return End::Moved;
+                }
+                Attempt::Overtaken
+                | Attempt::Broken(Fault::Etcd(Error::Raced | Error::WrongStore)) => {
+                    return End::Interrupted;
+                }
+                Attempt::Postponed(setback) => setback,
+                Attempt::Overran(limit) => in_progress(format!(
+                    "the cutover would have taken longer than {limit:?}, so writes go on at the source; it is tried again, and a higher spec.maxPause may help"
+                )),
+                Attempt::Broken(fault) => match admission::explain(&fault) {
+                    Some(problem) => return End::Refused(problem),
+                    None => in_progress(format!(
+                        "the copy was interrupted ({fault}), and goes on from where it is"
+                    )),
+                },
+            };
+            self.update(|report| {
+                let obstacle = Some(obstacle).filter(|obstacle| obstacle.problem().is_some());
+                if let Some(problem) = obstacle
+                    .as_ref()
+                    .filter(|_| obstacle != report.obstacle)
+                    .and_then(Setback::problem)
+                {
+                    report.notes.push(Note::warning("Retrying", &problem.message));
+                }
+                (report.phase, report.is_synced, report.obstacle) =
+                    (if is_synced { Phase::Syncing } else { Phase::Copying }, is_synced, obstacle);
+            });
+            not_before = Instant::now() + if has_paused { retry * 4 } else { retry };
+            retry = LONGEST_RETRY.min(retry * 2);
+        }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Report)) {
+        change(&mut self.report.lock());
+        self.waker.wake();
+    }
+
+    /// Returns when a cutover may begin, with the headroom that the target has for it.
+    async fn prepare(
+        &mut self,
+        is_synced: bool,
+        not_before: Instant,
+    ) -> Result<(Clearance, i64), Fault> {
+        let mut is_just_verified = !is_synced;
+        if !is_synced {
+            sleep(not_before.saturating_duration_since(Instant::now())).await;
+            self.mirror.begin().await?;
+            self.update(|report| report.phase = Phase::Syncing);
+            self.mirror.catch_up().await?;
+            self.rate_mark = Some((Instant::now(), self.mirror.neighbours_revisions()));
+            self.mirror.verify().await?;
+            self.update(|report| (report.is_synced, report.obstacle) = (true, None));
+        }
+        let mut audited = Instant::now();
+        loop {
+            let clearance = self.cleared.borrow().clone().filter(|_| Instant::now() >= not_before);
+            let Some(clearance) = clearance else {
+                self.mirror.follow(FOLLOW_PERIOD).await?;
+                is_just_verified = false;
+                if audited.elapsed() >= LEASE_AUDIT_INTERVAL {
+                    self.mirror.tend_leases().await?;
+                    audited = Instant::now();
+                }
+                self.rate_mark.take_if(|(since, _)| since.elapsed() > RATE_SPAN.1);
+                self.rate_mark.get_or_insert((Instant::now(), self.mirror.neighbours_revisions()));
+                continue;
+            };
+            if !is_just_verified {
+                self.mirror.verify().await?;
+            }
+            let headroom = self.headroom(&clearance.terms).await?;
+            // A quarter more, which the source uses up while the rest is prepared.
+            self.mirror.get_ahead(headroom + headroom / 4).await?;
+            self.mirror.tend_leases().await?;
+            self.mirror.catch_up().await?;
+            return Ok((clearance, headroom));
+        }
+    }
+
+    /// The revisions that the source's other users will make while the tenant's clients may still be watching it.
+    async fn headroom(&mut self, terms: &Terms) -> Result<i64, Fault> {
+        let Some((since, count)) = self.rate_mark.filter(|_| terms.preserves_revisions) else {
+            return Ok(0);
+        };
+        self.mirror.follow(RATE_SPAN.0.saturating_sub(since.elapsed())).await?;
+        let rate =
+            (self.mirror.neighbours_revisions() - count) as f64 / since.elapsed().as_secs_f64();
+        Ok(((rate * terms.reconnect_window.as_secs_f64()) as i64)
+            .clamp(LEAST_HEADROOM, i64::MAX / 4))
+    }
+
+    async fn cut_over(&mut self, clearance: Clearance, headroom: i64) -> Attempt {
+        let (report, waker, cleared) = (&self.report, &self.waker, &self.cleared);
+        let begin = || {
+            let is_still_cleared = cleared.borrow().is_some() && cleared.has_changed().is_ok();
+            if is_still_cleared {
+                report.lock().phase = Phase::CuttingOver;
+                waker.wake();
+            }
+            is_still_cleared
+        };
+        let cutover = Cutover {
+            context: &self.context,
+            migration: &self.migration,
+            tenant: &self.tenant,
+            mirror: &mut self.mirror,
+            clearance,
+            headroom,
+        };
+        cutover.attempt(begin).await
+    }
+}

@@ -1,0 +1,266 @@
+//! Reads a prefix on both sides in key order, and writes what differs. It serves to copy, to recover and to verify.
+
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+
+use etcd_client::{GetOptions, KeyValue};
+use futures::channel::mpsc;
+use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+use super::leases::Leases;
+use super::writer::{MOST_BYTES, MOST_WRITES, Write, Writer};
+use super::{Fault, Progress, Result, printable};
+use crate::etcd::scan::{Extent, Scan};
+use crate::etcd::{Connection, Error, Prefix};
+
+const CONCURRENT_WRITES: usize = 4;
+const CONCURRENT_READS: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Copy,
+    Verify,
+}
+
+pub struct Comparison<'a> {
+    pub source: &'a Connection,
+    pub prefix: &'a Prefix,
+    pub revision: i64,
+    pub writer: &'a Writer,
+    pub leases: &'a Leases,
+    pub progress: &'a Mutex<Progress>,
+    pub purpose: Purpose,
+}
+
+/// A key with a lease. These are written last, in the order of their creation, which decides who holds a lock.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Leased {
+    created: i64,
+    key: Vec<u8>,
+    lease: i64,
+    copy: Copy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Copy {
+    Missing,
+    Different,
+    Equal { created: i64 },
+}
+
+impl Comparison<'_> {
+    /// Says whether all leased keys were right already.
+    pub async fn run(&self) -> Result<bool> {
+        let (source_pages, source) = Cursor::new();
+        let (target_pages, target) = Cursor::new();
+        let (batches, pending) = mpsc::channel::<Vec<Write>>(0);
+        let write = |batch: Vec<Write>| async move { self.writer.write(&batch).await }.boxed();
+        let (.., mut leased, ()) = tokio::try_join!(
+            read(
+                Scan::new(self.source, self.prefix, Some(self.revision)),
+                source_pages,
+                Some(self.progress)
+            ),
+            read(Scan::new(&self.writer.target, self.prefix, None), target_pages, None),
+            self.merge(source, target, batches),
+            pending.map(Ok).try_for_each_concurrent(CONCURRENT_WRITES, write).boxed(),
+        )?;
+
+        self.leases
+            .ensure(leased.iter().map(|entry| entry.lease).collect::<BTreeSet<i64>>())
+            .await?;
+        leased.sort();
+        let wrong = &leased[in_order(&leased)..];
+        self.rewrite(wrong).await?;
+        Ok(wrong.is_empty())
+    }
+
+    async fn merge(
+        &self,
+        mut source: Cursor,
+        mut target: Cursor,
+        mut batches: mpsc::Sender<Vec<Write>>,
+    ) -> Result<Vec<Leased>> {
+        let (mut leased, mut batch, mut batch_bytes, mut seen) =
+            (Vec::new(), Vec::<Write>::new(), 0, Extent::default());
+        loop {
+            let order = match (source.peek().await, target.peek().await) {
+                (None, None) => break,
+                (Some(original), Some(copy)) => original.key().cmp(copy.key()),
+                (Some(_), None) => Ordering::Less,
+                (None, Some(_)) => Ordering::Greater,
+            };
+            let original = order.is_le().then(|| source.take()).flatten();
+            let copy = order.is_ge().then(|| target.take()).flatten();
+            original.iter().for_each(|kv| seen.add(kv));
+            let Some(write) = self.decide(original, copy, &mut leased) else {
+                continue;
+            };
+            if self.purpose == Purpose::Verify {
+                return Err(Fault::Mismatch(printable(write.key())));
+            }
+            batch_bytes += write.bytes();
+            batch.push(write);
+            if batch.len() == MOST_WRITES || batch_bytes >= MOST_BYTES {
+                // It fails only once the writer has, whose error then ends the whole.
+                let _ = batches.send(std::mem::take(&mut batch)).await;
+                batch_bytes = 0;
+                self.report(seen);
+            }
+        }
+        let _ = batches.send(batch).await;
+        self.report(seen);
+        Ok(leased)
+    }
+
+    fn report(&self, seen: Extent) {
+        let mut progress = self.progress.lock();
+        (progress.keys, progress.bytes) = (seen.keys, seen.bytes);
+    }
+
+    fn decide(
+        &self,
+        original: Option<KeyValue>,
+        copy: Option<KeyValue>,
+        leased: &mut Vec<Leased>,
+    ) -> Option<Write> {
+        let Some(original) = original else {
+            return Some(Write::Delete { key: copy?.into_key_value().0 });
+        };
+        let is_equal = |copy: &KeyValue| {
+            let is_recent =
+                copy.mod_revision() >= original.mod_revision() || !self.writer.preserves_revisions;
+            is_recent && copy.value() == original.value() && copy.lease() == original.lease()
+        };
+        let copy = match &copy {
+            Some(copy) if is_equal(copy) => Copy::Equal { created: copy.create_revision() },
+            Some(_) => Copy::Different,
+            None => Copy::Missing,
+        };
+        if original.lease() != 0 {
+            leased.push(Leased {
+                created: original.create_revision(),
+                lease: original.lease(),
+                copy,
+                key: original.into_key_value().0,
+            });
+            return None;
+        }
+        (!matches!(copy, Copy::Equal { .. })).then(|| Write::put(original))
+    }
+
+    /// Creates these keys anew. Two that were created apart never share a transaction, as both would then hold the lock.
+    async fn rewrite(&self, wrong: &[Leased]) -> Result<()> {
+        let present = wrong.iter().filter(|entry| entry.copy != Copy::Missing);
+        self.writer
+            .write(
+                &present
+                    .map(|entry| Write::Delete { key: entry.key.clone() })
+                    .collect::<Vec<Write>>(),
+            )
+            .await?;
+
+        let mut originals = stream::iter(0..wrong.len())
+            .map(|index| self.fetch(&wrong[index].key))
+            .buffered(CONCURRENT_READS)
+            .boxed();
+        for siblings in wrong.chunk_by(|a, b| a.created == b.created) {
+            let puts: Vec<Write> = originals.by_ref().take(siblings.len()).try_collect().await?;
+            self.writer.write(&puts).await?;
+        }
+        Ok(())
+    }
+
+    async fn fetch(&self, key: &[u8]) -> Result<Write> {
+        let options = || Some(GetOptions::new().with_revision(self.revision));
+        let get = |etcd: etcd_client::Client| async move {
+            etcd.kv_client().max_decoding_message_size(usize::MAX).get(key, options()).await
+        };
+        let found = self.source.call(get).await?.take_kvs().pop();
+        Ok(Write::put(found.ok_or(Error::Compacted)?))
+    }
+}
+
+/// How many of the first `leased`, sorted by creation, are right on the target and were created there in the same order.
+fn in_order(leased: &[Leased]) -> usize {
+    let (mut count, mut latest) = (0, 0);
+    for siblings in leased.chunk_by(|a, b| a.created == b.created) {
+        let before = latest;
+        for entry in siblings {
+            match entry.copy {
+                Copy::Equal { created } if created > before => latest = latest.max(created),
+                _ => return count,
+            }
+        }
+        count += siblings.len();
+    }
+    count
+}
+
+async fn read(
+    mut scan: Scan<'_>,
+    mut pages: mpsc::Sender<Vec<KeyValue>>,
+    progress: Option<&Mutex<Progress>>,
+) -> Result<()> {
+    loop {
+        let page = scan.next().await?;
+        progress.iter().for_each(|progress| progress.lock().total_keys = scan.total());
+        let Some(page) = page else {
+            return Ok(());
+        };
+        let _ = pages.send(page).await;
+    }
+}
+
+/// The keys of one side, while its scan runs a page ahead.
+struct Cursor {
+    pages: mpsc::Receiver<Vec<KeyValue>>,
+    page: std::vec::IntoIter<KeyValue>,
+}
+
+impl Cursor {
+    fn new() -> (mpsc::Sender<Vec<KeyValue>>, Self) {
+        let (sender, pages) = mpsc::channel(0);
+        (sender, Self { pages, page: Vec::new().into_iter() })
+    }
+
+    /// A scan that fails ends the whole comparison before this can take its end for the prefix's.
+    async fn peek(&mut self) -> Option<&KeyValue> {
+        if self.page.as_slice().is_empty() {
+            self.page = self.pages.next().await?.into_iter();
+        }
+        self.page.as_slice().first()
+    }
+
+    fn take(&mut self) -> Option<KeyValue> {
+        self.page.next()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_rewritten_from_the_first_that_is_out_of_order() {
+        let count = |pairs: &[(i64, i64)]| {
+            let copy = |created| if created == 0 { Copy::Missing } else { Copy::Equal { created } };
+            in_order(
+                &pairs
+                    .iter()
+                    .map(|&(created, there)| Leased {
+                        created,
+                        key: vec![],
+                        lease: 1,
+                        copy: copy(there),
+                    })
+                    .collect::<Vec<_>>(),
+            )
+        };
+        assert_eq!(count(&[(1, 10), (2, 11), (2, 12), (3, 13)]), 4);
+        assert_eq!(count(&[(1, 10), (2, 10)]), 1);
+        assert_eq!(count(&[(1, 10), (2, 13), (2, 11), (3, 12)]), 3);
+        assert_eq!(count(&[(1, 10), (2, 11), (2, 0), (3, 12)]), 1);
+    }
+}

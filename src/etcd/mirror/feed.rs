@@ -1,0 +1,210 @@
+//! The changes to a prefix on the source, and the revision up to which there are no others.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use etcd_client::{EventType, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use futures::FutureExt;
+use tokio::time::timeout;
+
+use super::writer::Write;
+use crate::etcd::{Connection, Error, Prefix, Result, Version, revision};
+
+/// Before this release, a progress report could overtake the events that it vouched for.
+const HONEST_PROGRESS: Version = Version::v3(5, 13);
+const DELIVERY_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub write: Write,
+    pub revision: i64,
+    pub creates: bool,
+}
+
+#[derive(Default)]
+pub struct Delivery {
+    pub changes: Vec<Change>,
+    pub complete_through: i64,
+    bytes: usize,
+}
+
+impl Delivery {
+    /// By how many keys the prefix grows.
+    pub fn growth(&self) -> i64 {
+        let effect = |change: &Change| {
+            if matches!(change.write, Write::Delete { .. }) {
+                -1
+            } else {
+                i64::from(change.creates)
+            }
+        };
+        self.changes.iter().map(effect).sum()
+    }
+}
+
+pub struct Feed {
+    stream: WatchStream,
+    prefix: Prefix,
+    after: i64,
+    /// Otherwise it watches every key: each revision then has an event, and needs no report.
+    trusts_progress: bool,
+    is_within_revision: bool,
+}
+
+impl Feed {
+    pub async fn open(
+        source: &Connection,
+        version: Option<Version>,
+        prefix: &Prefix,
+        after: i64,
+    ) -> Result<Self> {
+        let trusts_progress = version >= Some(HONEST_PROGRESS);
+        let (key, options) = if trusts_progress {
+            // etcd reports no progress on a watch that starts in the future.
+            (
+                prefix.start(),
+                WatchOptions::new().with_range(prefix.end()).with_start_revision(after),
+            )
+        } else {
+            (Vec::new(), WatchOptions::new().with_all_keys().with_start_revision(after + 1))
+        };
+        let (key, options) = (&key, &options.with_fragment());
+        let watch = |etcd: etcd_client::Client| async move {
+            let mut stream = etcd
+                .watch_client()
+                .max_decoding_message_size(usize::MAX)
+                .watch(key.clone(), Some(options.clone()))
+                .await?;
+            match stream.message().await? {
+                Some(first) if !first.canceled() => Ok(stream),
+                // In this form an expired login is recognised, and renewed.
+                refusal => Err(tonic::Status::unavailable(
+                    refusal.as_ref().map_or("the watch ended", WatchResponse::cancel_reason),
+                )
+                .into()),
+            }
+        };
+        Ok(Self {
+            stream: source.call(watch).await?,
+            prefix: prefix.clone(),
+            after,
+            trusts_progress,
+            is_within_revision: false,
+        })
+    }
+
+    /// Whether some of a revision's changes have been delivered, and more are to come.
+    pub fn is_within_revision(&self) -> bool {
+        self.is_within_revision
+    }
+
+    /// etcd drops the request while the watch lags, so it has to be repeated.
+    pub async fn ask_for_progress(&mut self) -> Result<()> {
+        if self.trusts_progress {
+            // A full queue holds enough requests already.
+            self.stream.request_progress().now_or_never().transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Waits up to `wait` for news, and takes whatever else has come with it.
+    pub async fn next(&mut self, wait: Duration) -> Result<Delivery> {
+        let mut delivery = Delivery::default();
+        let mut message = timeout(wait, self.stream.message()).await.ok();
+        while let Some(response) = message {
+            self.take(
+                response?.ok_or_else(|| Error::Unreachable("the watch ended".to_owned()))?,
+                &mut delivery,
+            )?;
+            message = (delivery.bytes < DELIVERY_BYTES)
+                .then(|| self.stream.message().now_or_never())
+                .flatten();
+        }
+        Ok(delivery)
+    }
+
+    fn take(&mut self, response: WatchResponse, delivery: &mut Delivery) -> Result<()> {
+        if response.compact_revision() > 0 {
+            return Err(Error::Compacted);
+        } else if response.canceled() {
+            return Err(Error::Unreachable(format!(
+                "the watch was cancelled: {}",
+                response.cancel_reason()
+            )));
+        }
+        // With events, the header's revision may be ahead of what has been sent.
+        let through = match response.events().last().and_then(etcd_client::Event::kv) {
+            Some(last) => last.mod_revision(),
+            None if self.trusts_progress => revision(response.header()),
+            None => 0,
+        };
+        self.is_within_revision = response.0.fragment;
+        if !self.is_within_revision {
+            delivery.complete_through = delivery.complete_through.max(through);
+        }
+        for event in response.0.events {
+            let is_delete = event.r#type == EventType::Delete as i32;
+            let Some(kv) = event.kv.map(KeyValue) else { continue };
+            delivery.bytes += kv.key().len() + kv.value().len();
+            if kv.mod_revision() > self.after && self.prefix.contains(kv.key()) {
+                let (revision, creates) = (kv.mod_revision(), kv.version() == 1);
+                let write = if is_delete {
+                    Write::Delete { key: kv.into_key_value().0 }
+                } else {
+                    Write::put(kv)
+                };
+                delivery.changes.push(Change { write, revision, creates });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Groups changes, in order, into what may share a transaction: no key twice, and no leased keys that were created apart.
+pub fn batches(changes: Vec<Change>) -> Vec<Vec<Write>> {
+    let (mut batches, mut batch) = (Vec::new(), Vec::new());
+    let mut keys: HashSet<Vec<u8>> = HashSet::new();
+    let mut leased_creation: Option<i64> = None;
+    for Change { write, revision, creates } in changes {
+        let creation = (creates && write.lease().is_some()).then_some(revision);
+        if keys.contains(write.key())
+            || creation.zip(leased_creation).is_some_and(|(this, earlier)| this != earlier)
+        {
+            batches.push(std::mem::take(&mut batch));
+            keys.clear();
+            leased_creation = None;
+        }
+        keys.insert(write.key().to_vec());
+        leased_creation = creation.or(leased_creation);
+        batch.push(write);
+    }
+    batches.push(batch);
+    batches
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn batches_keep_every_change_and_the_order_of_leased_keys(script in prop::collection::vec((0u8..6, 0i64..2, any::<bool>()), 0..40)) {
+            let change = |(revision, (key, lease, creates)): (i64, (u8, i64, bool))| {
+                Change { write: Write::Put { key: vec![key], value: vec![creates.into()], lease }, revision, creates }
+            };
+            let changes: Vec<Change> = (1..).zip(script).map(change).collect();
+            let batches = batches(changes.clone());
+            prop_assert_eq!(batches.concat(), changes.into_iter().map(|change| change.write).collect::<Vec<_>>());
+            for batch in batches {
+                prop_assert_eq!(batch.iter().map(Write::key).collect::<HashSet<_>>().len(), batch.len());
+                let creations = batch.iter().filter(|write| matches!(write, Write::Put { value, lease: 1, .. } if value == &[1]));
+                prop_assert!(creations.count() <= 1);
+            }
+        }
+    }
+}

@@ -1,0 +1,292 @@
+//! Gives the target the source's leases, with their IDs and granted TTLs, and keeps them alive there.
+//!
+//! Only the source decides when a key expires: its deletion arrives through the watch like any other.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use etcd_client::{LeaseGrantOptions, LeaseTimeToLiveOptions};
+use futures::future::BoxFuture;
+use futures::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use super::{Fault, Result};
+use crate::etcd::error::optional;
+use crate::etcd::{self, Connection, Error, Prefix};
+
+const CONCURRENT_CALLS: usize = 16;
+const KEEPER_INTERVAL: Duration = Duration::from_millis(100);
+/// For a lease that has ended on the source, while the copy has yet to come to the deletion of its keys.
+const STAND_IN_TTL: i64 = 5;
+/// etcd lengthens a TTL to one and a half election timeouts, which may differ between the two.
+const LONGEST_MINIMUM_TTL: i64 = 15;
+
+struct Terms {
+    granted_ttl: i64,
+    keys: Vec<Vec<u8>>,
+}
+
+impl Terms {
+    fn are_within(&self, prefix: &Prefix) -> bool {
+        self.keys.iter().all(|key| prefix.contains(key))
+    }
+
+    fn stand_for(&self, source_ttl: Option<i64>) -> bool {
+        source_ttl
+            .is_none_or(|ttl| (ttl..=ttl.max(LONGEST_MINIMUM_TTL)).contains(&self.granted_ttl))
+    }
+
+    /// Whether this lease on the target can be a copy that was made for `prefix`.
+    fn are_a_copy(&self, prefix: &Prefix, source_ttl: Option<i64>) -> bool {
+        self.are_within(prefix) && (!self.keys.is_empty() || self.stand_for(source_ttl))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Held {
+    /// As granted on the source, unless it had ended there.
+    source_ttl: Option<i64>,
+    renewed: Instant,
+}
+
+impl Held {
+    fn ttl(self) -> Duration {
+        Duration::from_secs(self.source_ttl.unwrap_or(STAND_IN_TTL).unsigned_abs())
+    }
+}
+
+struct Keeper {
+    target: Arc<Connection>,
+    held: Mutex<HashMap<i64, Held>>,
+    has_lost_one: AtomicBool,
+}
+
+impl Keeper {
+    fn select(&self, wanted: impl Fn(Held) -> bool) -> Vec<i64> {
+        self.held.lock().iter().filter(|(_, held)| wanted(**held)).map(|(id, _)| *id).collect()
+    }
+
+    async fn renew(&self, id: i64) -> Result<()> {
+        let sent = Instant::now();
+        if self.target.renew_lease(id).await? {
+            self.held.lock().entry(id).and_modify(|held| held.renewed = sent);
+        } else if self.held.lock().remove(&id).is_some() {
+            self.has_lost_one.store(true, Ordering::SeqCst);
+        }
+        Ok(())
+    }
+
+    async fn run(self: Arc<Self>) {
+        loop {
+            sleep(KEEPER_INTERVAL).await;
+            // A failure shows in the age of the last renewal.
+            let _ = for_each(self.select(|held| held.renewed.elapsed() >= held.ttl() / 4), |id| {
+                self.renew(id)
+            })
+            .await;
+        }
+    }
+}
+
+pub struct Leases {
+    source: Arc<Connection>,
+    prefix: Prefix,
+    keeper: Arc<Keeper>,
+    _running: JoinSet<()>,
+}
+
+impl Leases {
+    pub fn new(source: &Arc<Connection>, target: &Arc<Connection>, prefix: &Prefix) -> Self {
+        let keeper = Arc::new(Keeper {
+            target: Arc::clone(target),
+            held: Mutex::default(),
+            has_lost_one: AtomicBool::new(false),
+        });
+        let mut running = JoinSet::new();
+        running.spawn(Arc::clone(&keeper).run());
+        Self { source: Arc::clone(source), prefix: prefix.clone(), keeper, _running: running }
+    }
+
+    /// Makes sure that the target has these leases.
+    pub async fn ensure(&self, ids: impl IntoIterator<Item = i64>) -> Result<()> {
+        let unknown: BTreeSet<i64> =
+            ids.into_iter().filter(|id| !self.keeper.held.lock().contains_key(id)).collect();
+        for_each(Vec::from_iter(unknown), |id| self.copy(id)).await
+    }
+
+    async fn copy(&self, id: i64) -> Result<()> {
+        let target = &self.keeper.target;
+        let source_ttl = self.source.lease_terms(id, false).await?.map(|terms| terms.granted_ttl);
+        let held = Held { source_ttl, renewed: Instant::now() };
+        let grant = |mut etcd: etcd_client::Client| async move {
+            etcd.lease_grant(
+                held.ttl().as_secs() as i64,
+                Some(LeaseGrantOptions::new().with_id(id)),
+            )
+            .await
+        };
+        match target.call(grant).await {
+            Err(Error::Exists(_)) => {
+                let terms = target.lease_terms(id, true).await?.ok_or(Fault::LeaseLost)?;
+                if !terms.are_a_copy(&self.prefix, source_ttl) {
+                    return Err(Fault::LeaseTaken(id));
+                } else if !terms.stand_for(source_ttl) {
+                    target.revoke_lease(id).await?;
+                    return Err(Fault::LeaseLost);
+                } else if !target.renew_lease(id).await? {
+                    return Err(Fault::LeaseLost);
+                }
+            }
+            granted => drop(granted?),
+        }
+        self.keeper.held.lock().insert(id, held);
+        Ok(())
+    }
+
+    pub async fn renew_all(&self) -> Result<()> {
+        for_each(self.keeper.select(|_| true), |id| self.keeper.renew(id)).await
+    }
+
+    pub async fn audit(&self) -> Result<()> {
+        for_each(self.keeper.select(|_| true), |id| self.audit_one(id)).await?;
+        self.check_loss()
+    }
+
+    async fn audit_one(&self, id: i64) -> Result<()> {
+        let Some(held) = self.keeper.held.lock().get(&id).copied() else {
+            return Ok(());
+        };
+        let source_ttl = self.source.lease_terms(id, false).await?.map(|terms| terms.granted_ttl);
+        // A client that chooses its IDs may have granted this one again.
+        let is_outdated = source_ttl.is_some() && source_ttl != held.source_ttl;
+        if source_ttl.is_none() || is_outdated {
+            let is_empty = self
+                .keeper
+                .target
+                .lease_terms(id, true)
+                .await?
+                .is_none_or(|terms| terms.keys.is_empty());
+            if is_empty || is_outdated {
+                self.keeper.held.lock().remove(&id);
+                self.keeper.target.revoke_lease(id).await?;
+                return if is_empty { Ok(()) } else { Err(Fault::LeaseLost) };
+            }
+        }
+        self.keeper.renew(id).await
+    }
+
+    pub fn check_loss(&self) -> Result<()> {
+        if self.keeper.has_lost_one.load(Ordering::SeqCst) { Err(Fault::LeaseLost) } else { Ok(()) }
+    }
+
+    /// For when every key is about to be compared again.
+    pub fn forget_loss(&self) {
+        self.keeper.has_lost_one.store(false, Ordering::SeqCst);
+    }
+
+    /// Fails unless every lease is sure to have time left.
+    pub fn check_alive(&self) -> Result<()> {
+        let doubtful = self.keeper.select(|held| held.renewed.elapsed() >= held.ttl() * 3 / 4);
+        if doubtful.is_empty() { self.check_loss() } else { Err(Fault::LeaseLost) }
+    }
+
+    /// One that cannot be revoked runs out.
+    pub async fn revoke_all(self) {
+        let target = &self.keeper.target;
+        let _ = for_each(self.keeper.select(|_| true), |id| target.revoke_lease(id)).await;
+    }
+}
+
+fn for_each<'a, E: Send + 'a, F>(
+    ids: Vec<i64>,
+    call: impl Fn(i64) -> F + Send + 'a,
+) -> BoxFuture<'a, std::result::Result<(), E>>
+where
+    F: Future<Output = std::result::Result<(), E>> + Send + 'a,
+{
+    Box::pin(stream::iter(ids).map(Ok).try_for_each_concurrent(CONCURRENT_CALLS, call))
+}
+
+/// A lease of the prefix's keys whose ID somebody else has on the target.
+pub async fn find_lease_conflict(
+    source: &Connection,
+    target: &Connection,
+    prefix: &Prefix,
+) -> etcd::Result<Option<i64>> {
+    let (ours, theirs) = tokio::try_join!(source.lease_ids(), target.lease_ids())?;
+    for id in Vec::from_iter(ours.intersection(&theirs).copied()) {
+        if let (Some(original), Some(namesake)) =
+            tokio::try_join!(source.lease_terms(id, true), target.lease_terms(id, true))?
+            && original.keys.iter().any(|key| prefix.contains(key))
+            && !namesake.are_a_copy(prefix, Some(original.granted_ttl))
+        {
+            return Ok(Some(id));
+        }
+    }
+    Ok(None)
+}
+
+/// Gives the leases of the prefix's keys their whole time again.
+pub async fn renew_leases(connection: &Connection, prefix: &Prefix) -> etcd::Result<()> {
+    for_each(leases_of(connection, prefix).await?, |id| async move {
+        connection.renew_lease(id).await.map(drop)
+    })
+    .await
+}
+
+/// Revokes the leases that hold keys of the prefix and no others.
+pub async fn revoke_leases(connection: &Connection, prefix: &Prefix) -> etcd::Result<()> {
+    for_each(leases_of(connection, prefix).await?, |id| connection.revoke_lease(id)).await
+}
+
+async fn leases_of(connection: &Connection, prefix: &Prefix) -> etcd::Result<Vec<i64>> {
+    let own = |id: i64| async move {
+        let terms = connection.lease_terms(id, true).await?;
+        Ok(terms
+            .is_some_and(|terms| !terms.keys.is_empty() && terms.are_within(prefix))
+            .then_some(id))
+    };
+    let checked =
+        stream::iter(connection.lease_ids().await?).map(own).buffer_unordered(CONCURRENT_CALLS);
+    checked.try_filter_map(|id| std::future::ready(Ok(id))).try_collect().await
+}
+
+impl Connection {
+    async fn lease_ids(&self) -> etcd::Result<BTreeSet<i64>> {
+        let reply = self.call(|mut etcd| async move { etcd.leases().await }).await?;
+        Ok(reply.leases().iter().map(etcd_client::LeaseStatus::id).collect())
+    }
+
+    async fn lease_terms(&self, id: i64, with_keys: bool) -> etcd::Result<Option<Terms>> {
+        let options = || with_keys.then(|| LeaseTimeToLiveOptions::new().with_keys());
+        let reply = optional(
+            self.call(|mut etcd| async move { etcd.lease_time_to_live(id, options()).await }).await,
+        )?;
+        Ok(reply
+            .filter(|reply| reply.granted_ttl() > 0)
+            .map(|reply| Terms { granted_ttl: reply.granted_ttl(), keys: reply.0.keys }))
+    }
+
+    /// Says whether the lease still exists.
+    async fn renew_lease(&self, id: i64) -> etcd::Result<bool> {
+        self.call(|mut etcd| async move {
+            match etcd.lease_keep_alive(id).await {
+                Err(etcd_client::Error::LeaseKeepAliveError(cause))
+                    if cause.contains("not found") =>
+                {
+                    Ok(false)
+                }
+                renewed => renewed.map(|_| true),
+            }
+        })
+        .await
+    }
+
+    async fn revoke_lease(&self, id: i64) -> etcd::Result<()> {
+        optional(self.call(|mut etcd| async move { etcd.lease_revoke(id).await }).await).map(drop)
+    }
+}

@@ -1,0 +1,302 @@
+//! Keeps a copy of one prefix on another etcd, while its owner goes on writing.
+//!
+//! After any fault the caller starts over with `begin`, which writes only what differs.
+
+mod compare;
+mod feed;
+mod leases;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use self::compare::{Comparison, Purpose};
+use self::feed::Feed;
+use self::leases::Leases;
+pub use self::leases::{find_lease_conflict, renew_leases, revoke_leases};
+use self::writer::Writer;
+use super::record::Slot;
+use super::{Connection, Error, Prefix, Version};
+
+/// A watch that neither delivers nor confirms anything for this long is taken for dead.
+const SILENCE: Duration = Duration::from_secs(15);
+/// A lag that is gone sooner is not worth reporting.
+const NOTABLE_LAG: Duration = Duration::from_millis(500);
+/// The longest that raising the target's revision may be expected to take.
+pub const RAISE_LIMIT: Duration = Duration::from_secs(600);
+const RAISE_STEP: i64 = 20_000;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error(transparent)]
+    Etcd(#[from] Error),
+    #[error("the key {0} differs between source and target")]
+    Mismatch(String),
+    #[error("the lease {0:x} is in use on the target")]
+    LeaseTaken(i64),
+    #[error("the target refuses the key {key}, of {bytes} bytes")]
+    Oversized { key: String, bytes: usize },
+    #[error("the target is {0} revisions short, and gains too slowly")]
+    GapTooLarge(i64),
+    #[error("the target's revision is not far enough ahead")]
+    NotAhead,
+    #[error("a lease on the target ran out or is outdated")]
+    LeaseLost,
+}
+
+type Result<T> = std::result::Result<T, Fault>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub keys: i64,
+    pub total_keys: i64,
+    pub bytes: i64,
+    pub lag: i64,
+    /// Starting over from here replays every change since the copy began.
+    pub resume_at: Option<i64>,
+}
+
+/// What others may watch while the mirror works.
+#[derive(Clone)]
+pub struct Shared {
+    pub progress: Arc<Mutex<Progress>>,
+    /// The oldest revision that it still reads on either side.
+    pub source_pin: Arc<AtomicI64>,
+    pub target_pin: Arc<AtomicI64>,
+}
+
+pub struct Mirror {
+    source: Arc<Connection>,
+    source_version: Option<Version>,
+    prefix: Prefix,
+    writer: Writer,
+    leases: Leases,
+    shared: Shared,
+    feed: Option<Feed>,
+    /// The target holds the source's state at this revision.
+    applied: i64,
+    /// How many of the revisions so far were the prefix's own.
+    own_revisions: i64,
+}
+
+impl Mirror {
+    /// Writes succeed only while `claim`, the prefix's record on the target, stays as it is.
+    /// With `preserves_revisions`, none gets a lower revision than it had on the source.
+    pub fn new(
+        (source, source_version): (&Connection, Option<Version>),
+        (target, claim): (&Connection, Slot),
+        prefix: Prefix,
+        preserves_revisions: bool,
+        shared: Shared,
+    ) -> super::Result<Self> {
+        // Channels of its own, so that a watch that backs up stalls nobody else.
+        let (source, target) = (
+            Arc::new(Connection::new(source.target.clone())?),
+            Arc::new(Connection::new(target.target.clone())?),
+        );
+        Ok(Self {
+            leases: Leases::new(&source, &target, &prefix),
+            writer: Writer::new(target, claim, preserves_revisions),
+            source,
+            source_version,
+            prefix,
+            shared,
+            feed: None,
+            applied: 0,
+            own_revisions: 0,
+        })
+    }
+
+    /// The record on the target. Whoever rewrites it has to do so through this slot.
+    pub fn claim(&mut self) -> &mut Slot {
+        &mut self.writer.claim
+    }
+
+    /// Makes the target equal to the source at one revision, and starts to watch from there.
+    pub async fn begin(&mut self) -> Result<()> {
+        self.feed = None;
+        self.leases.forget_loss();
+        self.writer.disown_earlier_writes().await?;
+        let resume_at = self.shared.progress.lock().resume_at;
+        self.shared.source_pin.store(resume_at.unwrap_or(0), Ordering::Relaxed);
+        self.get_ahead(0).await?;
+        self.applied = match resume_at {
+            Some(revision) if self.source.has_revision(revision).await? => revision,
+            _ => self.source.revision().await?,
+        };
+        self.shared.source_pin.store(self.applied, Ordering::Relaxed);
+        self.shared.progress.lock().resume_at = Some(self.applied);
+        self.writer.make_room_for(self.applied).await?;
+        self.compare(Purpose::Copy).await?;
+        self.feed =
+            Some(Feed::open(&self.source, self.source_version, &self.prefix, self.applied).await?);
+        Ok(())
+    }
+
+    /// Compares every key and value. The leases' keys are put right if need be; any other difference is a fault.
+    pub async fn verify(&mut self) -> Result<()> {
+        self.catch_up().await?;
+        for _ in 0..3 {
+            if self.compare(Purpose::Verify).await? {
+                return Ok(());
+            }
+        }
+        Err(Fault::LeaseLost)
+    }
+
+    /// Says whether the two were equal already.
+    async fn compare(&mut self, purpose: Purpose) -> Result<bool> {
+        self.shared.target_pin.store(self.writer.revision(), Ordering::Relaxed);
+        let comparison = Comparison {
+            source: &self.source,
+            prefix: &self.prefix,
+            revision: self.applied,
+            writer: &self.writer,
+            leases: &self.leases,
+            progress: &self.shared.progress,
+            purpose,
+        };
+        let outcome = comparison.run().await;
+        self.shared.target_pin.store(i64::MAX, Ordering::Relaxed);
+        outcome
+    }
+
+    /// Applies changes as they come, for `period`, and ends caught up.
+    pub async fn follow(&mut self, period: Duration) -> Result<()> {
+        let end = Instant::now() + period;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.step(left, true).await?;
+        }
+        self.catch_up().await
+    }
+
+    /// Applies every change that the source has acknowledged by now.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        let present = self.source.revision().await?;
+        self.advance_to(present, true).await
+    }
+
+    /// Applies every change up to `fence`, and makes sure that the target may be opened. It never raises the revision.
+    pub async fn drain(&mut self, fence: i64, headroom: i64) -> Result<()> {
+        self.advance_to(fence, false).await?;
+        self.writer.confirm_claim().await?;
+        if self.writer.shortfall(fence.saturating_add(headroom)) > 0 {
+            return Err(Fault::NotAhead);
+        }
+        self.leases.check_alive()
+    }
+
+    async fn advance_to(&mut self, goal: i64, may_raise: bool) -> Result<()> {
+        let (began, mut heard) = (Instant::now(), Instant::now());
+        let mut wait = Duration::from_millis(2);
+        while self.applied < goal || self.feed.as_ref().is_some_and(Feed::is_within_revision) {
+            if began.elapsed() >= NOTABLE_LAG {
+                self.shared.progress.lock().lag = (goal - self.applied).max(0);
+            }
+            self.feed_mut()?.ask_for_progress().await?;
+            let before = self.applied;
+            if self.step(wait, may_raise).await? || self.applied > before {
+                heard = Instant::now();
+            } else if heard.elapsed() >= SILENCE {
+                return Err(Error::TimedOut.into());
+            } else {
+                wait = (wait * 2).min(Duration::from_millis(100));
+                // A member that lags confirms its old revision at once, again and again.
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        }
+        self.shared.progress.lock().lag = 0;
+        Ok(())
+    }
+
+    /// Applies what the watch delivers within `wait`, and says whether any key changed.
+    async fn step(&mut self, wait: Duration, may_raise: bool) -> Result<bool> {
+        self.leases.check_loss()?;
+        let delivery = self.feed_mut()?.next(wait).await?;
+        if let Some(last) = delivery.changes.last() {
+            if may_raise {
+                self.writer.make_room_for(last.revision).await?;
+            } else if self.writer.shortfall(last.revision) > 0 {
+                return Err(Fault::NotAhead);
+            }
+        }
+        let leases: Vec<i64> =
+            delivery.changes.iter().filter_map(|change| change.write.lease()).collect();
+        self.leases.ensure(leases).await?;
+        let (has_changes, growth) = (!delivery.changes.is_empty(), delivery.growth());
+        self.own_revisions +=
+            delivery.changes.chunk_by(|a, b| a.revision == b.revision).count() as i64;
+        for batch in feed::batches(delivery.changes) {
+            self.writer.write(&batch).await?;
+        }
+
+        self.applied = self.applied.max(delivery.complete_through);
+        self.shared.source_pin.store(self.applied, Ordering::Relaxed);
+        if has_changes {
+            let mut progress = self.shared.progress.lock();
+            progress.keys += growth;
+            progress.total_keys = progress.keys;
+            progress.resume_at = Some(self.applied);
+        }
+        Ok(has_changes)
+    }
+
+    fn feed_mut(&mut self) -> Result<&mut Feed> {
+        self.feed
+            .as_mut()
+            .ok_or_else(|| Error::Unreachable("the watch has ended".to_owned()).into())
+    }
+
+    /// Rises by one for each revision of the source that is not the prefix's own.
+    pub fn neighbours_revisions(&self) -> i64 {
+        self.applied - self.own_revisions
+    }
+
+    /// Whether the target is `headroom` revisions ahead of the source as it was last seen.
+    pub fn is_ahead(&self, headroom: i64) -> bool {
+        self.writer.shortfall(self.applied.saturating_add(headroom)) == 0
+    }
+
+    /// Raises the target's revision to `headroom` above the source's, which may be rising too.
+    pub async fn get_ahead(&mut self, headroom: i64) -> Result<()> {
+        const FAIR_SAMPLE: Duration = Duration::from_secs(10);
+        let began = Instant::now();
+        let mut first_gap = None;
+        loop {
+            let gap = self.writer.shortfall(self.source.revision().await?.saturating_add(headroom));
+            let gained = *first_gap.get_or_insert(gap) - gap;
+            let is_hopeless = began.elapsed().as_secs_f64() * gap as f64
+                > 1.5 * RAISE_LIMIT.as_secs_f64() * gained as f64;
+            if gap == 0 {
+                return Ok(());
+            } else if gap > RAISE_STEP && began.elapsed() >= FAIR_SAMPLE && is_hopeless {
+                return Err(Fault::GapTooLarge(gap));
+            }
+            // Past the goal, which has moved on by the time that it is reached.
+            self.writer.raise((gap + gap / 4 + 16).min(RAISE_STEP)).await?;
+        }
+    }
+
+    /// Drops the leases that have ended on the source, and gives the others their whole time again.
+    pub async fn tend_leases(&mut self) -> Result<()> {
+        self.leases.audit().await
+    }
+
+    pub async fn renew_leases(&mut self) -> Result<()> {
+        self.leases.renew_all().await
+    }
+
+    /// Stops, and takes back the leases that it granted.
+    pub async fn dismantle(self) {
+        self.leases.revoke_all().await;
+    }
+}
+
+/// A key as it can stand in a message.
+fn printable(key: &[u8]) -> String {
+    key[..key.len().min(200)].escape_ascii().to_string()
+}

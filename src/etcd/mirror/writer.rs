@@ -1,0 +1,204 @@
+//! Writes to the target, in transactions as large as it takes.
+//!
+//! Each depends on the prefix's record there, and none is ever sent twice. A write whose fate is
+//! unknown could land after later ones; rewriting the record makes sure that it fails instead.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
+
+use etcd_client::{KeyValue, PutOptions, Txn, TxnOp};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+
+use super::{Fault, Result, printable};
+use crate::etcd::record::Slot;
+use crate::etcd::{Connection, Error, revision};
+
+/// etcd's default `--max-txn-ops`, and two thirds of its default `--max-request-bytes`.
+pub const MOST_WRITES: usize = 128;
+pub const MOST_BYTES: usize = 1 << 20;
+
+/// Written only to use up revisions, and deleted again.
+const FILLER_KEY: &str = "_etcdetcetc/rev";
+const CONCURRENT_FILLERS: usize = 128;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Write {
+    Put { key: Vec<u8>, value: Vec<u8>, lease: i64 },
+    Delete { key: Vec<u8> },
+}
+
+impl Write {
+    pub fn put(kv: KeyValue) -> Self {
+        let lease = kv.lease();
+        let (key, value) = kv.into_key_value();
+        Self::Put { key, value, lease }
+    }
+
+    pub fn key(&self) -> &[u8] {
+        let (Self::Put { key, .. } | Self::Delete { key }) = self;
+        key
+    }
+
+    pub fn lease(&self) -> Option<i64> {
+        match self {
+            Self::Put { lease, .. } if *lease != 0 => Some(*lease),
+            _ => None,
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Put { key, value, .. } => key.len() + value.len(),
+            Self::Delete { key } => key.len(),
+        }
+    }
+
+    fn operation(&self) -> TxnOp {
+        match self {
+            Self::Put { key, value, lease } => TxnOp::put(
+                key.as_slice(),
+                value.as_slice(),
+                Some(PutOptions::new().with_lease(*lease)),
+            ),
+            Self::Delete { key } => TxnOp::delete(key.as_slice(), None),
+        }
+    }
+}
+
+pub struct Writer {
+    pub target: Arc<Connection>,
+    pub claim: Slot,
+    pub preserves_revisions: bool,
+    /// The highest that the target has reported.
+    revision: AtomicI64,
+    /// Lowered when the target turns out to have lower limits.
+    most_writes: AtomicUsize,
+    most_bytes: AtomicUsize,
+}
+
+impl Writer {
+    pub fn new(target: Arc<Connection>, claim: Slot, preserves_revisions: bool) -> Self {
+        Self {
+            target,
+            claim,
+            preserves_revisions,
+            revision: AtomicI64::new(0),
+            most_writes: MOST_WRITES.into(),
+            most_bytes: MOST_BYTES.into(),
+        }
+    }
+
+    pub fn revision(&self) -> i64 {
+        self.revision.load(Ordering::Relaxed)
+    }
+
+    fn saw(&self, revision: i64) {
+        self.revision.fetch_max(revision, Ordering::Relaxed);
+    }
+
+    pub async fn disown_earlier_writes(&mut self) -> Result<()> {
+        self.target.touch_record(&mut self.claim).await?;
+        *self.revision.get_mut() = self.target.revision().await?;
+        Ok(())
+    }
+
+    /// Also shows that the target has a quorum.
+    pub async fn confirm_claim(&self) -> Result<()> {
+        self.saw(self.target.guarded(self.claim.unchanged()?, Vec::new()).await?);
+        Ok(())
+    }
+
+    /// How many revisions the target is short of `revision`, where that matters.
+    pub fn shortfall(&self, revision: i64) -> i64 {
+        if self.preserves_revisions { (revision - self.revision()).max(0) } else { 0 }
+    }
+
+    /// Makes sure that the next write gets a revision above `revision`.
+    pub async fn make_room_for(&self, revision: i64) -> Result<()> {
+        match self.shortfall(revision) {
+            0 => Ok(()),
+            // With some to spare, so that not every batch has to wait for this.
+            gap => self.raise(gap + gap.min(1000)).await,
+        }
+    }
+
+    /// A running etcd has no other way: each write makes one revision.
+    pub async fn raise(&self, count: i64) -> Result<()> {
+        let fill = |_| {
+            self.target.call(|etcd| async move { etcd.kv_client().put(FILLER_KEY, "", None).await })
+        };
+        let puts = stream::iter(0..count).map(fill).buffer_unordered(CONCURRENT_FILLERS);
+        puts.try_for_each(|_| std::future::ready(Ok(()))).boxed().await?;
+        let reply =
+            self.target.call(|mut etcd| async move { etcd.delete(FILLER_KEY, None).await }).await?;
+        self.saw(revision(reply.header()));
+        Ok(())
+    }
+
+    /// Applies `writes`, which name no key twice, in order.
+    pub async fn write(&self, mut writes: &[Write]) -> Result<()> {
+        while let Some(first) = writes.first() {
+            let (count, bytes) = self.fitting(writes);
+            let (batch, rest) = writes.split_at(count);
+            match self.transact(batch).await {
+                Ok(()) => {}
+                Err(Error::TooLarge(_)) if count == 1 => self.put_bare(first).await?,
+                Err(Error::TooLarge(cause)) => {
+                    let (limit, tried) = if cause.contains("too many operations") {
+                        (&self.most_writes, count)
+                    } else {
+                        (&self.most_bytes, bytes)
+                    };
+                    limit.fetch_min(tried / 2, Ordering::Relaxed);
+                    continue;
+                }
+                Err(error) => return Err(error.into()),
+            }
+            writes = rest;
+        }
+        Ok(())
+    }
+
+    /// How many of `writes` go into the next transaction, at least one, and their size.
+    fn fitting(&self, writes: &[Write]) -> (usize, usize) {
+        let sums = writes.iter().scan(0, |sum, write| {
+            *sum += write.bytes();
+            Some(*sum)
+        });
+        let within = |(count, bytes): &(usize, usize)| {
+            *count == 1
+                || (*count <= self.most_writes.load(Ordering::Relaxed)
+                    && *bytes <= self.most_bytes.load(Ordering::Relaxed))
+        };
+        (1..).zip(sums).take_while(within).last().unwrap_or_default()
+    }
+
+    async fn transact(&self, writes: &[Write]) -> std::result::Result<(), Error> {
+        let guards = &self.claim.unchanged()?;
+        let send = |etcd: etcd_client::Client| async move {
+            let operations: Vec<TxnOp> = writes.iter().map(Write::operation).collect();
+            etcd.kv_client().txn(Txn::new().when(guards.clone()).and_then(operations)).await
+        };
+        let reply = self.target.call_once(send).await?;
+        self.saw(revision(reply.header()));
+        if reply.succeeded() { Ok(()) } else { Err(Error::Raced) }
+    }
+
+    /// The largest values fit in a put, but not in a transaction.
+    async fn put_bare(&self, write: &Write) -> Result<()> {
+        let oversized = || Fault::Oversized { key: printable(write.key()), bytes: write.bytes() };
+        let Write::Put { key, value, lease } = write else {
+            return Err(oversized());
+        };
+        self.confirm_claim().await?;
+        let put = |mut etcd: etcd_client::Client| async move {
+            etcd.put(key.as_slice(), value.as_slice(), Some(PutOptions::new().with_lease(*lease)))
+                .await
+        };
+        match self.target.call_once(put).await {
+            Err(Error::TooLarge(_)) => return Err(oversized()),
+            reply => self.saw(revision(reply?.header())),
+        }
+        Ok(())
+    }
+}
