@@ -106,6 +106,12 @@ impl Builder<'_> {
         self.set("--health-interval", "1h").set("--resync-interval", "1h")
     }
 
+    /// Leaves the intervals at the operator's own defaults.
+    pub fn as_in_production(mut self) -> Self {
+        self.flags.retain(|flag| flag.starts_with("--listen="));
+        self
+    }
+
     /// Has it reach the API server through `proxy`.
     pub fn through(self, proxy: &Proxy) -> Self {
         Self { url: proxy.url().to_owned(), ..self }

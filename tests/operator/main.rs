@@ -2,6 +2,8 @@
 //!
 //! Start at [`support::Scene`].
 
+#![recursion_limit = "256"]
+
 mod support;
 
 mod allow_namespaces;

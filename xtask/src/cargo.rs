@@ -56,6 +56,12 @@ impl<'a> Cargo<'a> {
         self.build_with(&["--release", "--locked", "--package", OPERATOR], [OPERATOR])
     }
 
+    /// Builds the operator, the benchmarks and the test node, all for release.
+    pub fn build_benchmarks(&self) -> Result<[PathBuf; 3]> {
+        let flags = ["--release", "-p", OPERATOR, "-p", "bench", "-p", "testbed"];
+        self.build_with(&flags, [OPERATOR, "bench", "node"])
+    }
+
     fn build_with<const N: usize>(
         &self,
         flags: &[&str],

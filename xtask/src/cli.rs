@@ -16,6 +16,8 @@ Commands:
   test [ARG...]       Run every test; each ARG goes to the test binaries (a filter, --nocapture)
     [--kind]          Without root: run those that need pods in the kind cluster of dev-up
   node [COMMAND...]   Run COMMAND, or a shell, inside a throw-away Kubernetes node (needs root)
+  bench [NAME...]     Measure a release build beside baselines; `bench --help` lists the names
+    [--runs N] [--scale FACTOR]
   generate [--check]  Write the generated files; with --check, fail if one is stale
   image               Pack a native build into an image archive, and print its path
     [--debug] [--tag NAME] [--output FILE]
@@ -44,6 +46,7 @@ pub enum Task {
     Demo { once: bool },
     Test(test::Options),
     Node { command: Vec<OsString> },
+    Bench { arguments: Vec<OsString> },
     Generate { check: bool },
     Image(image::Options),
     DevUp,
@@ -83,8 +86,10 @@ impl Cli {
                 value.with_context(|| format!("{flag} needs {what}"))
             };
             match (&mut task, flag) {
-                (_, "-h" | "--help") | (None, "help") => return Ok(None),
                 (_, "--tools") => named_tools = Some(value("a folder")?.into()),
+                (Some(Task::Bench { arguments }), _) => arguments.push(argument),
+                (_, "-h" | "--help") | (None, "help") => return Ok(None),
+                (None, "bench") => task = Some(Task::Bench { arguments: vec![] }),
                 (None, "demo") => task = Some(Task::Demo { once: false }),
                 (None, "test") => task = Some(Task::Test(test::Options::default())),
                 (None, "node") => task = Some(Task::Node { command: vec![] }),

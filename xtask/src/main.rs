@@ -60,6 +60,11 @@ fn run() -> Result<()> {
             system::check_node()?;
             launch(&cargo, &tools(Purpose::Node)?, "node", &command)?;
         }
+        Task::Bench { arguments } => {
+            let tools = tools(test::purpose(false))?;
+            let [operator, bench, _node] = cargo.build_benchmarks()?;
+            become_program(&bench, &arguments, &tools, &operator)?;
+        }
         Task::Image(options) => image::run(&cargo, options)?,
         Task::Lint => lint::run(&tools(Purpose::Lint)?)?,
         Task::CheckPackages => packages::check(&cargo, &cache)?,
@@ -70,10 +75,19 @@ fn run() -> Result<()> {
     Ok(())
 }
 
-/// Becomes a binary of the test bed, which then gets every signal, and the shell waits for it.
 fn launch(cargo: &Cargo, tools: &Path, binary: &str, arguments: &[OsString]) -> Result<()> {
     let [operator, program] = cargo.build([cargo::OPERATOR, binary])?;
-    let error = Command::new(&program)
+    become_program(&program, arguments, tools, &operator)
+}
+
+/// Becomes a binary of the test bed, which then gets every signal, and the shell waits for it.
+fn become_program(
+    program: &Path,
+    arguments: &[OsString],
+    tools: &Path,
+    operator: &Path,
+) -> Result<()> {
+    let error = Command::new(program)
         .args(arguments)
         .current_dir(cargo::workspace())
         .env(tools::FOLDER_VARIABLE, tools)

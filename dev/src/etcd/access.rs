@@ -82,6 +82,10 @@ impl Access {
 
     /// A client of the first endpoint that accepts connections.
     pub async fn connect(&self) -> Result<Client> {
+        self.dial(self.open_endpoint().await?).await
+    }
+
+    pub async fn dial(&self, endpoint: &str) -> Result<Client> {
         let mut options =
             ConnectOptions::new().with_timeout(CALL_TIMEOUT).with_connect_timeout(CALL_TIMEOUT);
         if let Some(ca) = &self.ca {
@@ -94,7 +98,7 @@ impl Access {
         if let Some(Login { username, password }) = &self.login {
             options = options.with_user(username, password);
         }
-        Ok(Client::connect([self.open_endpoint().await?], Some(options)).await?)
+        Ok(Client::connect([endpoint], Some(options)).await?)
     }
 
     /// Makes a call on a new connection, again if an auth change overtakes it.

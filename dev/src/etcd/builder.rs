@@ -46,6 +46,7 @@ pub struct Builder {
     also_trusted: String,
     flags: Vec<String>,
     host: Option<String>,
+    cuts_corners: bool,
 }
 
 impl Default for Builder {
@@ -62,6 +63,7 @@ impl Default for Builder {
             also_trusted: String::new(),
             flags: Vec::new(),
             host: None,
+            cuts_corners: true,
         }
     }
 }
@@ -85,6 +87,11 @@ impl Builder {
 
     pub fn auth_off(self) -> Self {
         Self { auth: false, ..self }
+    }
+
+    /// With etcd's own fsync, bcrypt cost and election timeout, which tests do without.
+    pub fn as_in_production(self) -> Self {
+        Self { cuts_corners: false, ..self }
     }
 
     /// Signed tokens that last for `ttl`, such as `2s`, in place of simple ones.
@@ -133,8 +140,11 @@ impl Builder {
         let mut flags = self.client_flags(&folder, &server_ca, &trusted)?;
         flags.extend(self.peer_flags(&folder, &client_ca)?);
         flags.extend(self.token_flags(&folder)?);
-        flags.extend(["--bcrypt-cost=4", "--unsafe-no-fsync", "--logger=zap"].map(String::from));
-        if self.members == 1 {
+        flags.push("--logger=zap".to_owned());
+        if self.cuts_corners {
+            flags.extend(["--bcrypt-cost=4", "--unsafe-no-fsync"].map(String::from));
+        }
+        if self.cuts_corners && self.members == 1 {
             // A lone member waits out an election timeout at each start, and can lose no election.
             flags.extend(["--heartbeat-interval=40", "--election-timeout=200"].map(String::from));
         }

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{ApiEndpoint, ApiServer, Kube, api_server::kubeconfig};
 use crate::{
     Etcd,
-    etcd::{Clients, Peers},
+    etcd::{self, Clients, Peers},
     process::{self, Process},
     sandbox::{self, Folder},
     tools,
@@ -43,17 +43,26 @@ struct Servers {
 impl ControlPlane {
     /// Starts one, with the CRDs that the `operator` binary prints.
     pub async fn start(operator: impl AsRef<Path>) -> Result<Self> {
-        Self::start_on(None, operator.as_ref()).await
+        Self::start_with(operator, Etcd::builder()).await
+    }
+
+    /// Keeps Kubernetes' objects in an etcd that `storage` builds.
+    pub async fn start_with(operator: impl AsRef<Path>, storage: etcd::Builder) -> Result<Self> {
+        Self::start_on(None, operator.as_ref(), storage).await
     }
 
     /// Given the address of a `node`, it runs every controller.
-    pub(crate) async fn start_on(node: Option<Ipv4Addr>, operator: &Path) -> Result<Self> {
+    pub(crate) async fn start_on(
+        node: Option<Ipv4Addr>,
+        operator: &Path,
+        storage: etcd::Builder,
+    ) -> Result<Self> {
         let mut print_crds = sandbox::command(operator)?;
         print_crds.arg("crds");
         let crds = process::run(print_crds).await?;
 
         let storage =
-            Etcd::builder().clients(Clients::Plain).peers(Peers::Plain).auth_off().start().await?;
+            storage.clients(Clients::Plain).peers(Peers::Plain).auth_off().start().await?;
         let api_server = ApiServer::start_on(node, &storage.root(), "/registry").await?;
         let kube = api_server.admin().await?;
         // Tests start operators of their own, which this one would fight.

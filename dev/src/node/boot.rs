@@ -14,7 +14,7 @@ use tokio::io::AsyncReadExt;
 
 use super::{DESCRIPTION, FOLDER_VARIABLE, Node, images, volumes};
 use crate::{
-    ControlPlane, eventually,
+    ControlPlane, Etcd, eventually,
     process::{self, Process, tail},
     sandbox, tools,
 };
@@ -48,9 +48,11 @@ impl Servers {
         fs::create_dir(self.folder.join("log"))?;
         set_up_network().await?;
         self.start_containerd()?;
-        let (plane, ()) =
-            tokio::try_join!(ControlPlane::start_on(Some(ADDRESS), operator), images::preload())
-                .with_context(|| self.logs())?;
+        let (plane, ()) = tokio::try_join!(
+            ControlPlane::start_on(Some(ADDRESS), operator, Etcd::builder()),
+            images::preload()
+        )
+        .with_context(|| self.logs())?;
         let kubeconfig = self.folder.join("kubeconfig").display().to_string();
         fs::copy(plane.api_server.admin_kubeconfig(), &kubeconfig)?;
         self.start_kubelet(&kubeconfig)?;

@@ -1,0 +1,98 @@
+//! The benchmarks. `cargo xtask bench` builds them and the operator for release, and runs them.
+
+mod fleet;
+mod floor;
+mod provision;
+mod report;
+mod script;
+mod stage;
+mod usage;
+
+use std::{env, path::PathBuf, process::Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, ValueEnum};
+use testbed::{Node, node::Host};
+
+use crate::report::Report;
+
+/// Measures the operator on real servers, beside baselines from the same run.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+struct Args {
+    /// The default is all of them.
+    names: Vec<Name>,
+    /// How many runs each median is taken over.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    runs: u16,
+    /// Multiplies the numbers of tenants and keys. The targets are set for 1.
+    #[arg(long, default_value_t = 1.0, value_parser = positive)]
+    scale: f64,
+    /// The operator's binary.
+    #[arg(long, env = "TESTBED_OPERATOR")]
+    operator: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Name {
+    /// 1,000 certificate tenants, beside the floor and a script
+    Certificates,
+    /// 1,000 password tenants, beside the floor
+    Passwords,
+}
+
+/// What every benchmark is given.
+pub struct Bench {
+    pub operator: PathBuf,
+    pub runs: usize,
+    scale: f64,
+    pub report: Report,
+}
+
+impl Bench {
+    /// `count` at the scale of this run.
+    pub fn scaled(&self, count: usize) -> usize {
+        (count as f64 * self.scale).ceil() as usize
+    }
+
+    /// The node around us. If there is none, runs this benchmark in a new one, and returns `None`.
+    pub async fn in_node(&mut self) -> Result<Option<&'static Node>> {
+        if let Some(node) = Node::around_us()? {
+            return Ok(Some(node));
+        }
+        let host = Host::start(&self.operator).await?;
+        let mut command = host.command(env::current_exe()?)?;
+        command.arg(&self.report.benchmark).arg("--operator").arg(&self.operator);
+        command.args([format!("--runs={}", self.runs), format!("--scale={}", self.scale)]);
+        let output = command.stderr(Stdio::inherit()).output()?;
+        self.report.take_over(&String::from_utf8_lossy(&output.stdout));
+        ensure!(output.status.success(), "it failed inside the node");
+        Ok(None)
+    }
+
+    async fn run(&mut self, name: Name) -> Result<()> {
+        match name {
+            Name::Certificates => provision::run(self, stage::Mode::Tls).await,
+            Name::Passwords => provision::run(self, stage::Mode::Password).await,
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Args { names, runs, scale, operator } = Args::parse();
+    let mut bench = Bench { operator, runs: runs.into(), scale, report: Report::default() };
+    let names = if names.is_empty() { Name::value_variants() } else { &names };
+    for name in names {
+        let value = name.to_possible_value().context("a benchmark has no name")?;
+        bench.report.begin(value.get_name());
+        bench.run(*name).await.with_context(|| format!("in `{}`", value.get_name()))?;
+    }
+    bench.report.end();
+    Ok(())
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
+    number.ok_or("give a number above zero, such as 0.1")
+}
