@@ -22,21 +22,18 @@ enum Command {
     Run(Box<Settings>),
 }
 
-fn execute(command: Command) -> Result<(), Box<dyn std::error::Error>> {
-    match command {
-        Command::Crds => std::io::stdout().write_all(etcdetcetc::crds()?.as_bytes())?,
-        Command::Run(settings) => etcdetcetc::run(*settings)?,
-    }
-    Ok(())
+fn print_crds() -> Result<(), Box<dyn std::error::Error>> {
+    Ok(std::io::stdout().write_all(etcdetcetc::crds()?.as_bytes())?)
 }
 
 fn main() -> ExitCode {
     let Arguments { command, settings } = Arguments::parse();
-    match execute(command.unwrap_or(Command::Run(Box::new(settings)))) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
+    let has_failed = match command.unwrap_or(Command::Run(Box::new(settings))) {
+        Command::Crds => print_crds().inspect_err(|error| eprintln!("error: {error}")).is_err(),
+        // Through the log, so that the last line is in the format of the rest.
+        Command::Run(settings) => {
+            etcdetcetc::run(*settings).inspect_err(|error| tracing::error!("{error}")).is_err()
         }
-    }
+    };
+    if has_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

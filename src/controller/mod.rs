@@ -9,10 +9,12 @@ mod runtime;
 mod secret;
 mod tenant;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::ListParams;
 use kube::core::{PartialObjectMeta, Request};
 use kube::{Api, Client};
@@ -53,15 +55,11 @@ pub async fn run(
 /// Fails, with the mend, unless every kind is installed and may be listed.
 pub async fn check_access(client: &Client, settings: &Settings) -> Result<(), Error> {
     const PATIENCE: Duration = Duration::from_secs(30);
-    let namespace = settings.namespaces().first().map(|name| format!("/namespaces/{name}"));
-    let mut missing = Vec::new();
-    for definition in api::definitions() {
-        let (group, plural) = (&definition.spec.group, &definition.spec.names.plural);
-        let scope = namespace
-            .as_deref()
-            .filter(|_| definition.spec.scope == "Namespaced")
-            .unwrap_or_default();
-        let request = Request::new(format!("/apis/{group}/v1alpha1{scope}/{plural}"));
+    let mut missing = BTreeSet::new();
+    for (crd, path) in
+        api::definitions().iter().flat_map(|definition| list_paths(definition, settings))
+    {
+        let request = Request::new(path);
         let list = async {
             let request = request
                 .list_metadata(&ListParams::default().limit(1))
@@ -70,12 +68,10 @@ pub async fn check_access(client: &Client, settings: &Settings) -> Result<(), Er
         };
         match tokio::time::timeout(PATIENCE, list).await {
             Ok(Ok(_)) => {}
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => {
-                missing.push(format!("{plural}.{group}"))
-            }
+            Ok(Err(kube::Error::Api(status))) if status.code == 404 => drop(missing.insert(crd)),
             Ok(Err(kube::Error::Api(status))) => {
                 return Err(Error(format!(
-                    "cannot list {plural}.{group}: {}; give this account the chart's role",
+                    "cannot list {crd}: {}; give this account the chart's role, and check that each --namespace exists",
                     status.message
                 )));
             }
@@ -96,8 +92,25 @@ pub async fn check_access(client: &Client, settings: &Settings) -> Result<(), Er
     }
     Err(Error(format!(
         "these CRDs are not installed: {}; install the chart, or run `etcdetcetc crds | kubectl apply --server-side -f -`",
-        missing.join(", ")
+        Vec::from_iter(missing).join(", ")
     )))
+}
+
+/// Where the operator lists a kind, each with the name of its CRD.
+fn list_paths(definition: &CustomResourceDefinition, settings: &Settings) -> Vec<(String, String)> {
+    let (group, plural) = (&definition.spec.group, &definition.spec.names.plural);
+    let namespaces =
+        settings.namespaces().into_iter().filter(|_| definition.spec.scope == "Namespaced");
+    let mut scopes: Vec<String> = namespaces.map(|name| format!("/namespaces/{name}")).collect();
+    if scopes.is_empty() {
+        scopes.push(String::new());
+    }
+    scopes
+        .iter()
+        .map(|scope| {
+            (format!("{plural}.{group}"), format!("/apis/{group}/v1alpha1{scope}/{plural}"))
+        })
+        .collect()
 }
 
 /// The metadata of one kind, in each namespace that is served.

@@ -19,6 +19,7 @@ mod make_mistakes;
 mod mount_outputs;
 mod move_a_tenant;
 mod on_a_node;
+mod reach_the_limits;
 mod read_the_manual;
 mod refuse_a_move;
 mod repair_drift;

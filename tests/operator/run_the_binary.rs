@@ -40,7 +40,11 @@ async fn every_field_of_the_printed_crds_has_a_description() -> Result<()> {
     }
     // The shared cluster got its CRDs from `etcdetcetc crds`.
     let kube = shared_plane().await?.admin().await?;
-    for name in ["etcdclusters.etcdetcetc.io", "etcdtenants.etcdetcetc.io"] {
+    for name in [
+        "etcdclusters.etcdetcetc.io",
+        "etcdtenants.etcdetcetc.io",
+        "etcdtenantmigrations.etcdetcetc.io",
+    ] {
         let crd = kube.object("apiextensions.k8s.io/v1", "CustomResourceDefinition", "", name);
         let schema = crd.field("/spec/versions/0/schema/openAPIV3Schema").await?;
         assert!(schema["properties"]["spec"]["properties"].is_object());
@@ -56,6 +60,15 @@ async fn a_missing_kubeconfig_is_named() -> Result<()> {
         let error = fails(&path, args).await?;
         assert!(error.contains(&path), "{error}");
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_fatal_error_is_json_when_the_logs_are() -> Result<()> {
+    let path = Folder::new("empty")?.file("no-such-kubeconfig");
+    let log = fails(&path, &["run", "--log-format=json"]).await?;
+    let last: Value = serde_json::from_str(log.lines().last().context("no log")?)?;
+    assert!(last["level"] == "ERROR" && last["message"].to_string().contains(&path), "{log}");
     Ok(())
 }
 

@@ -1,0 +1,61 @@
+//! Input at the documented limits works, and input past them is refused clearly.
+
+use crate::support::*;
+
+fn many(count: usize, item: impl Fn(usize) -> Value) -> Value {
+    (0..count).map(item).collect()
+}
+
+#[tokio::test]
+async fn lists_are_bounded() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
+    let hub = scene.hub(etcd).await?;
+    let namespaces =
+        |count| many(count, |n| json!(if n == 0 { scene.team.clone() } else { format!("n{n}") }));
+    let overrides = |count| {
+        many(
+            count,
+            |n| json!({"namespace": "n", "name": format!("t{n}"), "prefix": format!("p{n}/")}),
+        )
+    };
+    for (field, past) in [
+        ("endpoints", many(33, |_| json!(etcd.members[0].endpoint))),
+        ("allowedNamespaces", namespaces(10_001)),
+        ("tenantOverrides", overrides(1001)),
+        ("tenantOverrides", json!([{"namespace": "n", "name": "t", "prefix": "p".repeat(513)}])),
+    ] {
+        ensure_refused(hub.patch_spec(json!({field: past})).await, field)?;
+    }
+    hub.patch_spec(
+        json!({"allowedNamespaces": namespaces(10_000), "tenantOverrides": overrides(1000)}),
+    )
+    .await?;
+
+    let annotations = |count, length| {
+        let entries: serde_json::Map<_, _> =
+            (0..count).map(|n| (format!("a{n}"), json!("x".repeat(length)))).collect();
+        json!({"outputMetadata": {"annotations": entries}})
+    };
+    for past in [annotations(51, 1), annotations(1, 4001)] {
+        ensure_refused(scene.apply_tenant(&hub, "app", past).await, "outputMetadata")?;
+    }
+    scene.tenant(&hub, "app", annotations(50, 4000)).await?.ensure_works().await.map(drop)
+}
+
+#[tokio::test]
+async fn pem_files_and_passwords_are_bounded() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
+    let hub = scene.hub(etcd).await?;
+    let (mine, spec) = scene.own_password(&"p".repeat(73)).await?;
+    let tenant = scene.apply_tenant(&hub, "app", spec).await?;
+    tenant.not_ready_saying("InvalidSecret", &["72 bytes"]).await?;
+    mine.set_key("password", &"p".repeat(72)).await?;
+    tenant.works().await?;
+
+    let ca = etcd.server_ca.root();
+    let fitting = 256 * 1024 / ca.len();
+    hub.admin_secret.set_key("ca.crt", &ca.repeat(fitting + 1)).await?;
+    hub.not_ready_saying("InvalidSecret", &["ca.crt", "256 KiB"]).await?;
+    hub.admin_secret.set_key("ca.crt", &ca.repeat(fitting)).await?;
+    hub.ready().await.map(drop)
+}
