@@ -81,6 +81,7 @@ pub struct ClusterSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{"rule": "duration(self.duration) >= duration('5s')", "message": "duration must be 5s or longer"}]))]
 pub struct TenantCertificates {
     /// A Secret with the tls.crt and tls.key of a CA that etcd trusts for clients, and not for peers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -137,7 +138,7 @@ pub struct TenantOverride {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Maintenance {
-    /// How much history to keep, such as 1h. 0 turns compaction off.
+    /// How much history to keep, such as 1h. 0s turns compaction off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub compact_after: Option<DurationText>,
 

@@ -117,7 +117,7 @@ impl JsonSchema for Size {
             "x-kubernetes-int-or-string": true,
             "maxLength": 32,
             "minimum": 1,
-            "pattern": "^[0-9]+([.][0-9]+)?([KMGTPE]i|[kMGTPE]|e[0-9]+)?$",
+            "pattern": "^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$",
         })
     }
 }

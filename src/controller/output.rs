@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use super::runtime::{Kind, Object, Outcome, Pass};
+use super::runtime::{Kind, Object, Outcome, Pass, is_terminating};
 use super::secret::CA_CERT;
 use crate::api::{ExtraMetadata, Problem, Reason, names};
 use crate::etcd::Target;
@@ -150,6 +150,13 @@ impl<K: Kind> Pass<'_, K> {
                     self.saw(&written);
                 }
                 return Ok(());
+            }
+            if is_terminating(found) {
+                let message = format!(
+                    "the {} {name} has to be replaced, and a finalizer holds it; remove that",
+                    O::kind(&())
+                );
+                return Err(Reason::OutputConflict.because(message).into());
             }
             kube.delete(found).await?;
         }

@@ -32,6 +32,17 @@ pub struct Record {
     pub rotation: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub retiring: Vec<Retiring>,
+    /// The last moves that brought these keys here, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moves: Vec<PastMove>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PastMove {
+    /// The migration's.
+    pub name: String,
+    pub tenant_uid: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +107,7 @@ impl Record {
             user: None,
             rotation: None,
             retiring: Vec::new(),
+            moves: Vec::new(),
         }
     }
 
@@ -324,7 +336,7 @@ mod tests {
     use super::*;
 
     const RELEASED_FORMATS: [&str; 6] = [
-        r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Active","user":"a_b-2","rotation":"r","retiring":[{"user":"a_b-1","until":"2027-01-01T00:00:00Z"}]}"#,
+        r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Active","user":"a_b-2","rotation":"r","retiring":[{"user":"a_b-1","until":"2027-01-01T00:00:00Z"}],"moves":[{"name":"m","tenantUid":"t"}]}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Released"}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Leaving","migration":{"name":"m","uid":"v"},"user":"a_b"}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Fenced","migration":{"name":"m","uid":"v"},"user":"a_b"}"#,

@@ -149,10 +149,12 @@ async fn a_tls_tenant_goes_from_3_4_to_3_5_and_gets_a_certificate_from_the_new_c
     let (old, load) = (tenant.access().await?, moving.load(&tenant));
     let migration = moving.sync(&tenant, json!({})).await?;
     moving.source.etcd.root().put("neighbours/key", "stays behind").await?;
+    tenant.annotate(ROTATE, "midway").await?;
     cut_over(&migration).await?;
 
     moving.ensure_arrives(&migration, &tenant, load).await?;
     assert_ne!(tenant.access().await?.identity, old.identity);
+    tenant.wait_field("/status/rotation", json!("midway")).await?;
     old.ensure_denied(&tenant.key("key")).await?;
     assert_eq!(moving.target.etcd.root().get("neighbours/key").await?, None);
     Ok(())
@@ -273,6 +275,17 @@ async fn odd_keys_the_largest_values_and_an_empty_tenant_arrive_at_a_target_with
     Ok(())
 }
 
+/// Stops the operator and drops these objects, as the loss of a Kubernetes cluster does.
+async fn lose(moving: &Moving, tenant: &Tenant, migrations: &[&Object]) -> Result<()> {
+    moving.scene.operator.kill();
+    for lost in migrations.iter().copied().chain([&**tenant]) {
+        lost.patch(json!({"metadata": {"finalizers": null}})).await?;
+        lost.delete().await?;
+    }
+    tenant.secret().gone().await?;
+    tenant.config_map().gone().await
+}
+
 #[tokio::test]
 async fn the_tenant_stays_on_the_target_whatever_its_manifest_says() -> Result<()> {
     let moving = Moving::start().await?;
@@ -285,13 +298,7 @@ async fn the_tenant_stays_on_the_target_whatever_its_manifest_says() -> Result<(
     let access = moving.tenant("app", spec.clone()).await?.ensure_works().await?;
     access.put(&tenant.key("key"), "only on the target").await?;
 
-    // As a rebuilt Kubernetes cluster has them: the same manifests, new UIDs, no status.
-    moving.scene.operator.kill();
-    for lost in [&*tenant, &migration] {
-        lost.patch(json!({"metadata": {"finalizers": null}})).await?;
-        lost.delete().await?;
-    }
-    tenant.config_map().gone().await?;
+    lose(&moving, &tenant, &[&migration]).await?;
     moving.scene.apply_tenant(&moving.source.cluster, "app", spec).await?;
     moving.migrate(&tenant, json!({"deleteSourceAfter": "0"})).await?;
     moving.scene.operator.restart()?;
@@ -347,7 +354,14 @@ async fn a_tenant_can_return_and_only_a_stale_copy_is_ever_deleted() -> Result<(
 
     out.patch_spec(json!({"deleteSourceAfter": "0"})).await?;
     assert!(out.ready().await?.says(&["kept"]));
-    moving.ensure_lives_on(source, &tenant, load).await.map(drop)
+    moving.ensure_lives_on(source, &tenant, load).await?;
+
+    // Applied again after a restore, the first migration must not run a second time.
+    lose(&moving, &tenant, &[&out, &back]).await?;
+    moving.scene.apply_tenant(&source.cluster, "app", json!({})).await?;
+    moving.migrate(&tenant, json!({})).await?;
+    moving.scene.operator.restart()?;
+    out.not_ready_saying("WrongSource", &["already moved"]).await.map(drop)
 }
 
 #[tokio::test]
@@ -369,6 +383,34 @@ async fn a_chosen_prefix_and_a_read_only_quota_come_along() -> Result<()> {
     moving.target.cluster.patch_spec(json!({"tenantQuota": {"bytes": "1Mi"}})).await?;
     migration.ready().await?;
     assert_eq!(tenant.works().await?.list("cilium/").await?.len(), 2);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_tenant_that_writes_as_fast_as_it_can_still_gets_its_cutover() -> Result<()> {
+    let moving = Moving::start().await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let client = tenant.access().await?.connect().await?;
+    let flood = |number: usize| {
+        let (mut client, key) = (client.clone(), tenant.key(&number.to_string()));
+        async move {
+            let mut last = None;
+            for count in 0..200_000 {
+                if client.put(key.as_str(), count.to_string(), None).await.is_err() {
+                    break;
+                }
+                last = Some(count.to_string());
+            }
+            (key, last)
+        }
+    };
+    let migration = moving.migrate(&tenant, json!({"maxPause": "30s"})).await?;
+    let (written, ready) =
+        tokio::join!(futures::future::join_all((0..4).map(flood)), migration.ready());
+    ready?;
+    for (key, last) in written {
+        assert!(last.is_some() && moving.target.etcd.root().get(&key).await? == last);
+    }
     Ok(())
 }
 

@@ -245,3 +245,17 @@ async fn with_the_target_gone_for_good_a_migration_can_be_abandoned() -> Result<
     migration.gone().await?;
     moving.ensure_lives_on(&moving.source, &tenant, load).await.map(drop)
 }
+
+#[tokio::test]
+async fn a_headroom_that_would_fill_the_target_is_refused() -> Result<()> {
+    let moving =
+        Moving::between(Etcd::builder(), Etcd::builder().flag("--quota-backend-bytes=8000000"))
+            .await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let migration = moving.sync(&tenant, json!({"reconnectWindow": "1000h"})).await?;
+    moving.source.raise(100).await?;
+    cut_over(&migration).await?;
+    migration.not_ready_saying("RevisionGapTooLarge", &["could fill", "reconnectWindow"]).await?;
+    assert!(moving.target.etcd.revision().await? < 1000);
+    tenant.works().await.map(drop)
+}

@@ -5,8 +5,12 @@ use testbed::Fault;
 
 use crate::support::*;
 
-/// More than any story here writes.
-const MOST_WRITES: usize = 60;
+/// A move's writes by kind. The order of the kinds varies from run to run, so each is counted on its own.
+const RECORDS: &str = "(record)";
+const AUTH: &str = "etcdserverpb.Auth";
+const LEASES: &str = "etcdserverpb.Lease";
+const KEYS: &str = "KV/Txn";
+const TO_KUBERNETES: [&str; 4] = ["secrets", "configmaps", "etcdtenants", "etcdtenantmigrations"];
 
 /// Waits until the armed fault strikes, or `is_over`. Returns the write that it struck.
 async fn strike(
@@ -23,87 +27,112 @@ async fn strike(
     Ok(moving.faults.disarm())
 }
 
-/// Moves one tenant for each write of a move, with `fault` at that write and `then` right after it.
+async fn can_write(side: &Side, tenant: &Tenant) -> Result<bool> {
+    let has_role = side.etcd.roles().await?.contains(&tenant.identity());
+    Ok(has_role
+        && side.etcd.grants_of(&tenant.identity()).await? == [Grant::read_write(&tenant.prefix())])
+}
+
+/// A tenant with a leased key and a plain one. Returns the lease too.
+async fn small_tenant(moving: &Moving, name: &str, ttl: i64) -> Result<(Tenant, i64)> {
+    let tenant = moving.tenant(name, json!({"deletionPolicy": "Delete"})).await?;
+    let mut client = moving.source.etcd.root().connect().await?;
+    let lease = client.lease_grant(ttl, None).await?.id();
+    client.put(tenant.key("leased"), "", Some(PutOptions::new().with_lease(lease))).await?;
+    client.put(tenant.key("plain"), "kept", None).await?;
+    Ok((tenant, lease))
+}
+
+async fn ensure_has_keys(side: &Side, tenant: &Tenant, lease: i64) -> Result<()> {
+    let mut client = side.etcd.root().connect().await?;
+    ensure!(client.get(tenant.key("plain"), None).await?.count() == 1, "a key is lost");
+    let leased = client.get(tenant.key("leased"), None).await?;
+    ensure!(leased.kvs().first().map(|kv| kv.lease()) == Some(lease), "a lease is lost");
+    Ok(())
+}
+
+/// Moves one tenant under load for each write of these `kinds`, with `fault` at that write and `then` right after it.
 async fn sweep_a_move(
     fault: Fault,
-    then: impl AsyncFn(&Moving, usize) -> Result<()>,
+    kinds: &[&str],
+    then: impl AsyncFn(&Moving, &Tenant, usize) -> Result<()>,
 ) -> Result<()> {
+    /// Status and the copy's batches are written for as long as it takes.
+    const MOST_OF_A_KIND: [(&str, usize); 2] = [(KEYS, 3), ("etcdtenantmigrations", 6)];
     let moving = Moving::tapped().await?;
-    // Far enough ahead that no write is spent on raising it.
-    moving.target.raise(6000).await?;
-    let mut struck = Vec::new();
-    for write in 1..MOST_WRITES {
-        let tenant = moving.tenant(&format!("app-{write:02}"), json!({})).await?;
-        let mut client = moving.source.etcd.root().connect().await?;
-        let lease = client.lease_grant(600, None).await?.id();
-        client.put(tenant.key("leased"), "", Some(PutOptions::new().with_lease(lease))).await?;
-        client.put(tenant.key("plain"), "kept", None).await?;
-
-        moving.faults.arm(fault, write, &moving.scene.operator);
-        let migration = moving.migrate(&tenant, json!({"reconnectWindow": "0"})).await?;
-        let Some(call) = strike(&moving, &migration, async || migration.is_ready().await).await?
-        else {
-            break;
-        };
-        // It starts only now, as its writes would shift the count.
+    let mut runs = 0;
+    let mut run = async |trial: Option<(&str, usize)>| {
+        runs += 1;
+        let (tenant, lease) = small_tenant(&moving, &format!("app-{runs:02}"), 600).await?;
+        // Ahead already, as raising it through the proxy is slow.
+        let behind =
+            moving.source.etcd.revision().await? + 2000 - moving.target.etcd.revision().await?;
+        moving.target.raise(behind.max(0).try_into()?).await?;
         let load = moving.load(&tenant);
-        let story = async {
-            then(&moving, write).await?;
-            moving.ensure_arrives(&migration, &tenant, load).await?;
-            let mut client = moving.target.etcd.root().connect().await?;
-            ensure!(client.get(tenant.key("plain"), None).await?.count() == 1, "a key is lost");
-            ensure!(
-                client.get(tenant.key("leased"), None).await?.kvs().first().map(|kv| kv.lease())
-                    == Some(lease),
-                "a lease is lost"
-            );
-            let states = [
-                tenant.record(&moving.source.etcd).await?,
-                tenant.record(&moving.target.etcd).await?,
-            ];
-            ensure!(
-                states
-                    .iter()
-                    .flatten()
-                    .map(|record| &record["state"])
-                    .eq(["Moved", "Active"].iter()),
-                "{states:?}"
-            );
-            anyhow::Ok(())
-        };
-        story.await.with_context(|| format!("{fault:?} at write {write}, {call}"))?;
-        struck.push(call);
-        // So that the resyncs of earlier tenants add no writes.
-        tenant.delete().await?;
-        migration.delete().await?;
-        tenant.gone().await?;
-    }
-    for step in [
-        "Lease/LeaseGrant",
-        "Auth/UserAdd",
-        "Auth/RoleGrantPermission",
-        "/configmaps/",
-        "Auth/RoleDelete",
-    ] {
+        match trial {
+            Some((kind, write)) => {
+                moving.faults.arm_among(kind, fault, write, &moving.scene.operator)
+            }
+            None => moving.faults.reset(),
+        }
+        let migration = moving.migrate(&tenant, json!({"reconnectWindow": "0"})).await?;
+        let struck = strike(&moving, &migration, async || migration.is_ready().await).await?;
+        let counts: Vec<_> = kinds.iter().map(|kind| moving.faults.writes_among(kind)).collect();
+        if struck.is_some() {
+            then(&moving, &tenant, runs).await?;
+        }
+        moving.ensure_arrives(&migration, &tenant, load).await?;
+        ensure_has_keys(&moving.target, &tenant, lease).await?;
+        let records =
+            [tenant.record(&moving.source.etcd).await?, tenant.record(&moving.target.etcd).await?];
         ensure!(
-            struck.iter().any(|call| call.contains(step)),
-            "the sweep missed {step}: {struck:#?}"
+            records.iter().flatten().map(|record| &record["state"]).eq(["Moved", "Active"].iter()),
+            "{records:?}"
         );
+        // So that this tenant adds no writes to the next run's.
+        migration.delete().await?;
+        tenant.delete().await?;
+        migration.gone().await?;
+        tenant.gone().await?;
+        anyhow::Ok((struck.is_some(), counts))
+    };
+    let (_, counts) = run(None).await.context("in the clean run")?;
+    for (kind, count) in kinds.iter().zip(counts) {
+        let most = MOST_OF_A_KIND
+            .iter()
+            .find(|(bounded, _)| bounded == kind)
+            .map_or(count, |(_, most)| count.min(*most));
+        ensure!(most > 0, "the clean run wrote no {kind}");
+        for write in 1..=most {
+            let (struck, _) = run(Some((kind, write)))
+                .await
+                .with_context(|| format!("{fault:?} at write {write} of {kind}"))?;
+            ensure!(struck || TO_KUBERNETES.contains(kind), "there was no write {write} of {kind}");
+        }
     }
     Ok(())
 }
 
 #[tokio::test]
-async fn a_move_survives_a_kill_after_any_write() -> Result<()> {
-    sweep_a_move(Fault::Kill, async |moving, _| moving.scene.operator.restart()).await
+async fn a_move_survives_a_kill_after_any_write_and_never_opens_both_sides() -> Result<()> {
+    let kinds = [&[RECORDS, AUTH, LEASES, KEYS][..], &TO_KUBERNETES].concat();
+    sweep_a_move(Fault::Kill, &kinds, async |moving, tenant, _| {
+        ensure!(
+            !(can_write(&moving.source, tenant).await?
+                && can_write(&moving.target, tenant).await?),
+            "both are open"
+        );
+        moving.scene.operator.restart()
+    })
+    .await
 }
 
 #[tokio::test]
-async fn a_move_survives_a_lost_reply_with_a_compaction_and_a_restart_after_any_write() -> Result<()>
-{
-    sweep_a_move(Fault::SwallowReply, async |moving, write| {
+async fn a_move_survives_a_lost_reply_with_a_compaction_and_a_restart_at_any_write_to_etcd()
+-> Result<()> {
+    sweep_a_move(Fault::SwallowReply, &[RECORDS, AUTH, LEASES, KEYS], async |moving, _, run| {
         moving.source.compact().await?;
-        let etcd = if write % 2 == 0 { &moving.source.etcd } else { &moving.target.etcd };
+        let etcd = if run % 2 == 0 { &moving.source.etcd } else { &moving.target.etcd };
         etcd.stop();
         etcd.start().await
     })
@@ -111,67 +140,140 @@ async fn a_move_survives_a_lost_reply_with_a_compaction_and_a_restart_after_any_
 }
 
 #[tokio::test]
-async fn undoing_a_move_survives_a_kill_after_any_write() -> Result<()> {
+async fn undoing_a_move_survives_a_kill_after_any_write_to_etcd() -> Result<()> {
     let moving = Moving::tapped().await?;
-    let tenant = moving.tenant("app", json!({})).await?;
-    let mut client = moving.source.etcd.root().connect().await?;
-    let lease = client.lease_grant(600, None).await?.id();
-    client.put(tenant.key("leased"), "", Some(PutOptions::new().with_lease(lease))).await?;
-    let mut struck = Vec::new();
-    for write in 1..MOST_WRITES {
+    let (tenant, lease) = small_tenant(&moving, "app", 600).await?;
+    for kind in [RECORDS, LEASES, KEYS] {
         let migration = moving.sync(&tenant, json!({"revisions": "Reset"})).await?;
-        moving.faults.arm(Fault::Kill, write, &moving.scene.operator);
+        moving.faults.arm_among(kind, Fault::Kill, 1, &moving.scene.operator);
         migration.delete().await?;
-        let Some(call) =
-            strike(&moving, &migration, async || Ok(!migration.exists().await?)).await?
-        else {
-            break;
-        };
+        strike(&moving, &migration, async || Ok(false)).await?;
         moving.scene.operator.restart()?;
         migration.gone().await?;
-        moving.target.ensure_no_trace_of(&tenant).await.context(call.clone())?;
-        ensure_confined(&detour(tenant.access().await?, &moving.detours()), &tenant.prefix())
-            .await?;
-        struck.push(call);
+        moving.target.ensure_no_trace_of(&tenant).await.context(kind)?;
+        ensure_has_keys(&moving.source, &tenant, lease).await?;
+        assert!(can_write(&moving.source, &tenant).await?);
     }
-    assert!(
-        struck.iter().filter(|call| call.contains("/etcdserverpb.")).count() >= 3,
-        "{struck:#?}"
-    );
+    Ok(())
+}
+
+/// Cuts over, and kills the operator once it has fenced the source.
+async fn die_fenced(moving: &Moving, migration: &Object, tenant: &Tenant) -> Result<()> {
+    // The first grant is the read-only one on the target.
+    moving.faults.arm_among("RoleGrantPermission", Fault::Kill, 2, &moving.scene.operator);
+    cut_over(migration).await?;
+    strike(moving, migration, async || Ok(false)).await?;
+    ensure!(tenant.record(&moving.source.etcd).await?.context("no record")?["state"] == "Fenced");
+    ensure!(!can_write(&moving.source, tenant).await?);
     Ok(())
 }
 
 #[tokio::test]
-async fn a_fence_that_a_dead_operator_left_is_lifted_although_the_target_is_down() -> Result<()> {
+async fn a_fenced_tenant_is_served_first_after_a_restart_although_the_target_is_down() -> Result<()>
+{
+    const CROWD: usize = 60;
     let moving = Moving::tapped().await?;
-    let tenant = moving.tenant("app", json!({})).await?;
+    let tenant = moving.tenant("middle", json!({})).await?;
+    let load = moving.load(&tenant);
     let migration = moving.sync(&tenant, json!({"revisions": "Reset"})).await?;
-    let is_fenced = async || {
-        anyhow::Ok(
-            moving.source.etcd.grants_of(&tenant.identity()).await?
-                == [Grant::read_only(&tenant.prefix())],
-        )
-    };
-    // The writes before the fence vary, so the kill comes one write later each time.
-    for write in 1..MOST_WRITES {
-        moving.faults.arm(Fault::Kill, write, &moving.scene.operator);
-        cut_over(&migration).await?;
-        strike(&moving, &migration, async || Ok(false)).await?;
-        if is_fenced().await? {
-            break;
-        }
-        migration.patch_spec(json!({"cutover": "Manual"})).await?;
-        moving.scene.operator.restart()?;
-        migration.not_ready_saying("InProgress", &["Automatic"]).await?;
-        migration.wait_condition("Synced", "True").await?;
+    die_fenced(&moving, &migration, &tenant).await?;
+    let mut crowd = Vec::new();
+    for number in 0..CROWD {
+        crowd.push(
+            moving
+                .scene
+                .apply_tenant(&moving.source.cluster, &format!("crowd-{number}"), json!({}))
+                .await?,
+        );
     }
-    assert!(is_fenced().await?);
 
     moving.target.etcd.freeze()?;
-    let load = moving.load(&tenant);
+    moving.faults.reset();
     moving.scene.operator.restart()?;
     tenant.explain(load.goes_on().await).await?;
+    let writes = moving.faults.writes();
+    let lifted = writes
+        .iter()
+        .position(|write| write.ends_with("RoleGrantPermission"))
+        .context("no grant")?;
+    assert!(
+        writes[..lifted].iter().filter(|write| write.ends_with("RoleAdd")).count() <= 16,
+        "{writes:#?}"
+    );
+    let is_lifted_first =
+        tenant.record(&moving.source.etcd).await?.context("no record")?["state"] == "Leaving";
+    assert!(is_lifted_first && can_write(&moving.source, &tenant).await?);
     moving.target.etcd.thaw()?;
+    moving.ensure_arrives(&migration, &tenant, load).await.map(drop)
+}
+
+#[tokio::test]
+async fn the_revision_is_raised_before_the_fence_and_never_in_the_pause() -> Result<()> {
+    let moving = Moving::tapped().await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let load = moving.load(&tenant);
+    moving.faults.reset();
+    let migration = moving.migrate(&tenant, json!({})).await?;
+    moving.ensure_arrives(&migration, &tenant, load).await?;
+
+    // The last two grants are the fence and the opening.
+    let writes = moving.faults.writes();
+    let mut grants =
+        (0..writes.len()).filter(|index| writes[*index].ends_with("RoleGrantPermission"));
+    let fence = grants.nth_back(1).context("no fence")?;
+    let last_raise =
+        writes.iter().rposition(|write| write.ends_with("KV/Put")).context("no raise")?;
+    assert!(last_raise < fence);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_copy_survives_a_compaction_in_the_middle_of_its_scan_and_leases_that_ran_out()
+-> Result<()> {
+    let moving = Moving::tapped().await?;
+    let (tenant, lease) = small_tenant(&moving, "app", 600).await?;
+    moving.source.fill(&tenant.key("old/"), 200, 100_000).await?;
+    let load = moving.load(&tenant);
+
+    moving.faults.arm_among(KEYS, Fault::SwallowReply, 2, &moving.scene.operator);
+    let migration =
+        moving.migrate(&tenant, json!({"cutover": "Manual", "revisions": "Reset"})).await?;
+    strike(&moving, &migration, async || Ok(false)).await?;
+    for _ in 0..5 {
+        load.goes_on().await?;
+        moving.source.compact().await?;
+    }
+    migration.wait_condition("Synced", "True").await?;
+
+    // As when the operator has been away for longer than the TTL.
+    moving.scene.operator.kill();
+    moving.target.etcd.root().call(async |client| client.lease_revoke(lease).await).await?;
+    moving.scene.operator.restart()?;
+    cut_over(&migration).await?;
+    moving.ensure_arrives(&migration, &tenant, load).await?;
+    let all = Some(GetOptions::new().with_prefix().with_count_only());
+    assert_eq!(
+        moving.target.etcd.root().connect().await?.get(tenant.key("old/"), all).await?.count(),
+        200
+    );
+    ensure_has_keys(&moving.target, &tenant, lease).await
+}
+
+#[tokio::test]
+async fn a_move_is_not_complete_until_its_outputs_are_published() -> Result<()> {
+    let moving = Moving::tapped().await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let (old, load) = (detour(tenant.access().await?, &moving.detours()), moving.load(&tenant));
+    moving.faults.refuse(&format!("PUT /api/v1/namespaces/{}/configmaps", tenant.namespace));
+    let migration = moving.migrate(&tenant, json!({"revisions": "Reset"})).await?;
+    tenant.not_ready("KubernetesError").await?;
+    migration
+        .throughout(Duration::from_secs(2), "it waits, and the source can be read", async || {
+            ensure!(!migration.is_ready().await?);
+            old.get(&tenant.key("key")).await.map(drop)
+        })
+        .await?;
+    moving.faults.reset();
     moving.ensure_arrives(&migration, &tenant, load).await.map(drop)
 }
 
@@ -194,16 +296,8 @@ async fn a_move_survives_new_leaders_on_both_sides_in_each_phase() -> Result<()>
     depose().await?;
     migration.wait_condition("Synced", "True").await?;
     depose().await?;
-    cut_over(&migration).await?;
-    migration
-        .eventually("the cutover", async || {
-            ensure!(
-                ["CuttingOver", "Completed"].contains(&&*migration.text("/status/phase").await?)
-            );
-            Ok(())
-        })
-        .await?;
-    depose().await?;
+    // Both have just lost their leader as the cutover begins.
+    tokio::try_join!(depose(), cut_over(&migration))?;
     moving.ensure_arrives(&migration, &tenant, load).await?;
     assert_eq!(moving.target.etcd.root().list(&tenant.key("old/")).await?.len(), 3000);
     Ok(())

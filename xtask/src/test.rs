@@ -42,6 +42,8 @@ pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options
         let mut command = cargo.command("test")?;
         command.args(["--workspace", "--no-fail-fast"]).args(flags).arg("--");
         command.env(tools::FOLDER_VARIABLE, tools);
+        // Tests poll with errors, and a backtrace for each would cost more than the servers do.
+        command.env("RUST_LIB_BACKTRACE", "0");
         if env::var_os("RUST_TEST_THREADS").is_none() {
             command.env("RUST_TEST_THREADS", TEST_THREADS);
         }

@@ -65,6 +65,15 @@ pub(super) fn alarm_changes(request: &[u8]) -> bool {
     fields(request.get(GRPC_HEADER..).unwrap_or_default()).any(|(number, _)| number == ACTION)
 }
 
+/// What to add to the name of a `TxnRequest`: ` (record)` if it writes a tenant's record.
+pub(super) fn subject_of_transaction(request: &[u8]) -> &'static str {
+    const MARK: &[u8] = br#"{"version":1,"ownerId":"#;
+    // A record is small, and a copy's batch is not worth searching.
+    let is_record =
+        request.len() < 16_384 && request.windows(MARK.len()).any(|bytes| bytes == MARK);
+    if is_record { " (record)" } else { "" }
+}
+
 /// Whether a `TxnResponse` holds the reply to a put or a delete.
 pub(super) fn transaction_wrote(reply: &[u8]) -> bool {
     fn wrote(transaction: &[u8]) -> bool {

@@ -43,6 +43,7 @@ struct State {
 struct Armed {
     fault: Fault,
     after: usize,
+    part: String,
     operator: Weak<Process>,
 }
 
@@ -58,7 +59,17 @@ impl Faults {
 
     /// Resets, then has `fault` strike at write number `after`, counting from one.
     pub fn arm(&self, fault: Fault, after: usize, operator: &Operator) {
-        let armed = Armed { fault, after, operator: Arc::downgrade(&operator.process) };
+        self.arm_among("", fault, after, operator);
+    }
+
+    /// Like [`Faults::arm`], counting only the writes whose name ends in `part`, or has it before a slash.
+    pub fn arm_among(&self, part: &str, fault: Fault, after: usize, operator: &Operator) {
+        let armed = Armed {
+            fault,
+            after,
+            part: part.to_owned(),
+            operator: Arc::downgrade(&operator.process),
+        };
         *lock(&self.0) = State { armed: Some(armed), ..State::default() };
     }
 
@@ -81,6 +92,11 @@ impl Faults {
 
     pub fn writes(&self) -> Vec<String> {
         lock(&self.0).writes.clone()
+    }
+
+    /// How many of the writes [`Faults::arm_among`] would count.
+    pub fn writes_among(&self, part: &str) -> usize {
+        lock(&self.0).writes.iter().filter(|write| is_among(part, write)).count()
     }
 
     pub fn logins(&self) -> usize {
@@ -120,8 +136,11 @@ impl Faults {
         let mut state = lock(&self.0);
         state.writes.push(call.clone());
         state.last_write = Some(Instant::now());
-        let count = state.writes.len();
-        let Some(armed) = state.armed.take_if(|armed| armed.after == count) else {
+        let State { armed, writes, .. } = &mut *state;
+        let is_due = |armed: &mut Armed| {
+            writes.iter().filter(|write| is_among(&armed.part, write)).count() == armed.after
+        };
+        let Some(armed) = armed.take_if(is_due) else {
             return true;
         };
         if let (Fault::Kill, Some(operator)) = (armed.fault, armed.operator.upgrade()) {
@@ -130,4 +149,8 @@ impl Faults {
         state.struck = Some(call);
         false
     }
+}
+
+fn is_among(part: &str, call: &str) -> bool {
+    call.ends_with(part) || call.contains(&format!("{part}/"))
 }

@@ -71,13 +71,17 @@ impl Relay {
         request: Request<Incoming>,
     ) -> Result<Response<Body>> {
         let (mut head, body) = request.into_parts();
-        let call = format!("{} {}", head.method, head.uri.path());
+        let mut call = format!("{} {}", head.method, head.uri.path());
         ensure!(self.faults.admit(&call), "refused {call}");
 
         let mut kind = self.protocol.classify(&head);
         let body = if kind == Kind::Alarm {
             let (message, body) = buffer(body).await?;
             kind = if calls::alarm_changes(&message) { Kind::Write } else { Kind::Read };
+            body
+        } else if kind == Kind::Transaction {
+            let (message, body) = buffer(body).await?;
+            call += calls::subject_of_transaction(&message);
             body
         } else {
             body.boxed_unsync()

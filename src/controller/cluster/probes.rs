@@ -22,6 +22,7 @@ pub struct Findings {
     pub demands_certificate: bool,
     pub peer_isolation: Verdict,
     ca_fault: Option<Problem>,
+    is_conclusive: bool,
 }
 
 impl Findings {
@@ -66,10 +67,15 @@ impl Probes {
         {
             return findings.clone();
         }
-        let findings = probe(&inputs, health).await;
+        let mut findings = probe(&inputs, health).await;
+        if let Some((known, _, earlier)) = self.0.take().filter(|_| !findings.is_conclusive) {
+            findings.demands_certificate |= earlier.demands_certificate;
+            findings.ca_fault =
+                findings.ca_fault.or(earlier.ca_fault.filter(|_| known.issuer == inputs.issuer));
+        }
         let settings = &context.settings;
         // Tenants wait for a CA that is not trusted yet.
-        let shelf_life = if findings.ca_fault.is_some() {
+        let shelf_life = if findings.ca_fault.is_some() || !findings.is_conclusive {
             settings.health_interval / 2
         } else {
             settings.resync_interval
@@ -84,25 +90,34 @@ async fn probe(inputs: &Inputs, health: &Health) -> Findings {
     });
     let issued: Result<Option<Identity>, pki::Error> = issued.transpose();
     let identity = issued.as_ref().ok().and_then(Option::as_ref);
-    let greet = async |identity: Option<&Identity>| {
-        let tls = inputs.target.tls.as_ref()?.presenting(identity);
-        let (link, _) = health.members.iter().find_map(|member| member.contact.as_ref())?;
-        transport::check(&link.endpoint, Some(&tls)).await.err()
+    // Every member, since a new CA reaches them one restart at a time.
+    let greet = async |identity: Option<&Identity>| -> Vec<Result<(), Error>> {
+        let Some(tls) = inputs.target.tls.as_ref().map(|tls| tls.presenting(identity)) else {
+            return Vec::new();
+        };
+        let links = health.members.iter().filter_map(|member| member.contact.as_ref());
+        let greetings: Vec<_> =
+            links.map(|(link, _)| transport::check(&link.endpoint, Some(&tls))).collect();
+        join_all(greetings).await
     };
     let (anonymous, certified, peer_isolation) = tokio::join!(
         greet(None),
-        async { greet(Some(identity?)).await },
+        async { if identity.is_some() { greet(identity).await } else { Vec::new() } },
         peer_isolation(&inputs.members, identity),
     );
-    let ca_fault = match (&issued, certified) {
-        (Err(error), _) => Some(format!("the CA of spec.tenantCertificates {error}")),
-        (_, Some(Error::CertificateRefused(_))) => Some(
-            "etcd does not trust the CA of spec.tenantCertificates; add it to etcd's --trusted-ca-file and restart the members".to_owned(),
+    let ca_fault = match &issued {
+        Err(error) => Some(format!("the CA of spec.tenantCertificates {error}")),
+        Ok(_) if certified.iter().any(|answer| matches!(answer, Err(Error::CertificateRefused(_)))) => Some(
+            "etcd does not trust the CA of spec.tenantCertificates; add it to --trusted-ca-file on every member, and restart them".to_owned(),
         ),
-        _ => None,
+        Ok(_) => None,
     };
     Findings {
-        demands_certificate: anonymous == Some(Error::CertificateRequired),
+        demands_certificate: anonymous.contains(&Err(Error::CertificateRequired)),
+        is_conclusive: !anonymous
+            .iter()
+            .chain(&certified)
+            .any(|answer| answer.as_ref().is_err_and(Error::is_members_fault)),
         peer_isolation,
         ca_fault: ca_fault.map(|message| Reason::InvalidSecret.because(message)),
     }

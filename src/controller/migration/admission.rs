@@ -5,23 +5,19 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::terms::Terms;
-use super::{MigrationPass, enter, exists, holder, id, in_progress, refusal};
+use super::{MigrationPass, enter, holder, id, in_progress, is_unfinished, refusal};
 use crate::api::{
     CredentialMode, EtcdTenant, ObjectKey, Phase, Problem, QuotaAction, Reason, rounded_size,
 };
 use crate::controller::cluster::Store;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
 use crate::controller::tenant::{self, Home};
-use crate::etcd::mirror::{self, Fault};
-use crate::etcd::record::{Guards, Record, State};
+use crate::etcd::mirror::{self, BYTES_PER_REVISION, Fault};
+use crate::etcd::record::{Guards, PastMove, Record, State};
 use crate::etcd::{Error, Prefix};
 
 /// Under half of what one member on loopback does, as real ones wait for disks and peers.
 const REVISIONS_PER_SECOND: i64 = 10_000;
-/// What a revision costs in etcd's file beyond its key and value, until it is compacted.
-const BYTES_PER_REVISION: i64 = 100;
-/// etcd's own default, for a target that does not tell its quota.
-const DEFAULT_QUOTA: i64 = 2 << 30;
 
 /// The store of `cluster`. For a migration, one that is missing is one that is not Ready.
 pub fn store(pass: &mut MigrationPass<'_>, cluster: &ObjectKey) -> Outcome<Arc<Store>> {
@@ -103,16 +99,14 @@ impl Parties {
             Some(_) => source.check_owner()?,
         }
         let target = store(pass, &spec.target)?;
-        let is_live = |record: &&Record| {
-            matches!(record.state, State::Active | State::Leaving { .. } | State::Fenced { .. })
-        };
-        let prefix = source
-            .own_record()
-            .filter(is_live)
-            .ok_or_else(|| in_progress("waiting for the tenant to be Ready"))?
-            .prefix
-            .clone();
         check_free(pass, &source)?;
+        // Also while a fence is left over: the move behind it may yet be recorded, and the copy must not be touched then.
+        let Some(record) = source.own_record().filter(|_| source.is_steady()) else {
+            pass.waker.wake_within(super::REPORT_INTERVAL);
+            return Err(in_progress("waiting for the tenant to be Ready"));
+        };
+        check_no_rerun(pass, tenant, record)?;
+        let prefix = record.prefix.clone();
         check_policy(tenant, &source.store, &target, &prefix)?;
 
         let target = Home { slot: target.read_record(&source.slot.role).await?, store: target };
@@ -131,11 +125,9 @@ impl Parties {
     /// Makes sure that the copy cannot fill the target, which would stop all its tenants.
     pub async fn check_room(&self, terms: &Terms) -> Outcome<()> {
         let (source, target) = (&self.source.store.connection, &self.target.store.connection);
-        let (from, to, quota) = tokio::try_join!(source.report(), target.report(), async {
-            Ok(target.quota_bytes().await)
-        })?;
-        let room = quota.unwrap_or(DEFAULT_QUOTA) / 10 * 9 - to.used_bytes;
-        let gap = if terms.preserves_revisions { (from.revision - to.revision).max(0) } else { 0 };
+        let (from, to, room) =
+            tokio::try_join!(source.report(), target.revision(), target.spare_bytes())?;
+        let gap = if terms.preserves_revisions { (from.revision - to).max(0) } else { 0 };
         let filler = gap.saturating_mul(BYTES_PER_REVISION);
         if gap > REVISIONS_PER_SECOND * mirror::RAISE_LIMIT.as_secs() as i64 {
             return refusal(gap_too_large(gap, "would take more than ten minutes"));
@@ -181,11 +173,8 @@ impl Parties {
         let Some(record) = self.source.own_record().cloned() else {
             return Err(Setback::Stale);
         };
-        // A fence that is left over is the tenant reconciler's to lift.
-        if holder(&self.source) != Some(&migration) {
-            let leaving = record.in_state(State::Leaving { migration: migration.clone() });
-            self.source.store.connection.update_record(&mut self.source.slot, leaving).await?;
-        }
+        let leaving = record.in_state(State::Leaving { migration: migration.clone() });
+        self.source.store.connection.update_record(&mut self.source.slot, leaving).await?;
         pass.context.tenants.waker(&ObjectKey::of(tenant)).iter().for_each(|waker| waker.wake());
 
         let returning = matches!(
@@ -214,8 +203,25 @@ impl Parties {
     }
 }
 
+/// Manifests that are applied again after a restore include migrations that ran long ago.
+fn check_no_rerun(pass: &MigrationPass<'_>, tenant: &EtcdTenant, record: &Record) -> Outcome<()> {
+    let ran_before_restore = |past: &PastMove| {
+        past.name == pass.key.name && Some(&past.tenant_uid) != tenant.metadata.uid.as_ref()
+    };
+    if record.moves.iter().any(ran_before_restore) {
+        let message = "a migration of this name has already moved this tenant's keys; delete it, or, to move them again, use another name";
+        return refusal(Reason::WrongSource.because(message));
+    }
+    Ok(())
+}
+
 fn check_free(pass: &MigrationPass<'_>, home: &Home) -> Outcome<()> {
-    match holder(home).filter(|other| **other != id(&pass.object) && exists(pass.context, other)) {
+    // One that has moved the tenant away needs its record until it has completed.
+    let mover = match home.slot.state() {
+        Some(State::Moved { migration, .. }) => Some(migration),
+        _ => holder(home),
+    };
+    match mover.filter(|other| **other != id(&pass.object) && is_unfinished(pass.context, other)) {
         Some(other) => Err(Setback::Waiting(Reason::AlreadyMigrating.because(format!(
             "the EtcdTenantMigration {} holds this tenant; wait for it, or delete it",
             other.name
@@ -296,6 +302,8 @@ pub fn explain(fault: &Fault) -> Option<Problem> {
         Fault::LeaseTaken(lease) => lease_conflict(*lease),
         Fault::Oversized { .. } => Reason::TargetTooSmall.because(format!("{fault}; raise its --max-request-bytes to the source's")),
         Fault::GapTooLarge(gap) => gap_too_large(*gap, "would take more than ten minutes"),
+        Fault::NoRoomToRaise(gap) => gap_too_large(*gap, "could fill the target"),
+        Fault::NoRoom => Reason::TargetTooSmall.because(format!("{fault}; compact it, or raise its --quota-backend-bytes")),
         Fault::Etcd(Error::NoSpace) => Reason::TargetTooSmall.because("an etcd ran out of space during the copy; see its EtcdCluster, and raise its --quota-backend-bytes"),
         Fault::Etcd(_) | Fault::NotAhead | Fault::LeaseLost => return None,
     })

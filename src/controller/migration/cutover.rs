@@ -81,7 +81,16 @@ impl Cutover<'_> {
                 let _ = self.mirror.renew_leases().await;
                 Attempt::Moved(pause)
             }
-            Err(attempt) => attempt,
+            Err(attempt) => {
+                // A fence that was given up on can still land, and the tenant's reconciler then lifts it.
+                tokio::spawn(async move {
+                    for seconds in [1, 4, 10] {
+                        sleep(Duration::from_secs(seconds)).await;
+                        waker.wake();
+                    }
+                });
+                attempt
+            }
         }
     }
 
@@ -106,11 +115,13 @@ impl Cutover<'_> {
 
         let mut target =
             Home { store: Arc::clone(&self.clearance.target), slot: self.mirror.claim().clone() };
-        let rehearsed = tenant::rehearse(self.context, &tenant, &record, &mut target).await;
+        let rehearsed =
+            tenant::rehearse(self.context, &tenant, &record, &mut target, &self.migration.name)
+                .await;
         *self.mirror.claim() = target.slot.clone();
         rehearsed?;
-        self.mirror.catch_up().await?;
-        if !self.mirror.is_ahead(self.headroom) || !begin() {
+        self.mirror.close_in(self.headroom).await?;
+        if !begin() {
             return Err(Setback::Undecided.into());
         }
 

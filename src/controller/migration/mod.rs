@@ -81,11 +81,10 @@ impl Kind for EtcdTenantMigration {
 }
 
 /// Whether the migration that a record names is still there to finish it.
-pub fn exists(context: &Context, id: &MigrationId) -> bool {
-    context
-        .migrations
-        .get(&ObjectKey::new("", &id.name))
-        .is_some_and(|migration| migration.uid().as_ref() == Some(&id.uid))
+pub fn is_unfinished(context: &Context, id: &MigrationId) -> bool {
+    context.migrations.get(&ObjectKey::new("", &id.name)).is_some_and(|migration| {
+        migration.uid().as_ref() == Some(&id.uid) && migration.holds().next().is_some()
+    })
 }
 
 fn id(migration: &EtcdTenantMigration) -> MigrationId {

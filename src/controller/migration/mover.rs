@@ -24,6 +24,8 @@ use crate::etcd::{Error, Prefix, Target};
 const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
+/// How long a copy that keeps failing may hold up the source's compaction.
+const HISTORY_PATIENCE: Duration = Duration::from_secs(600);
 const LEASE_AUDIT_INTERVAL: Duration = Duration::from_secs(30);
 /// The neighbours' rate of writes is measured over at least the first, and at most about the second.
 const RATE_SPAN: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(600));
@@ -106,6 +108,7 @@ impl Mover {
             cleared,
             report: Arc::clone(&report),
             rate_mark: None,
+            synced_at: Instant::now(),
         };
         let task = tokio::spawn(async move {
             let end = task.run().await;
@@ -185,6 +188,7 @@ struct Task {
     report: Arc<Mutex<Report>>,
     /// Since when the neighbours' revisions are counted, and their count then.
     rate_mark: Option<(Instant, i64)>,
+    synced_at: Instant,
 }
 
 impl Task {
@@ -238,6 +242,9 @@ impl Task {
             });
             not_before = Instant::now() + if has_paused { retry * 4 } else { retry };
             retry = LONGEST_RETRY.min(retry * 2);
+            if self.synced_at.elapsed() >= HISTORY_PATIENCE {
+                self.mirror.release_history();
+            }
         }
     }
 
@@ -264,6 +271,7 @@ impl Task {
         }
         let mut audited = Instant::now();
         loop {
+            self.synced_at = Instant::now();
             let clearance = self.cleared.borrow().clone().filter(|_| Instant::now() >= not_before);
             let Some(clearance) = clearance else {
                 self.mirror.follow(FOLLOW_PERIOD).await?;
@@ -280,8 +288,8 @@ impl Task {
                 self.mirror.verify().await?;
             }
             let headroom = self.headroom(&clearance.terms).await?;
-            // A quarter more, which the source uses up while the rest is prepared.
-            self.mirror.get_ahead(headroom + headroom / 4).await?;
+            // Most of the way now, as the tenant's reconciler is kept out during the rest.
+            self.mirror.get_ahead(headroom).await?;
             self.mirror.tend_leases().await?;
             self.mirror.catch_up().await?;
             return Ok((clearance, headroom));
@@ -293,6 +301,9 @@ impl Task {
         let Some((since, count)) = self.rate_mark.filter(|_| terms.preserves_revisions) else {
             return Ok(0);
         };
+        if terms.reconnect_window.is_zero() {
+            return Ok(LEAST_HEADROOM);
+        }
         self.mirror.follow(RATE_SPAN.0.saturating_sub(since.elapsed())).await?;
         let rate =
             (self.mirror.neighbours_revisions() - count) as f64 / since.elapsed().as_secs_f64();

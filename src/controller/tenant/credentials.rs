@@ -140,8 +140,10 @@ fn certify(
     };
     credentials.identity =
         held.filter(|held| store.connection.target.tls.is_some() && end(held) > now);
+    // Only where the cluster has no CA at all is a tenant with a password expected to bring its own.
+    let is_needed = common_name.is_some() || (store.demands_certificate && store.issuer.is_some());
     match &credentials.identity {
-        None if common_name.is_some() => Err(problem),
+        None if is_needed => Err(problem),
         kept => Ok(kept.as_ref().map(end)),
     }
 }

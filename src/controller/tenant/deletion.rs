@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use kube::ResourceExt;
-
 use super::locate::{self, Home};
 use super::{TenantPass, account};
 use crate::api::{DeletionPolicy, Problem, Reason, names};
 use crate::controller::runtime::{Note, Outcome, Setback, is_abandoned, is_terminating};
-use crate::etcd::record::State;
+use crate::etcd::Error;
+use crate::etcd::record::{Record, State};
 
 pub async fn finish(pass: &mut TenantPass<'_>) -> Outcome<String> {
     let blocked = |problem: Problem| {
         Reason::DeletionBlocked.because(format!(
-            "access cannot be revoked: {}. To go on and leave the user and the keys in etcd, annotate the tenant with {}=true",
+            "cannot clean up in etcd: {}. To go on, and leave credentials that may still work, annotate the tenant with {}=true",
             problem.message, names::ABANDON
         ))
     };
@@ -50,40 +49,32 @@ async fn clean_up(pass: &mut TenantPass<'_>) -> Outcome<()> {
         return Ok(());
     };
     // A namesake that never got the prefix must not take the keys with it.
-    let is_holder = tenant.uid().as_ref() == Some(&record.tenant_uid);
+    let is_holder = home.is_held_by(&tenant);
     if home.own_record().is_none() {
         return if is_holder { Ok(home.check_owner()?) } else { Ok(()) };
     }
     let connection = Arc::clone(&home.store.connection);
-    stop_moving(&mut home).await?;
+    if !matches!(record.state, State::Active | State::Released) {
+        // No migration may take the tenant elsewhere from here on.
+        rewrite(&mut home, record.in_state(State::Active)).await?;
+    }
     account::revoke(&connection, &home.slot).await?;
 
     if is_holder && tenant.spec.deletion_policy == DeletionPolicy::Delete {
         pass.confirm_current().await?;
         connection.erase_tenant(&home.slot).await?;
     } else if connection.has_keys(&record.prefix).await? {
-        connection
-            .update_record(&mut home.slot, record.in_state(State::Released).without_users())
-            .await?;
+        rewrite(&mut home, record.in_state(State::Released).without_users()).await?;
     } else {
         connection.forget_tenant(&home.slot).await?;
     }
     Ok(())
 }
 
-/// No migration may take the tenant elsewhere, or give it its role back, from here on.
-async fn stop_moving(home: &mut Home) -> Outcome<()> {
-    match home
-        .slot
-        .record
-        .clone()
-        .filter(|record| !matches!(record.state, State::Active | State::Released))
-    {
-        Some(record) => Ok(home
-            .store
-            .connection
-            .update_record(&mut home.slot, record.in_state(State::Active))
-            .await?),
-        None => Ok(()),
+/// A full etcd takes no record, and so no move either; one that stays as it is only names users that are gone.
+async fn rewrite(home: &mut Home, record: Record) -> Outcome<()> {
+    match home.store.connection.update_record(&mut home.slot, record).await {
+        Ok(()) | Err(Error::NoSpace) => Ok(()),
+        Err(error) => Err(error.into()),
     }
 }

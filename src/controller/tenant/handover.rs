@@ -14,7 +14,9 @@ use crate::controller::Context;
 use crate::controller::runtime::{Outcome, Setback};
 use crate::etcd::Error;
 use crate::etcd::auth::{Access, Change, Grant};
-use crate::etcd::record::{Record, State};
+use crate::etcd::record::{PastMove, Record, State};
+
+const MOVES_REMEMBERED: usize = 16;
 
 /// Fails if etcd has a role or a user under the tenant's name.
 pub async fn check_names_free(home: &Home) -> Outcome<()> {
@@ -33,6 +35,7 @@ pub async fn rehearse(
     tenant: &EtcdTenant,
     at_source: &Record,
     target: &mut Home,
+    migration: &str,
 ) -> Outcome<()> {
     let secret =
         context.kube.get::<Secret>(&ObjectKey::of(tenant).sibling(tenant.secret_name())).await?;
@@ -58,15 +61,18 @@ pub async fn rehearse(
     if earlier.user != at_source.user {
         super::revoke(&store.connection, &target.slot).await?;
     }
-    let (tenant_uid, user, rotation) =
-        (at_source.tenant_uid.clone(), at_source.user.clone(), at_source.rotation.clone());
-    store
-        .connection
-        .update_record(
-            &mut target.slot,
-            Record { tenant_uid, user, rotation, ..earlier.without_users() },
-        )
-        .await?;
+    let this_move =
+        PastMove { name: migration.to_owned(), tenant_uid: at_source.tenant_uid.clone() };
+    let moves =
+        [this_move].into_iter().chain(at_source.moves.clone()).take(MOVES_REMEMBERED).collect();
+    let record = Record {
+        owner_id: earlier.owner_id,
+        state: earlier.state,
+        retiring: Vec::new(),
+        moves,
+        ..at_source.clone()
+    };
+    store.connection.update_record(&mut target.slot, record).await?;
     let account =
         Account::observe(&store.connection, &target.slot.role, [&credentials.username]).await?;
     store

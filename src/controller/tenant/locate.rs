@@ -23,6 +23,19 @@ impl Home {
         self.slot.record.as_ref().filter(|record| record.owner_id == self.store.owner_id)
     }
 
+    /// Whether the record was written for this very object, and not for a namesake.
+    pub fn is_held_by(&self, tenant: &EtcdTenant) -> bool {
+        self.slot
+            .record
+            .as_ref()
+            .is_some_and(|record| Some(&record.tenant_uid) == tenant.metadata.uid.as_ref())
+    }
+
+    /// Whether the tenant lives here, and no fence or move is left half done.
+    pub fn is_steady(&self) -> bool {
+        matches!(self.slot.state(), Some(State::Active | State::Leaving { .. }))
+    }
+
     pub fn check_owner(&self) -> Result<(), Problem> {
         match self.slot.record.as_ref().filter(|_| self.own_record().is_none()) {
             None => Ok(()),

@@ -13,6 +13,7 @@ mod locate;
 mod outputs;
 mod proof;
 mod quota;
+mod report;
 mod serve;
 
 use std::sync::Arc;

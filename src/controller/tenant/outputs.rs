@@ -1,13 +1,13 @@
 //! A tenant's Secret and ConfigMap, and the Secret with its own password.
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::TenantPass;
 use super::credentials::Credentials;
 use crate::api::{EtcdTenant, Problem, names};
-use crate::controller::output;
+use crate::controller::output::{self, Output};
 use crate::controller::runtime::Outcome;
 use crate::controller::secret::{CA_CERT, Contents, PASSWORD, TLS_CERT, TLS_KEY, USERNAME};
 use crate::etcd::record::Record;
@@ -50,35 +50,48 @@ impl Outputs {
         credentials_in(self.secret.as_ref().or(self.former_secret.as_ref())?, tenant, record)
     }
 
-    pub async fn publish(
+    pub async fn publish_secret(
         &self,
         pass: &mut TenantPass<'_>,
         credentials: &Credentials,
         target: &Target,
-        prefix: &Prefix,
     ) -> Outcome<()> {
-        let tenant = pass.object.clone();
-        let extra = tenant.spec.output_metadata.clone().unwrap_or_default();
-        let labels =
-            Some([(names::TENANT_LABEL.to_owned(), names::label_value(&pass.key.name))].into());
-        let mut secret = secret(&tenant, credentials, target);
-        let mut config_map = output::connection_config_map(
-            target,
-            [("prefix", prefix.as_str()), ("prefixRoot", prefix.root())],
-        );
-        (secret.meta_mut().labels, config_map.meta_mut().labels) = (labels.clone(), labels);
-
-        // The Secret first: whoever sees new endpoints can then log in to them.
-        pass.publish(&tenant.secret_name(), self.secret.as_ref(), &secret, &extra).await?;
-        pass.publish(&tenant.config_map_name(), self.config_map.as_ref(), &config_map, &extra)
-            .await?;
+        let name = pass.object.secret_name();
+        let wanted = secret(&pass.object, credentials, target);
+        publish(pass, &name, self.secret.as_ref(), wanted).await?;
         if let Some(former) = &self.former_secret {
             pass.context.kube.delete(former).await?;
         }
-        pass.status.secret_name = Some(tenant.secret_name());
-        pass.status.config_map_name = Some(tenant.config_map_name());
+        pass.status.secret_name = Some(name);
         Ok(())
     }
+
+    pub async fn publish_config_map(
+        &self,
+        pass: &mut TenantPass<'_>,
+        target: &Target,
+        prefix: &Prefix,
+    ) -> Outcome<()> {
+        let name = pass.object.config_map_name();
+        let wanted = output::connection_config_map(
+            target,
+            [("prefix", prefix.as_str()), ("prefixRoot", prefix.root())],
+        );
+        publish(pass, &name, self.config_map.as_ref(), wanted).await?;
+        pass.status.config_map_name = Some(name);
+        Ok(())
+    }
+}
+
+async fn publish<O: Output>(
+    pass: &mut TenantPass<'_>,
+    name: &str,
+    found: Option<&O>,
+    mut wanted: O,
+) -> Outcome<()> {
+    wanted.labels_mut().insert(names::TENANT_LABEL.to_owned(), names::label_value(&pass.key.name));
+    let extra = pass.object.spec.output_metadata.clone().unwrap_or_default();
+    pass.publish(name, found, &wanted, &extra).await
 }
 
 fn checksum(tenant_uid: &str, password: &SecretString) -> String {
@@ -143,6 +156,10 @@ pub async fn own_password(
     let Some(reference) = pass.object.spec.password_secret_ref.clone() else {
         return Ok(Ok(None));
     };
+    if reference.name == pass.object.secret_name() {
+        let fault = "it names the Secret that the operator writes; keep the password in another, or set spec.secretName";
+        return Ok(Err(Problem::invalid_field("spec.passwordSecretRef", fault)));
+    }
     let key = &reference.key;
     Ok(pass.input_secret("spec.passwordSecretRef", &reference.name).await?.and_then(|secret| {
         let contents = Contents(&secret);

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use tokio::time::Instant;
 
@@ -12,10 +11,10 @@ use super::credentials::{self, Credentials, Inputs};
 use super::locate::{self, Home};
 use super::outputs::{self, Outputs};
 use super::quota::Standing;
-use super::{Reconciler, TenantPass, claim, identity, proof};
-use crate::api::{ConditionType, EtcdCluster, Reason, Truth, Usage, Verdict};
+use super::{Reconciler, TenantPass, claim, proof, report};
+use crate::api::{EtcdCluster, Reason, Usage};
 use crate::controller::migration;
-use crate::controller::runtime::{Note, Outcome, Setback, is_terminating};
+use crate::controller::runtime::{Outcome, Setback, is_terminating};
 use crate::etcd::Prefix;
 use crate::etcd::auth::{Access, Change, Grant};
 use crate::etcd::record::{Guards, Record, State};
@@ -24,6 +23,10 @@ impl Reconciler {
     pub(super) async fn serve(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {
         let tenant = Arc::clone(&pass.object);
         let mut home = locate::find(pass, &tenant).await?;
+        // Its own record under another owner ID cannot be revoked, so that has to be said first.
+        if home.is_held_by(&tenant) {
+            home.check_owner()?;
+        }
         if let Err(problem) = locate::check_allowed(&home.store, pass.key) {
             if home.own_record().is_some() {
                 account::revoke(&home.store.connection, &home.slot).await?;
@@ -31,14 +34,39 @@ impl Reconciler {
             return Err(problem.into());
         }
         home.check_owner()?;
+
+        let prefix = match self.provide(pass, &mut home).await {
+            Ok(prefix) => prefix,
+            Err(setback) => {
+                let is_etcd_failing = matches!(&setback, Setback::Transient(problem) if problem.reason == Reason::ClusterNotReady);
+                if setback.problem().is_some()
+                    && !is_etcd_failing
+                    && let Err(failure) = self.confine(pass, &mut home).await
+                {
+                    tracing::debug!(?failure, "Cannot confine a tenant that is not Ready");
+                }
+                return Err(setback);
+            }
+        };
+        let standing = self.measure(pass, &home, &prefix).await?;
+        match standing.excess().filter(|_| standing.access() == Access::Read) {
+            Some(problem) => Err(problem.into()),
+            None => Ok(format!("the credentials reach {prefix} and nothing else")),
+        }
+    }
+
+    /// Gives the tenant its account and its outputs, and returns its prefix.
+    async fn provide(&mut self, pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<Prefix> {
+        let tenant = Arc::clone(&pass.object);
         home.store.check_writable()?;
-        let was_settled = is_settled(pass, &home);
-        settle_move(pass, &mut home).await?;
+        let was_settled = is_settled(pass, home);
+        settle_move(pass, home).await?;
 
         let outputs = Outputs::read(pass).await?;
         let published = outputs.credentials(&tenant, home.own_record());
         let own_password = outputs::own_password(pass).await?;
-        let planned = outputs.check_ownership(&tenant).and(own_password).and_then(|own_password| {
+        let planned = own_password.and_then(|own_password| {
+            outputs.check_ownership(&tenant)?;
             let in_hand = self.proven.as_ref().map(|(_, proven)| proven).or(published.as_ref());
             credentials::plan(Inputs {
                 tenant: &tenant,
@@ -49,39 +77,37 @@ impl Reconciler {
                 now: Timestamp::now(),
             })
         });
-        let (credentials, renewal) = match planned {
-            Ok(planned) => planned,
-            Err(problem) => return self.confine(pass, &mut home).await.and(Err(problem.into())),
-        };
+        let (credentials, renewal) = planned?;
         renewal.into_iter().for_each(|time| pass.wake_at(time));
 
-        let (account, record) = register(pass, &mut home, &credentials).await?;
-        let changes = account.changes(&grant(pass, &home, &record.prefix), Some(&credentials));
+        let (account, record) = register(pass, home, &credentials).await?;
+        let changes = account.changes(&grant(pass, home, &record.prefix), Some(&credentials));
         home.store.connection.change_auth(&changes).await?;
         let is_published =
             published.as_ref().is_some_and(|published| published.act_like(&credentials));
         let is_vouched_for = was_settled && is_published && changes.is_empty();
         let did_set_password =
-            self.prove(&home, &record.prefix, &credentials, is_vouched_for).await?;
+            self.prove(pass, home, &record.prefix, &credentials, is_vouched_for).await?;
         if was_settled && pass.status.username.as_ref() == Some(&credentials.username) {
             let kept_password =
                 published.is_some_and(|published| published.has_password_of(&credentials));
-            note_drift(pass, &home, &changes, did_set_password && kept_password);
+            let standing = standing(pass, home);
+            report::note_drift(pass, standing, &changes, did_set_password && kept_password);
         }
 
-        outputs.publish(pass, &credentials, &home.store.connection.target, &record.prefix).await?;
-        describe(pass, &home, &record, &credentials);
-        retire(pass, &mut home, record.clone(), true).await?;
-        let standing = self.measure(pass, &home, &record.prefix).await?;
-        match standing.excess().filter(|_| standing.access() == Access::Read) {
-            Some(problem) => Err(problem.into()),
-            None => Ok(format!("the credentials reach {} and nothing else", record.prefix)),
-        }
+        // The Secret first: whoever sees new endpoints can then log in to them.
+        outputs.publish_secret(pass, &credentials, &home.store.connection.target).await?;
+        retire(pass, home, record.clone(), true).await?;
+        outputs.publish_config_map(pass, &home.store.connection.target, &record.prefix).await?;
+        report::describe(pass, home, &record, &credentials);
+        Ok(record.prefix)
     }
 
-    /// While nothing can be published, a tenant that exists is still held to its prefix and its quota.
+    /// A tenant that cannot be provided for is still held to its prefix and its quota, and its old users still go.
     async fn confine(&mut self, pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<()> {
-        let Some(record) = home.own_record().filter(|record| record.user.is_some()).cloned() else {
+        let Some(record) =
+            home.own_record().filter(|record| record.user.is_some() && home.is_steady()).cloned()
+        else {
             return Ok(());
         };
         move_in(pass, home).await?;
@@ -91,13 +117,14 @@ impl Reconciler {
             .connection
             .change_auth(&account.changes(&grant(pass, home, &record.prefix), None))
             .await?;
-        self.measure(pass, home, &record.prefix).await?;
-        retire(pass, home, record, false).await
+        let measured = self.measure(pass, home, &record.prefix).await;
+        retire(pass, home, record, false).await.and(measured.map(drop))
     }
 
     /// Tries the credentials, unless an earlier pass vouches for them and no resync is due. Says whether the password had to be set.
     async fn prove(
         &mut self,
+        pass: &TenantPass<'_>,
         home: &Home,
         prefix: &Prefix,
         credentials: &Credentials,
@@ -108,10 +135,10 @@ impl Reconciler {
             .as_ref()
             .is_some_and(|(store, proven)| *store == home.store.id && proven.act_like(credentials));
         let holds = match &self.token {
-            _ if is_vouched_for && Instant::now() < self.resync_at => true,
-            Some(token) if is_proven && is_vouched_for => {
-                home.store.connection.still_logged_in(token, prefix).await
-            }
+            _ if !is_vouched_for => false,
+            // Just after a start, the status is all that there is to go by.
+            _ if pass.due_since < self.resync_at => is_proven || self.proven.is_none(),
+            Some(token) if is_proven => home.store.connection.still_logged_in(token, prefix).await,
             _ => false,
         };
         let mut did_set_password = false;
@@ -131,38 +158,36 @@ impl Reconciler {
         prefix: &Prefix,
     ) -> Outcome<Standing> {
         let before = standing(pass, home);
-        if before.usage.is_none() || Instant::now() >= self.resync_at {
+        if before.usage.is_none() || pass.due_since >= self.resync_at {
             // A little short of the interval, which by default is also how long etcd keeps an unused token.
             let next = Instant::now()
                 + pass.context.settings.resync_interval.mul_f64(rand::random_range(0.8..0.9));
             let extent = home.store.connection.measure(prefix).await?;
             pass.status.usage = Some(Usage { keys: extent.keys, bytes: extent.bytes });
+            let after = standing(pass, home);
+            if after.access() != before.access() {
+                // Every later pass takes the access from the usage in the status.
+                pass.save_status().await?;
+                let change = Change::Grant {
+                    role: home.slot.role.clone(),
+                    grant: Grant::on(prefix, after.access()),
+                };
+                home.store.connection.change_auth(&[change]).await?;
+            }
             self.resync_at = next;
         }
         pass.waker.wake_by(self.resync_at);
-        let after = standing(pass, home);
-        if let Some(problem) = after
-            .excess()
-            .filter(|_| !pass.status.conditions.is(ConditionType::WithinQuota, Truth::False))
-        {
-            pass.note(Note::warning(problem.reason.into(), problem.message));
-        }
-        pass.set_or_remove(ConditionType::WithinQuota, after.verdict());
-        if after.access() != before.access() {
-            let change = Change::Grant {
-                role: home.slot.role.clone(),
-                grant: Grant::on(prefix, after.access()),
-            };
-            home.store.connection.change_auth(&[change]).await?;
-        }
-        Ok(after)
+        let standing = standing(pass, home);
+        report::describe_quota(pass, standing);
+        Ok(standing)
     }
 }
 
 /// Whether the last pass ended with working credentials, on this store, and no move has touched them since.
 fn is_settled(pass: &TenantPass<'_>, home: &Home) -> bool {
-    let is_steady = matches!(home.slot.state(), Some(State::Active | State::Leaving { .. }));
-    pass.status.works() && is_steady && pass.status.cluster.as_ref() == Some(&home.store.cluster)
+    pass.status.works()
+        && home.is_steady()
+        && pass.status.cluster.as_ref() == Some(&home.store.cluster)
 }
 
 /// Opens a copy whose move is final, or gives back a fence whose cutover has died.
@@ -171,7 +196,7 @@ fn is_settled(pass: &TenantPass<'_>, home: &Home) -> bool {
 async fn settle_move(pass: &TenantPass<'_>, home: &mut Home) -> Outcome<()> {
     let state = match home.slot.state() {
         Some(State::Leaving { migration } | State::Fenced { migration })
-            if !migration::exists(pass.context, migration) =>
+            if !migration::is_unfinished(pass.context, migration) =>
         {
             State::Active
         }
@@ -239,14 +264,13 @@ async fn move_in(pass: &mut TenantPass<'_>, home: &Home) -> Outcome<()> {
             return Err(Setback::Stale);
         }
     }
-    if pass.status.cluster.as_ref() != Some(cluster) {
-        let is_first_home = pass.status.cluster.replace(cluster.clone()).is_none();
+    // After a move the old cluster stays named until the new outputs are published.
+    if pass.status.cluster.as_ref().is_none_or(|named| named != cluster && is_newcomer) {
+        pass.status.cluster = Some(cluster.clone());
         pass.status.role = Some(home.slot.role.clone());
-        if is_first_home {
-            pass.save_status().await?;
-            // The cluster counts its tenants only after its deletion shows in this same cache.
-            check_open(pass)?;
-        }
+        pass.save_status().await?;
+        // The cluster counts its tenants only after its deletion shows in this same cache.
+        check_open(pass)?;
     }
     Ok(())
 }
@@ -275,82 +299,4 @@ fn standing(pass: &TenantPass<'_>, home: &Home) -> Standing {
 
 fn grant(pass: &TenantPass<'_>, home: &Home, prefix: &Prefix) -> Grant {
     Grant::on(prefix, standing(pass, home).access())
-}
-
-fn note_drift(
-    pass: &mut TenantPass<'_>,
-    home: &Home,
-    changes: &[Change],
-    was_password_changed: bool,
-) {
-    let is_quota_at_work = standing(pass, home).excess().is_some()
-        || pass.status.conditions.is(ConditionType::WithinQuota, Truth::False);
-    let is_expected =
-        is_quota_at_work || pass.status.conditions.is(ConditionType::Migrating, Truth::True);
-    let drift =
-        changes.iter().filter(|change| !(is_expected && matches!(change, Change::Grant { .. })));
-    let mut faults: Vec<String> = drift.map(account::fault_behind).collect();
-    faults.extend(was_password_changed.then(|| "the password was changed".to_owned()));
-    faults.dedup();
-    if !faults.is_empty() {
-        pass.note(Note::warning(
-            "DriftRepaired",
-            format!("undid changes made in etcd: {}", faults.join(", ")),
-        ));
-    }
-}
-
-fn describe(pass: &mut TenantPass<'_>, home: &Home, record: &Record, credentials: &Credentials) {
-    let store = &home.store;
-    if pass.status.username.is_some() && pass.status.rotation != credentials.rotation {
-        pass.note(match (&credentials.password, credentials.is_generated) {
-            (Some(_), false) => Note::warning(
-                "NotRotated",
-                "the password comes from spec.passwordSecretRef; change it there",
-            ),
-            _ => Note::normal("Rotated", "new credentials are published"),
-        });
-    }
-    let status = &mut pass.status;
-    status.prefix = Some(record.prefix.to_string());
-    status.username = Some(credentials.username.clone());
-    status.rotation.clone_from(&credentials.rotation);
-    status.certificate_expiry =
-        credentials.identity.as_ref().map(|identity| Time(identity.leaf().not_after));
-
-    let warning = |applies: bool, reason: &'static str, message: String| -> Option<Verdict> {
-        applies.then(|| Truth::False.because(reason, message))
-    };
-    let needs_own = store.demands_certificate && credentials.identity.is_none();
-    let message = "etcd demands a client certificate, and the cluster cannot issue one; bring a certificate that etcd trusts, or have its owner set spec.tenantCertificates";
-    pass.set_or_remove(
-        ConditionType::SelfContained,
-        warning(needs_own, "ClientCertificateRequired", message.to_owned()),
-    );
-
-    let assigned = identity::assigned_prefix(pass.key, &store.policy.chosen_prefixes);
-    let message = format!(
-        "the cluster now assigns {assigned}, but a prefix never changes; set it back to {} in spec.tenantOverrides",
-        record.prefix
-    );
-    pass.set_or_remove(
-        ConditionType::PrefixCurrent,
-        warning(assigned != record.prefix, "OverrideChanged", message),
-    );
-
-    let has_moved = pass.object.referenced_cluster() != store.cluster;
-    let message = format!(
-        "the tenant lives on {}; point spec.clusterRef at it before the old cluster is retired",
-        store.cluster
-    );
-    pass.set_or_remove(ConditionType::ReferenceCurrent, warning(has_moved, "Moved", message));
-
-    let migrating = match &record.state {
-        State::Leaving { migration } => Some(Truth::True.because(
-            "InProgress",
-            format!("the EtcdTenantMigration {} is moving it", migration.name),
-        )),
-        _ => None,
-    };
-    pass.set_or_remove(ConditionType::Migrating, migrating);
 }

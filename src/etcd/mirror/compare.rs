@@ -45,8 +45,13 @@ struct Leased {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Copy {
     Missing,
-    Different,
-    Equal { created: i64 },
+    Present { created: i64, is_equal: bool },
+}
+
+impl Copy {
+    fn is_equal(self) -> bool {
+        matches!(self, Self::Present { is_equal: true, .. })
+    }
 }
 
 impl Comparison<'_> {
@@ -71,8 +76,14 @@ impl Comparison<'_> {
             .ensure(leased.iter().map(|entry| entry.lease).collect::<BTreeSet<i64>>())
             .await?;
         leased.sort();
-        let wrong = &leased[in_order(&leased)..];
-        self.rewrite(wrong).await?;
+        let (ordered, disordered) = leased.split_at(in_order(&leased));
+        let present = disordered.iter().filter(|entry| entry.copy != Copy::Missing);
+        let deletes: Vec<Write> =
+            present.map(|entry| Write::Delete { key: entry.key.clone() }).collect();
+        self.writer.write(&deletes).await?;
+        let wrong: Vec<&Leased> =
+            ordered.iter().filter(|entry| !entry.copy.is_equal()).chain(disordered).collect();
+        self.put_in_turn(&wrong).await?;
         Ok(wrong.is_empty())
     }
 
@@ -133,11 +144,10 @@ impl Comparison<'_> {
                 copy.mod_revision() >= original.mod_revision() || !self.writer.preserves_revisions;
             is_recent && copy.value() == original.value() && copy.lease() == original.lease()
         };
-        let copy = match &copy {
-            Some(copy) if is_equal(copy) => Copy::Equal { created: copy.create_revision() },
-            Some(_) => Copy::Different,
-            None => Copy::Missing,
-        };
+        let copy = copy.map_or(Copy::Missing, |copy| Copy::Present {
+            created: copy.create_revision(),
+            is_equal: is_equal(&copy),
+        });
         if original.lease() != 0 {
             leased.push(Leased {
                 created: original.create_revision(),
@@ -147,20 +157,11 @@ impl Comparison<'_> {
             });
             return None;
         }
-        (!matches!(copy, Copy::Equal { .. })).then(|| Write::put(original))
+        (!copy.is_equal()).then(|| Write::put(original))
     }
 
-    /// Creates these keys anew. Two that were created apart never share a transaction, as both would then hold the lock.
-    async fn rewrite(&self, wrong: &[Leased]) -> Result<()> {
-        let present = wrong.iter().filter(|entry| entry.copy != Copy::Missing);
-        self.writer
-            .write(
-                &present
-                    .map(|entry| Write::Delete { key: entry.key.clone() })
-                    .collect::<Vec<Write>>(),
-            )
-            .await?;
-
+    /// Two keys that were created apart never share a transaction, as both would then hold the lock.
+    async fn put_in_turn(&self, wrong: &[&Leased]) -> Result<()> {
         let mut originals = stream::iter(0..wrong.len())
             .map(|index| self.fetch(&wrong[index].key))
             .buffered(CONCURRENT_READS)
@@ -182,14 +183,14 @@ impl Comparison<'_> {
     }
 }
 
-/// How many of the first `leased`, sorted by creation, are right on the target and were created there in the same order.
+/// How many of the first `leased`, sorted by creation, were created on the target in the same order.
 fn in_order(leased: &[Leased]) -> usize {
     let (mut count, mut latest) = (0, 0);
     for siblings in leased.chunk_by(|a, b| a.created == b.created) {
         let before = latest;
         for entry in siblings {
             match entry.copy {
-                Copy::Equal { created } if created > before => latest = latest.max(created),
+                Copy::Present { created, .. } if created > before => latest = latest.max(created),
                 _ => return count,
             }
         }
@@ -245,7 +246,9 @@ mod tests {
     #[test]
     fn keys_are_rewritten_from_the_first_that_is_out_of_order() {
         let count = |pairs: &[(i64, i64)]| {
-            let copy = |created| if created == 0 { Copy::Missing } else { Copy::Equal { created } };
+            let copy = |created| {
+                if created == 0 { Copy::Missing } else { Copy::Present { created, is_equal: true } }
+            };
             in_order(
                 &pairs
                     .iter()

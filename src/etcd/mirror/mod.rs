@@ -18,6 +18,7 @@ use self::compare::{Comparison, Purpose};
 use self::feed::Feed;
 use self::leases::Leases;
 pub use self::leases::{find_lease_conflict, renew_leases, revoke_leases};
+pub use self::writer::BYTES_PER_REVISION;
 use self::writer::Writer;
 use super::record::Slot;
 use super::{Connection, Error, Prefix, Version};
@@ -42,6 +43,10 @@ pub enum Fault {
     Oversized { key: String, bytes: usize },
     #[error("the target is {0} revisions short, and gains too slowly")]
     GapTooLarge(i64),
+    #[error("{0} more revisions would not fit on the target")]
+    NoRoomToRaise(i64),
+    #[error("the target has less than a tenth of its quota left")]
+    NoRoom,
     #[error("the target's revision is not far enough ahead")]
     NotAhead,
     #[error("a lease on the target ran out or is outdated")]
@@ -121,7 +126,11 @@ impl Mirror {
         self.feed = None;
         self.leases.forget_loss();
         self.writer.disown_earlier_writes().await?;
-        let resume_at = self.shared.progress.lock().resume_at;
+        let resume_at = Some(self.applied).filter(|applied| *applied > 0).or(self
+            .shared
+            .progress
+            .lock()
+            .resume_at);
         self.shared.source_pin.store(resume_at.unwrap_or(0), Ordering::Relaxed);
         self.get_ahead(0).await?;
         self.applied = match resume_at {
@@ -256,29 +265,48 @@ impl Mirror {
         self.applied - self.own_revisions
     }
 
-    /// Whether the target is `headroom` revisions ahead of the source as it was last seen.
-    pub fn is_ahead(&self, headroom: i64) -> bool {
-        self.writer.shortfall(self.applied.saturating_add(headroom)) == 0
+    /// Ends caught up and `headroom` revisions ahead, although the source moves on during each of the two.
+    pub async fn close_in(&mut self, headroom: i64) -> Result<()> {
+        let mut lead = headroom;
+        for _ in 0..8 {
+            self.get_ahead(lead).await?;
+            self.catch_up().await?;
+            match self.writer.shortfall(self.applied.saturating_add(headroom)) {
+                0 => return Ok(()),
+                short => lead += 2 * short,
+            }
+        }
+        Err(Fault::NotAhead)
     }
 
     /// Raises the target's revision to `headroom` above the source's, which may be rising too.
     pub async fn get_ahead(&mut self, headroom: i64) -> Result<()> {
         const FAIR_SAMPLE: Duration = Duration::from_secs(10);
         let began = Instant::now();
-        let mut first_gap = None;
+        let (mut first_gap, mut last_goal) = (None, None);
         loop {
-            let gap = self.writer.shortfall(self.source.revision().await?.saturating_add(headroom));
+            let goal = self.source.revision().await?.saturating_add(headroom);
+            let gap = self.writer.shortfall(goal);
             let gained = *first_gap.get_or_insert(gap) - gap;
-            let is_hopeless = began.elapsed().as_secs_f64() * gap as f64
+            let is_slow = began.elapsed().as_secs_f64() * gap as f64
                 > 1.5 * RAISE_LIMIT.as_secs_f64() * gained as f64;
+            let is_hopeless = (is_slow && gap > RAISE_STEP && began.elapsed() >= FAIR_SAMPLE)
+                || began.elapsed() >= 2 * RAISE_LIMIT;
             if gap == 0 {
                 return Ok(());
-            } else if gap > RAISE_STEP && began.elapsed() >= FAIR_SAMPLE && is_hopeless {
+            } else if is_hopeless {
                 return Err(Fault::GapTooLarge(gap));
             }
-            // Past the goal, which has moved on by the time that it is reached.
-            self.writer.raise((gap + gap / 4 + 16).min(RAISE_STEP)).await?;
+            self.writer.check_room_to_raise(gap).await?;
+            // Past the goal, which will have moved on as it did during the last round.
+            let drift = goal - last_goal.replace(goal).unwrap_or(goal);
+            self.writer.raise((gap + 2 * drift + 16).min(RAISE_STEP)).await?;
         }
+    }
+
+    /// Lets the source be compacted, at the price of a copy that begins anew.
+    pub fn release_history(&self) {
+        self.shared.source_pin.store(i64::MAX, Ordering::Relaxed);
     }
 
     /// Drops the leases that have ended on the source, and gives the others their whole time again.

@@ -5,9 +5,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use etcd_client::{KeyValue, PutOptions, Txn, TxnOp};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
 
 use super::{Fault, Result, printable};
 use crate::etcd::record::Slot;
@@ -20,6 +23,10 @@ pub const MOST_BYTES: usize = 1 << 20;
 /// Written only to use up revisions, and deleted again.
 const FILLER_KEY: &str = "_etcdetcetc/rev";
 const CONCURRENT_FILLERS: usize = 128;
+/// What a revision costs in etcd's file beyond its key and value, until it is compacted.
+pub const BYTES_PER_REVISION: i64 = 100;
+/// etcd gives up on a request well within this.
+const REQUEST_LIFETIME: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Write {
@@ -74,6 +81,10 @@ pub struct Writer {
     /// Lowered when the target turns out to have lower limits.
     most_writes: AtomicUsize,
     most_bytes: AtomicUsize,
+    /// What may be written before the target's size is looked at again.
+    allowance: AtomicI64,
+    /// When the unguarded puts were sent that have had no answer.
+    unanswered: Mutex<Vec<Instant>>,
 }
 
 impl Writer {
@@ -85,6 +96,8 @@ impl Writer {
             revision: AtomicI64::new(0),
             most_writes: MOST_WRITES.into(),
             most_bytes: MOST_BYTES.into(),
+            allowance: AtomicI64::new(0),
+            unanswered: Mutex::default(),
         }
     }
 
@@ -98,6 +111,10 @@ impl Writer {
 
     pub async fn disown_earlier_writes(&mut self) -> Result<()> {
         self.target.touch_record(&mut self.claim).await?;
+        if let Some(sent) = self.unanswered.get_mut().iter().max() {
+            sleep_until(*sent + REQUEST_LIFETIME).await;
+        }
+        self.unanswered.get_mut().clear();
         *self.revision.get_mut() = self.target.revision().await?;
         Ok(())
     }
@@ -122,8 +139,32 @@ impl Writer {
         }
     }
 
+    pub async fn check_room_to_raise(&self, count: i64) -> Result<()> {
+        let bytes = count.saturating_mul(BYTES_PER_REVISION);
+        if bytes <= self.allowance.load(Ordering::Relaxed)
+            || bytes <= self.target.spare_bytes().await?
+        {
+            Ok(())
+        } else {
+            Err(Fault::NoRoomToRaise(count))
+        }
+    }
+
+    /// Others fill the target too, and one that is full stops all its tenants.
+    async fn spend(&self, bytes: i64) -> Result<()> {
+        if self.allowance.fetch_sub(bytes, Ordering::Relaxed) < bytes {
+            let left = self.target.spare_bytes().await? - bytes;
+            if left < 0 {
+                return Err(Fault::NoRoom);
+            }
+            self.allowance.store(left / 16, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
     /// A running etcd has no other way: each write makes one revision.
     pub async fn raise(&self, count: i64) -> Result<()> {
+        self.spend(count * BYTES_PER_REVISION).await?;
         let fill = |_| {
             self.target.call(|etcd| async move { etcd.kv_client().put(FILLER_KEY, "", None).await })
         };
@@ -140,6 +181,7 @@ impl Writer {
         while let Some(first) = writes.first() {
             let (count, bytes) = self.fitting(writes);
             let (batch, rest) = writes.split_at(count);
+            self.spend(bytes as i64 + count as i64 * BYTES_PER_REVISION).await?;
             match self.transact(batch).await {
                 Ok(()) => {}
                 Err(Error::TooLarge(_)) if count == 1 => self.put_bare(first).await?,
@@ -184,7 +226,7 @@ impl Writer {
         if reply.succeeded() { Ok(()) } else { Err(Error::Raced) }
     }
 
-    /// The largest values fit in a put, but not in a transaction.
+    /// The largest values fit in a put, but not in a transaction. No record guards a put, so one without an answer is waited out.
     async fn put_bare(&self, write: &Write) -> Result<()> {
         let oversized = || Fault::Oversized { key: printable(write.key()), bytes: write.bytes() };
         let Write::Put { key, value, lease } = write else {
@@ -195,7 +237,13 @@ impl Writer {
             etcd.put(key.as_slice(), value.as_slice(), Some(PutOptions::new().with_lease(*lease)))
                 .await
         };
-        match self.target.call_once(put).await {
+        let sent = Instant::now();
+        self.unanswered.lock().push(sent);
+        let reply = self.target.call_once(put).await;
+        if !reply.as_ref().is_err_and(Error::is_members_fault) {
+            self.unanswered.lock().retain(|other| *other != sent);
+        }
+        match reply {
             Err(Error::TooLarge(_)) => return Err(oversized()),
             reply => self.saw(revision(reply?.header())),
         }

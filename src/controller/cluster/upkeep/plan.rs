@@ -1,6 +1,7 @@
 //! Chooses the next chore. Pure.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -10,6 +11,7 @@ use crate::controller::cluster::policy::Maintenance;
 const SAMPLES: u32 = 20;
 /// A member serves nothing while it is defragmented, so a small gain is not worth it.
 const WORTHWHILE_BYTES: i64 = 64 << 20;
+const RESCUE_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Chore {
@@ -48,18 +50,24 @@ pub struct Planner {
     compacted: i64,
     /// The members that the present round of defragmentation has yet to visit.
     round: BTreeSet<u64>,
-    /// The compaction after which the present alarm last got a round.
-    rescued_after: Option<i64>,
+    /// When the present alarm last got a round.
+    rescued_at: Option<Instant>,
+    is_compacted_for_rescue: bool,
 }
 
 impl Planner {
     pub fn next(&mut self, maintenance: &Maintenance, facts: &Facts) -> Option<Chore> {
         let is_full = facts.full_at_bytes.is_some();
-        if let Some(revision) = self.compaction_point(maintenance, facts, is_full) {
+        let compaction = self.compaction_point(maintenance, facts, is_full);
+        // Deletes that trickle into a full etcd must neither starve a round nor start one each.
+        let is_resting = self.rescued_at.is_some_and(|last| facts.now - last < RESCUE_INTERVAL);
+        let is_round_owed = is_full && maintenance.defragment && self.is_compacted_for_rescue;
+        if let Some(revision) = compaction.filter(|_| !(is_full && is_resting) && !is_round_owed) {
+            self.is_compacted_for_rescue = is_full;
             return Some(Chore::Compact(revision));
         }
         if !is_full {
-            self.rescued_after = None;
+            (self.rescued_at, self.is_compacted_for_rescue) = (None, false);
         }
         let seats = facts.seats.as_ref().filter(|_| maintenance.defragment)?;
         self.round.retain(|id| seats.iter().any(|seat| seat.id == *id));
@@ -67,10 +75,11 @@ impl Planner {
             seat.db_bytes - seat.used_bytes >= WORTHWHILE_BYTES.max(seat.db_bytes / 3)
         };
         // Under the alarm nothing commits, so the figure for used space cannot be trusted.
-        let needs_rescue = is_full && self.rescued_after != Some(self.compacted);
+        let needs_rescue = is_full && (self.is_compacted_for_rescue || self.rescued_at.is_none());
         if self.round.is_empty() && (needs_rescue || seats.iter().any(is_bloated)) {
             self.round = seats.iter().map(|seat| seat.id).collect();
-            self.rescued_after = is_full.then_some(self.compacted);
+            self.rescued_at = is_full.then_some(facts.now);
+            self.is_compacted_for_rescue = false;
         }
         if let Some(seat) = seats
             .iter()
@@ -112,19 +121,18 @@ impl Planner {
         while self.samples.get(1).is_some_and(is_old) {
             self.samples.pop_front();
         }
+        // A copy can begin anew, while a full etcd stops every tenant.
         let point = if is_full {
             facts.revision
         } else {
-            self.samples.front().filter(|sample| is_old(sample))?.1
+            self.samples.front().filter(|sample| is_old(sample))?.1.min(facts.pinned_revision)
         };
-        Some(point.min(facts.pinned_revision)).filter(|point| *point > self.compacted.max(1))
+        Some(point).filter(|point| *point > self.compacted.max(1))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     const MIB: i64 = 1 << 20;
@@ -166,12 +174,22 @@ mod tests {
     #[test]
     fn a_full_store_gets_one_round_and_is_disarmed_only_with_room() {
         let mut planner = Planner::default();
-        let full = |db_bytes| Facts { full_at_bytes: Some(100 * MIB), ..facts(db_bytes, db_bytes) };
+        let full = |db_bytes| Facts {
+            full_at_bytes: Some(100 * MIB),
+            pinned_revision: 7,
+            ..facts(db_bytes, db_bytes)
+        };
         let rescue =
             [Chore::Compact(50), Chore::Defragment(2), Chore::Defragment(3), Chore::Defragment(1)];
         assert_eq!(chores(&mut planner, &full(100 * MIB)), rescue);
-        assert_eq!(chores(&mut planner, &full(95 * MIB)), []);
-        assert_eq!(planner.next(&ALL, &full(80 * MIB)), Some(Chore::Disarm));
+        let after_a_delete = Facts { revision: 51, ..full(95 * MIB) };
+        assert_eq!(chores(&mut planner, &after_a_delete), []);
+        let later = Facts { now: after_a_delete.now + RESCUE_INTERVAL, ..after_a_delete };
+        assert_eq!(chores(&mut planner, &later)[..2], [Chore::Compact(51), Chore::Defragment(2)]);
+        assert_eq!(
+            planner.next(&ALL, &Facts { revision: 51, ..full(80 * MIB) }),
+            Some(Chore::Disarm)
+        );
     }
 
     #[test]
