@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
-use super::{Conditions, DurationText, SecretRef, Size};
+use super::{Conditions, DurationText, Ledger, ManagedSpec, SecretRef, Size};
 
 /// How to reach the etcd, and who may use it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
@@ -19,6 +19,11 @@ use super::{Conditions, DurationText, SecretRef, Size};
     shortname = "etcdc",
     category = "etcdetcetc",
     status = "ClusterStatus",
+    scale(
+        spec_replicas_path = ".spec.managed.replicas",
+        status_replicas_path = ".status.replicas",
+        label_selector_path = ".status.selector"
+    ),
     printcolumn(
         name = "Ready",
         type_ = "string",
@@ -30,14 +35,19 @@ use super::{Conditions, DurationText, SecretRef, Size};
         json_path = r#".status.conditions[?(@.type=="Ready")].reason"#
     ),
     printcolumn(name = "Version", type_ = "string", json_path = ".status.version"),
+    printcolumn(name = "Members", type_ = "integer", json_path = ".status.readyReplicas"),
     printcolumn(name = "Size", type_ = "string", json_path = ".status.dbSize"),
     printcolumn(name = "Tenants", type_ = "integer", json_path = ".status.tenants"),
     printcolumn(name = "Leader", type_ = "string", json_path = ".status.leader", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
-#[x_kube(validation = Rule::new("has(self.endpoints) && has(self.authSecretRef)")
-    .message("give both endpoints and authSecretRef"))]
+#[x_kube(validation = Rule::new("has(self.endpoints) != has(self.managed) && has(self.authSecretRef) != has(self.managed)")
+    .message("give either both endpoints and authSecretRef, or managed"))]
+#[x_kube(validation = Rule::new("has(self.managed) == has(oldSelf.managed)")
+    .message("managed cannot be added or removed; make a new cluster, and migrate the tenants"))]
+#[x_kube(validation = Rule::new("!has(self.managed) || !has(self.tenantCertificates) || self.managed.tls.client == 'Mutual'")
+    .message("tenantCertificates needs managed.tls.client: Mutual"))]
 pub struct ClusterSpec {
     /// Client URLs of an existing etcd. Without a scheme, https is meant when the Secret has a ca.crt.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -74,16 +84,20 @@ pub struct ClusterSpec {
     #[schemars(length(max = 1000), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["namespace", "name"]))]
     pub tenant_overrides: Vec<TenantOverride>,
 
-    /// Compaction and defragmentation. Omitted, an existing etcd gets neither.
+    /// Compaction and defragmentation. Omitted, an existing etcd gets neither, and a managed one both.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub maintenance: Option<Maintenance>,
+
+    /// Has the operator run etcd itself, in place of endpoints and authSecretRef.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed: Option<ManagedSpec>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = [{"rule": "duration(self.duration) >= duration('5s')", "message": "duration must be 5s or longer"}]))]
 pub struct TenantCertificates {
-    /// A Secret with the tls.crt and tls.key of a CA that etcd trusts for clients, and not for peers.
+    /// A Secret with the tls.crt and tls.key of a CA that etcd trusts for clients, and not for peers. A managed cluster has a CA of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca_secret_ref: Option<SecretRef>,
 
@@ -198,6 +212,22 @@ pub struct ClusterStatus {
     /// The Secret that carries this cluster's finalizer, because revoking tenants needs it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_secret: Option<String>,
+
+    /// How many members of a managed cluster vote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<i32>,
+
+    /// How many of them answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_replicas: Option<i32>,
+
+    /// The label selector of a managed cluster's pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+
+    /// What the operator has decided about a managed cluster. Never edit it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub managed: Option<Ledger>,
 }
 
 impl_status!(ClusterStatus);
@@ -217,6 +247,12 @@ pub struct MemberSummary {
 }
 
 impl EtcdCluster {
+    /// Whether it is managed, and its members are going with its namespace.
+    pub fn is_vanishing(&self) -> bool {
+        let ledger = self.status.as_ref().and_then(|status| status.managed.as_ref());
+        ledger.is_some_and(|ledger| ledger.namespace_deleted)
+    }
+
     pub fn pinned_store(&self) -> Option<&str> {
         self.status.as_ref()?.store_id.as_deref()
     }

@@ -4,6 +4,9 @@
 
 mod cluster;
 mod condition;
+mod ledger;
+mod managed;
+mod member;
 mod migration;
 pub mod names;
 mod reference;
@@ -12,6 +15,9 @@ mod units;
 
 pub use cluster::*;
 pub use condition::*;
+pub use ledger::*;
+pub use managed::*;
+pub use member::*;
 pub use migration::*;
 pub use reference::*;
 pub use tenant::*;
@@ -22,7 +28,7 @@ use kube::CustomResourceExt;
 
 /// Every kind that the operator serves.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    vec![EtcdCluster::crd(), EtcdTenant::crd(), EtcdTenantMigration::crd()]
+    vec![EtcdCluster::crd(), EtcdMember::crd(), EtcdTenant::crd(), EtcdTenantMigration::crd()]
 }
 
 #[cfg(test)]

@@ -8,9 +8,12 @@ pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
 pub const ROTATE: &str = "etcdetcetc.io/rotate";
 pub const ABANDON: &str = "etcdetcetc.io/abandon";
 pub const ACCEPT_STORE: &str = "etcdetcetc.io/accept-store";
+pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
 
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const CLUSTER_LABEL: &str = "etcdetcetc.io/cluster";
+pub const MEMBER_LABEL: &str = "etcdetcetc.io/member";
+pub const VOTER_LABEL: &str = "etcdetcetc.io/voter";
 pub const TENANT_LABEL: &str = "etcdetcetc.io/tenant";
 
 pub const OBJECT_NAME_LIMIT: usize = 253;
@@ -21,6 +24,11 @@ const HASH_DIGITS: usize = 16;
 pub fn hex_digest(bytes: &[u8]) -> String {
     let sum = digest(&SHA256, bytes);
     sum.as_ref().iter().map(|b| format!("{b:02x}")).collect()
+}
+
+/// A short digest of `value` as JSON.
+pub fn fingerprint(value: &impl serde::Serialize) -> String {
+    hex_digest(&serde_json::to_vec(value).unwrap_or_default())[..HASH_DIGITS].to_owned()
 }
 
 /// `name` followed by `suffix`. Where that would pass `limit`, a hash replaces the end of `name`.

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod context;
+mod managed;
 mod metrics;
 mod migration;
 mod output;
@@ -42,6 +43,7 @@ pub async fn run(
     watches.reconcile::<migration::Reconciler>(vec![Api::all(context.kube.client())]);
     watches.announce::<Secret>(context.served());
     watches.announce::<ConfigMap>(context.served());
+    managed::watch(&mut watches, &context);
     if stop.run_until_cancelled(watches.listed()).await.is_none() {
         return;
     }

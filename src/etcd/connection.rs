@@ -28,7 +28,7 @@ pub struct Target {
 
 pub struct Connection {
     pub target: Target,
-    links: Vec<Arc<Link>>,
+    links: parking_lot::RwLock<Arc<[Arc<Link>]>>,
     preferred: AtomicUsize,
     pub(super) pacer: Pacer,
     pub(super) surveyor: Surveyor,
@@ -48,7 +48,7 @@ impl Connection {
             Link::new(endpoint, target.tls.as_ref(), target.login.as_ref()).map(Arc::new)
         };
         Ok(Self {
-            links: target.endpoints.iter().map(link).collect::<Result<_>>()?,
+            links: target.endpoints.iter().map(link).collect::<Result<Arc<_>>>()?.into(),
             target,
             preferred: AtomicUsize::new(0),
             pacer: Pacer::default(),
@@ -56,13 +56,18 @@ impl Connection {
         })
     }
 
-    pub(super) fn links(&self) -> &[Arc<Link>] {
-        &self.links
+    pub(super) fn links(&self) -> Arc<[Arc<Link>]> {
+        self.links.read().clone()
+    }
+
+    /// Has calls go straight to these members, where the target is a Service before them.
+    pub fn route(&self, members: Vec<Arc<Link>>) {
+        *self.links.write() = members.into();
     }
 
     /// Has later calls start at `endpoint`.
     pub(super) fn prefer(&self, endpoint: &Endpoint) {
-        if let Some(index) = self.links.iter().position(|link| link.endpoint == *endpoint) {
+        if let Some(index) = self.links().iter().position(|link| link.endpoint == *endpoint) {
             self.preferred.store(index, Ordering::Relaxed);
         }
     }
@@ -92,7 +97,9 @@ impl Connection {
     where
         F: Future<Output = std::result::Result<T, etcd_client::Error>>,
     {
-        self.links[self.preferred.load(Ordering::Relaxed)].call(CALL_TIMEOUT, call).await
+        let links = self.links();
+        let link = links.get(self.preferred.load(Ordering::Relaxed)).or(links.first());
+        link.ok_or(Error::TimedOut)?.call(CALL_TIMEOUT, call).await
     }
 
     /// The store's present revision.
@@ -119,10 +126,11 @@ impl Connection {
     {
         let patience = Instant::now() + ELECTION_PATIENCE;
         loop {
-            let first = self.preferred.load(Ordering::Relaxed);
+            let links = self.links();
+            let first = self.preferred.load(Ordering::Relaxed).min(links.len());
             let mut failure = Error::TimedOut;
-            for index in (first..self.links.len()).chain(0..first) {
-                match Box::pin(attempt(Arc::clone(&self.links[index]))).await {
+            for index in (first..links.len()).chain(0..first) {
+                match Box::pin(attempt(Arc::clone(&links[index]))).await {
                     Err(error) if error.is_members_fault() => {
                         if !matches!(failure, Error::Unavailable(_)) {
                             failure = error;

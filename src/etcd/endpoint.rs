@@ -16,6 +16,11 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    /// `host` is a DNS name that the operator has made itself.
+    pub fn new(tls: bool, host: String, port: u16) -> Self {
+        Self { tls, host, port }
+    }
+
     /// Reads `scheme://host:port`, or `host[:port]` with `tls_by_default` standing in for the scheme.
     ///
     /// The error does not repeat `text`, which may hold a password.

@@ -96,11 +96,17 @@ impl Health {
 pub struct Examiner {
     pub connection: Arc<Connection>,
     advertised: HashMap<Endpoint, Arc<Link>>,
+    seeks_members: bool,
 }
 
 impl Examiner {
     pub fn new(connection: Connection) -> Self {
-        Self { connection: Arc::new(connection), advertised: HashMap::new() }
+        Self { connection: Arc::new(connection), advertised: HashMap::new(), seeks_members: true }
+    }
+
+    /// For a connection that is routed to every member that is worth asking.
+    pub fn routed(connection: Connection) -> Self {
+        Self { seeks_members: false, ..Self::new(connection) }
     }
 
     /// Fails with each endpoint's error when none of them serves.
@@ -151,7 +157,11 @@ impl Examiner {
     async fn describe(&mut self, first: Report, mut round: Round) -> Result<Health> {
         let connection = Arc::clone(&self.connection);
         let (listed, alarms, auth_enabled) = tokio::try_join!(
-            connection.call(|mut etcd| async move { etcd.member_list().await }),
+            connection.on_any_link(|link| async move {
+                // A member lists what it has applied, and this read has it catch up first.
+                link.store_id(PROBE_TIMEOUT).await?;
+                link.call(CALL_TIMEOUT, |mut etcd| async move { etcd.member_list().await }).await
+            }),
             connection.alarms(),
             connection.auth_enabled(first.version),
         )?;
@@ -164,7 +174,8 @@ impl Examiner {
         let unheard: Vec<&String> = listed
             .members()
             .iter()
-            .filter(|member| !member.is_learner() && round.contact(member.id()).is_none())
+            .filter(|member| self.seeks_members && !member.is_learner())
+            .filter(|member| round.contact(member.id()).is_none())
             .flat_map(etcd_client::Member::client_urls)
             .collect();
         let links = self.advertised_links(&unheard)?;

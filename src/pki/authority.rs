@@ -36,11 +36,31 @@ impl Request {
 
 impl Authority {
     pub fn new(identity: Identity) -> Result<Self, Error> {
-        let may_sign = identity.leaf().inspect(|ca| {
-            let usage = ca.key_usage().ok().flatten();
-            ca.is_ca() && usage.is_none_or(|usage| usage.value.key_cert_sign())
-        });
-        if may_sign { Ok(Self(identity)) } else { Err(Error::NotAuthority) }
+        if identity.leaf().may_sign() { Ok(Self(identity)) } else { Err(Error::NotAuthority) }
+    }
+
+    /// A new root that signs leaves only.
+    pub fn generate(purpose: &str, lifetime: Duration, now: Timestamp) -> Result<Self, Error> {
+        let mut params = CertificateParams::default();
+        // Some clients pick a CA by its subject alone, so no two share one.
+        let name = format!("etcd {purpose} CA {:016x}", rand::random::<u64>());
+        params.distinguished_name = subject(Some(&name));
+        params.not_before = certificate_time(now - CLOCK_SKEW.min(lifetime / 10))?;
+        params.not_after = certificate_time(now + lifetime)?;
+        params.is_ca = IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = KeyPair::generate()?;
+        let pem = params.self_signed(&key)?.pem();
+        Self::new(Identity::from_pem(pem.as_bytes(), key.serialize_pem().as_bytes())?)
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.0
+    }
+
+    /// What a server has to trust to take this CA's certificates, and no others.
+    pub fn anchor(&self) -> Bundle {
+        Bundle::new(self.0.leaf().clone(), Vec::new())
     }
 
     /// When the first certificate of its chain ends.
@@ -103,6 +123,11 @@ impl Authority {
     fn intermediates(&self) -> impl Iterator<Item = &Certificate> {
         self.0.chain().iter().filter(|c| !c.is_root())
     }
+}
+
+/// A private key on the curve P-256, as PEM.
+pub fn generate_key() -> Result<String, Error> {
+    Ok(KeyPair::generate()?.serialize_pem())
 }
 
 fn subject(common_name: Option<&str>) -> DistinguishedName {

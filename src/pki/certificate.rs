@@ -101,6 +101,18 @@ impl Bundle {
         std::iter::once(self.first()).chain(self.rest.iter())
     }
 
+    pub fn covers(&self, other: &Self) -> bool {
+        other.iter().all(|wanted| self.iter().any(|held| held == wanted))
+    }
+
+    /// Each CA of both, once and in a fixed order, so that equal sets are equal bundles.
+    pub fn union(&self, other: &Self) -> Self {
+        let mut all: Vec<Certificate> = self.iter().chain(other.iter()).cloned().collect();
+        all.sort_by(|a, b| a.der[..].cmp(&b.der[..]));
+        all.dedup();
+        Self::new(all.remove(0), all)
+    }
+
     pub fn to_pem(&self) -> String {
         let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
         let encode = |certificate: &Certificate| {

@@ -2,10 +2,12 @@
 
 mod authority;
 mod certificate;
+mod checks;
 mod identity;
 
-pub use authority::{Authority, Request};
+pub use authority::{Authority, Request, generate_key};
 pub use certificate::{Bundle, Certificate};
+pub use checks::Purpose;
 pub use identity::Identity;
 
 use jiff::Timestamp;
@@ -37,6 +39,16 @@ pub enum Error {
     NotYetValid(Timestamp),
     #[error("is not a CA certificate; it needs CA:TRUE and, with key usages, keyCertSign")]
     NotAuthority,
+    #[error("lacks the extended key usage {0}; reissue it with that")]
+    MissingUsage(&'static str),
+    #[error("is not valid for the name {0}; reissue it with that DNS name")]
+    MissingName(String),
+    #[error(
+        "does not lead to a CA in ca.crt; put its CA there, and any intermediates after it in tls.crt"
+    )]
+    Untrusted,
+    #[error("comes from a CA that has expired, or is not valid yet; renew the CA")]
+    ExpiredAuthority,
     #[error("cannot sign certificates: {0}")]
     CannotSign(String),
 }

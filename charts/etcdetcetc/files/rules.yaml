@@ -6,7 +6,7 @@ namespaced:
     resources: [etcdclusters, etcdtenants]
     verbs: [get, list, watch, patch]
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdclusters/status, etcdtenants/status]
+    resources: [etcdclusters/status, etcdmembers/status, etcdtenants/status]
     verbs: [patch]
   # Some clusters demand this of whoever sets blockOwnerDeletion.
   - apiGroups: [etcdetcetc.io]
@@ -25,6 +25,25 @@ namespaced:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+  # The rest is for managed clusters.
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdmembers]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, patch, delete]
 
 # What no Role can give.
 cluster:

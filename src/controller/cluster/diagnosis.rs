@@ -79,12 +79,18 @@ pub fn identify(cluster: &EtcdCluster, health: &Health) -> Result<Option<String>
     }
 }
 
-pub fn alarm(health: &Health, maintenance: &Maintenance) -> Option<Problem> {
-    let message = if health.has_alarm(Alarm::Corrupt) {
+pub fn alarm(health: &Health, maintenance: &Maintenance, is_managed: bool) -> Option<Problem> {
+    let is_tended = maintenance.compact_after.is_some() && maintenance.defragment;
+    let message = if health.has_alarm(Alarm::Corrupt) && is_managed {
+        "etcd has raised CORRUPT; the operator replaces the member that it names. If `etcdctl alarm list` names none, restore from a snapshot"
+    } else if health.has_alarm(Alarm::Corrupt) {
         "etcd has raised CORRUPT; replace the member that `etcdctl alarm list` names, then run `etcdctl alarm disarm`"
     } else if !health.has_alarm(Alarm::NoSpace) {
         return None;
-    } else if maintenance.compact_after.is_some() && maintenance.defragment {
+    } else if is_tended && is_managed {
+        "etcd has raised NOSPACE and takes no writes; the operator compacts and defragments it. If the alarm stays, \
+         delete keys, or raise spec.managed.storage.size or the option quota-backend-bytes"
+    } else if is_tended {
         "etcd has raised NOSPACE and takes no writes; the operator compacts and defragments it. If the alarm stays, \
          delete keys, or raise etcd's --quota-backend-bytes and run `etcdctl alarm disarm`"
     } else {

@@ -20,11 +20,11 @@ use kube::Resource;
 pub use self::pins::HistoryPins;
 pub use self::policy::{Policy, Quota};
 use self::probes::Probes;
-use self::site::Site;
+pub use self::site::{Site, lifetime, tenant_lifetime};
 use self::upkeep::Upkeep;
 pub use self::view::{Issuer, Store, Views, Vitals};
 use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Setback, is_terminating};
-use super::{Context, output};
+use super::{Context, managed, output};
 use crate::api::{ConditionType, EtcdCluster, ExtraMetadata, ObjectKey, Problem, Reason, names};
 use crate::etcd::health::{Alarm, Examiner, Health};
 use crate::etcd::{self, Connection};
@@ -32,7 +32,7 @@ use crate::etcd::{self, Connection};
 /// While etcd is out of reach its tenants wait, so it is checked more often.
 const OUTAGE_INTERVAL: Duration = Duration::from_secs(2);
 
-type ClusterPass<'a> = Pass<'a, EtcdCluster>;
+pub type ClusterPass<'a> = Pass<'a, EtcdCluster>;
 
 impl Kind for EtcdCluster {
     const NAME: &'static str = "EtcdCluster";
@@ -42,7 +42,8 @@ impl Kind for EtcdCluster {
     }
 
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
-        let abandon = |cluster: &Self| super::runtime::is_abandoned(cluster);
+        let abandon =
+            |cluster: &Self| super::runtime::is_abandoned(cluster) || cluster.is_vanishing();
         if old.map(abandon) != new.map(abandon) {
             old.or(new).into_iter().for_each(|cluster| context.views.ring(&ObjectKey::of(cluster)));
         }
@@ -53,8 +54,20 @@ pub struct Reconciler {
     context: Arc<Context>,
     key: ObjectKey,
     examiner: Option<Examiner>,
+    /// Boxed, since most clusters have none.
+    manager: Option<Box<managed::Manager>>,
     probes: Probes,
     upkeep: Upkeep,
+}
+
+/// An etcd that has a quorum, and what its cluster's spec says of it.
+struct Contact {
+    site: Site,
+    policy: Policy,
+    connection: Arc<Connection>,
+    health: Health,
+    /// Whether a managed member may be about to stop.
+    is_changing: bool,
 }
 
 impl Drop for Reconciler {
@@ -71,6 +84,7 @@ impl Reconcile for Reconciler {
             context: Arc::clone(context),
             key: key.clone(),
             examiner: None,
+            manager: None,
             probes: Probes::default(),
             upkeep: Upkeep::default(),
         }
@@ -88,7 +102,8 @@ impl Reconcile for Reconciler {
         }
 
         let mut vitals = Vitals::default();
-        let store = self.check(pass, &residents, &mut vitals).await.map(Arc::new);
+        let mut complaint = None;
+        let store = self.check(pass, &residents, &mut vitals, &mut complaint).await.map(Arc::new);
         match &store {
             Ok(store) => {
                 // Tenants act on the view, so the store's ID has to be pinned first.
@@ -116,37 +131,33 @@ impl Reconcile for Reconciler {
         }
         let store = store?;
         publish_connection(pass, &store).await?;
-        match &store.alarm {
-            Some(problem) => Err(problem.clone().into()),
+        match complaint.or(store.alarm.clone().map(Setback::from)) {
+            Some(setback) => Err(setback),
             None => Ok("etcd has a quorum, and auth is on".to_owned()),
         }
     }
 }
 
 impl Reconciler {
-    /// Looks at the inputs and at etcd, and fills in the status.
+    /// Looks at the inputs and at etcd, and fills in the status. `complaint` is a fault that stops no tenant.
     async fn check(
         &mut self,
         pass: &mut ClusterPass<'_>,
         residents: &residents::Residents,
         vitals: &mut Vitals,
+        complaint: &mut Option<Setback>,
     ) -> Outcome<Store> {
-        let examined = async {
-            let site = Site::read(pass, residents).await?;
-            vitals.expiries = site.expiries();
-            let policy = Policy::new(&pass.object.spec)?;
-            let health = self.examine(pass, &site).await?;
-            Ok::<_, Setback>((site, policy, health))
-        };
-        let (site, policy, (connection, health)) = match examined.await {
-            Ok(examined) => examined,
-            Err(setback) => {
-                if setback.problem().is_some() {
-                    status::describe_silence(pass);
+        let is_managed = pass.object.spec.managed.is_some();
+        let Contact { site, policy, connection, mut health, is_changing } =
+            match self.contact(pass, residents, vitals, complaint).await {
+                Ok(examined) => examined,
+                Err(setback) => {
+                    if setback.problem().is_some() {
+                        status::describe_silence(pass);
+                    }
+                    return Err(setback);
                 }
-                return Err(setback);
-            }
-        };
+            };
         vitals.db_bytes = Some(health.largest_db_bytes());
         vitals.used_bytes = health.reports().map(|report| report.used_bytes).max();
         if health.has_alarm(Alarm::NoSpace) {
@@ -157,11 +168,15 @@ impl Reconciler {
 
         let id = diagnosis::identify(&pass.object, &health)?;
         pass.status.store_id = id.clone().or(pass.status.store_id.take());
-        self.upkeep.tend(pass, &policy.maintenance, &connection, &health);
-        let alarm = diagnosis::alarm(&health, &policy.maintenance);
+        let mut chores = policy.maintenance;
+        chores.defragment &= !is_changing;
+        self.upkeep.tend(pass, &chores, &connection, &health);
+        let alarm = diagnosis::alarm(&health, &policy.maintenance, is_managed);
         // Only an alarm keeps the store from being named.
         let id = id.ok_or_else(|| alarm.clone().map_or(Setback::Stale, Setback::from))?;
 
+        // A managed member that is down has the flags of the others, and would only cost a timeout.
+        health.members.retain(|member| !is_managed || member.contact.is_some());
         let findings =
             self.probes.findings(pass.context, &connection, &health, site.issuer.as_ref()).await;
         let issuer = findings.vetted(site.issuer);
@@ -183,6 +198,32 @@ impl Reconciler {
         })
     }
 
+    async fn contact(
+        &mut self,
+        pass: &mut ClusterPass<'_>,
+        residents: &residents::Residents,
+        vitals: &mut Vitals,
+        complaint: &mut Option<Setback>,
+    ) -> Outcome<Contact> {
+        let cluster = Arc::clone(&pass.object);
+        let mut contact = if let Some(spec) = &cluster.spec.managed {
+            let is_busy = self.upkeep.is_defragmenting();
+            let run = self.manager.get_or_insert_default().run(pass, spec, is_busy);
+            let managed::Serving { site, connection, health, is_changing, complaint: fault } =
+                Box::pin(run).await?;
+            (*complaint, vitals.expiries) = (fault, site.expiries());
+            Contact { site, policy: Policy::new(&cluster.spec)?, connection, health, is_changing }
+        } else {
+            let site = Site::read(pass, residents).await?;
+            vitals.expiries = site.expiries();
+            let policy = Policy::new(&cluster.spec)?;
+            let (connection, health) = self.examine(pass, &site).await?;
+            Contact { site, policy, connection, health, is_changing: false }
+        };
+        name_store(&contact.connection, &mut contact.health).await?;
+        Ok(contact)
+    }
+
     async fn examine(
         &mut self,
         pass: &ClusterPass<'_>,
@@ -201,25 +242,35 @@ impl Reconciler {
             }
             problem
         };
-        let mut health = examiner.examine().await.map_err(unheard)?;
-        if health.auth_enabled && health.first.store_id.is_none() && health.alarms.is_empty() {
-            match examiner.connection.name_store().await {
-                Ok(()) | Err(etcd::Error::NoSpace) => {
-                    health = examiner.examine().await.map_err(unheard)?
-                }
-                Err(error) => {
-                    return Err(Setback::Transient(
-                        Reason::Unreachable.because(format!("cannot write to etcd: {error}")),
-                    ));
-                }
-            }
-        }
+        let health = examiner.examine().await.map_err(unheard)?;
         Ok((Arc::clone(&examiner.connection), health))
     }
 }
 
+/// Gives a store its ID at first contact.
+async fn name_store(connection: &Connection, health: &mut Health) -> Outcome<()> {
+    if !health.auth_enabled || health.first.store_id.is_some() || !health.alarms.is_empty() {
+        return Ok(());
+    }
+    let named = async {
+        connection.name_store().await?;
+        connection.report().await
+    };
+    match named.await {
+        Ok(report) => health.first.store_id = report.store_id,
+        // The next pass sees the alarm.
+        Err(etcd::Error::NoSpace) => return Err(Setback::Stale),
+        Err(error) => {
+            let message = format!("cannot write to etcd: {error}");
+            return Err(Setback::Transient(Reason::Unreachable.because(message)));
+        }
+    }
+    Ok(())
+}
+
 async fn release(pass: &mut ClusterPass<'_>) -> Outcome<String> {
     hold::release(pass).await?;
+    Box::pin(managed::tear_down(pass)).await?;
     pass.remove_finalizer().await?;
     Ok(String::new())
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::api::{ClusterSpec, ObjectKey, Problem, QuotaAction, Size};
+use crate::api::{ClusterSpec, DurationText, ObjectKey, Problem, QuotaAction, Size};
 use crate::etcd::Prefix;
 
 #[derive(Debug, Default, PartialEq)]
@@ -35,7 +35,10 @@ impl Policy {
         };
         let quota = spec.tenant_quota.as_ref();
         let maintenance = spec.maintenance.clone().unwrap_or_default();
-        let compact_after = maintenance.compact_after.map(|text| text.parse()).transpose();
+        let is_managed = spec.managed.is_some();
+        let default_history = is_managed.then(|| DurationText::new("1h"));
+        let compact_after = maintenance.compact_after.or(default_history);
+        let compact_after = compact_after.map(|text| text.parse()).transpose();
         let compact_after = compact_after
             .map_err(|fault| Problem::invalid_field("spec.maintenance.compactAfter", fault))?;
         let mut policy = Self {
@@ -47,7 +50,7 @@ impl Policy {
             action: quota.map(|quota| quota.action).unwrap_or_default(),
             maintenance: Maintenance {
                 compact_after: compact_after.filter(|after| !after.is_zero()),
-                defragment: maintenance.defragment.unwrap_or_default(),
+                defragment: maintenance.defragment.unwrap_or(is_managed),
             },
             ..Self::default()
         };

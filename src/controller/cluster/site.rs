@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::residents::Residents;
 use super::{ClusterPass, Issuer, hold};
-use crate::api::{Problem, Reason, TenantCertificates};
+use crate::api::{DurationText, Problem, Reason, TenantCertificates};
 use crate::controller::runtime::Outcome;
 use crate::controller::secret::{CA_CERT, Contents, PASSWORD, TLS_CERT, TLS_KEY, USERNAME};
 use crate::etcd::transport::Tls;
@@ -23,7 +23,7 @@ pub struct Site {
 }
 
 impl Site {
-    pub async fn read(pass: &mut ClusterPass<'_>, residents: &Residents) -> Outcome<Self> {
+    pub(super) async fn read(pass: &mut ClusterPass<'_>, residents: &Residents) -> Outcome<Self> {
         let cluster = pass.object.clone();
         let unset = || {
             Problem::invalid_field("spec.authSecretRef", "name a Secret with root's credentials")
@@ -63,7 +63,7 @@ async fn issuer(
     spec: &TenantCertificates,
 ) -> Outcome<Result<Issuer, Problem>> {
     const FIELD: &str = "spec.tenantCertificates.caSecretRef";
-    let lifetime = lifetime(spec)?;
+    let lifetime = tenant_lifetime(spec)?;
     let reference = spec
         .ca_secret_ref
         .as_ref()
@@ -73,10 +73,15 @@ async fn issuer(
     Ok(authority.map(|authority| Issuer { authority, lifetime }))
 }
 
-fn lifetime(spec: &TenantCertificates) -> Result<Duration, Problem> {
-    let invalid = |fault: String| Problem::invalid_field("spec.tenantCertificates.duration", fault);
-    let lifetime = Some(spec.duration.parse().map_err(invalid)?)
-        .filter(|lifetime| *lifetime >= SHORTEST_LIFETIME);
+pub fn tenant_lifetime(spec: &TenantCertificates) -> Result<Duration, Problem> {
+    lifetime("spec.tenantCertificates.duration", &spec.duration)
+}
+
+/// The lifetime of a certificate, as `field` gives it.
+pub fn lifetime(field: &str, text: &DurationText) -> Result<Duration, Problem> {
+    let invalid = |fault: String| Problem::invalid_field(field, fault);
+    let lifetime =
+        Some(text.parse().map_err(invalid)?).filter(|lifetime| *lifetime >= SHORTEST_LIFETIME);
     lifetime.ok_or_else(|| invalid(format!("it must be {SHORTEST_LIFETIME:?} or longer")))
 }
 

@@ -18,7 +18,7 @@ pub fn describe(pass: &mut ClusterPass<'_>, health: &Health) {
     status.full_at_bytes = health
         .has_alarm(Alarm::NoSpace)
         .then(|| status.full_at_bytes.unwrap_or_else(|| health.largest_db_bytes()));
-    pass.set(ConditionType::Degraded, degradation(health));
+    pass.set(ConditionType::Degraded, degradation(health, pass.object.spec.managed.is_some()));
     pass.set_or_remove(ConditionType::Patched, health.oldest_version().map(patch_level));
 }
 
@@ -47,14 +47,17 @@ fn summary(member: &Member) -> MemberSummary {
     }
 }
 
-fn degradation(health: &Health) -> Verdict {
+fn degradation(health: &Health, is_managed: bool) -> Verdict {
     let down = health.members.iter().filter(|member| !member.learner && member.contact.is_none());
     let down: Vec<&str> = down.map(|member| member.name.as_str()).collect();
     if !down.is_empty() {
-        let message = format!(
-            "no answer from {}, though the quorum holds; restart it, or list an endpoint that reaches it",
-            down.join(", ")
-        );
+        let mend = if is_managed {
+            "its EtcdMember may tell why, and deleting that has it replaced"
+        } else {
+            "restart it, or list an endpoint that reaches it"
+        };
+        let message =
+            format!("no answer from {}, though the quorum holds; {mend}", down.join(", "));
         Truth::True.because("MemberDown", message)
     } else if let Some((endpoint, _)) = health.silent.first() {
         Truth::True.because(

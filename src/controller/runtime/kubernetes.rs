@@ -6,7 +6,9 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::events::v1::Event;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
-use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{
+    DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams, Preconditions,
+};
 use kube::core::{PartialObjectMeta, Request, request};
 use kube::{Client, Resource, ResourceExt};
 use serde::Serialize;
@@ -97,6 +99,25 @@ impl Kubernetes {
             .map(|partial| partial.metadata))
     }
 
+    /// The objects in `namespace` that the label `selector` picks, as they are now.
+    pub async fn list<K: Object>(&self, namespace: &str, selector: &str) -> Outcome<Vec<K>> {
+        #[derive(serde::Deserialize)]
+        struct List<K> {
+            items: Vec<K>,
+        }
+        let key = ObjectKey::new(namespace, "*");
+        let request = path::<K>(&key).list(&ListParams::default().labels(selector));
+        Ok(self.call::<K, List<K>>("list", &key, request).await?.ok_or(Setback::Stale)?.items)
+    }
+
+    /// Merges `changes` into this very object, whatever else has changed in it.
+    pub async fn merge<K: Object>(&self, object: &K, mut changes: serde_json::Value) -> Outcome<K> {
+        changes["metadata"]["uid"] = json!(object.uid());
+        let key = ObjectKey::of(object);
+        let request = path::<K>(&key).patch(&key.name, &patch_params(), &Patch::Merge(changes));
+        self.call::<K, _>("update", &key, request).await?.ok_or(Setback::Stale)
+    }
+
     pub async fn create<K: Object>(&self, object: &K) -> Outcome<K> {
         let key = ObjectKey::of(object);
         let request = body(object).and_then(|body| path::<K>(&key).create(&post_params(), body));
@@ -113,9 +134,18 @@ impl Kubernetes {
 
     /// Deletes this very object, and no successor of the same name.
     pub async fn delete<K: Object>(&self, object: &K) -> Outcome<()> {
+        self.delete_with(object, DeleteParams::background()).await
+    }
+
+    /// Deletes a pod without waiting for its node to confirm that it has stopped.
+    pub async fn delete_now<K: Object>(&self, object: &K) -> Outcome<()> {
+        self.delete_with(object, DeleteParams::background().grace_period(0)).await
+    }
+
+    async fn delete_with<K: Object>(&self, object: &K, params: DeleteParams) -> Outcome<()> {
         let key = ObjectKey::of(object);
-        let params = DeleteParams::background()
-            .preconditions(Preconditions { uid: object.uid(), resource_version: None });
+        let params =
+            params.preconditions(Preconditions { uid: object.uid(), resource_version: None });
         self.call::<K, IgnoredAny>("delete", &key, path::<K>(&key).delete(&key.name, &params))
             .await
             .map(drop)

@@ -23,6 +23,11 @@ impl Topic {
         Self(BuildHasherDefault::<DefaultHasher>::default().hash_one((subject, key)))
     }
 
+    /// The objects in one namespace whose `label` has one value.
+    pub fn labelled(label: &str, namespace_and_value: &ObjectKey) -> Self {
+        Self::new(label, Some(namespace_and_value))
+    }
+
     pub fn object<K: Resource<DynamicType = ()>>(key: &ObjectKey) -> Self {
         Self::new(&K::kind(&()), Some(key))
     }

@@ -94,6 +94,20 @@ impl Watches {
         }
     }
 
+    /// Rings [`Topic::labelled`] when an object with `label` changes. Nothing is cached.
+    pub fn announce_labelled<K: Object>(&mut self, apis: MetadataApis<K>, label: &'static str) {
+        for api in apis {
+            let signals = Arc::clone(&self.context.signals);
+            self.watch(api, Config::default().labels(label), move |event| match event {
+                Event::Apply(object) | Event::Delete(object) | Event::InitApply(object) => {
+                    let value = object.labels().get(label).cloned().unwrap_or_default();
+                    signals.ring(Topic::labelled(label, &ObjectKey::of(&object).sibling(value)));
+                }
+                Event::Init | Event::InitDone => {}
+            });
+        }
+    }
+
     /// Hands every event to `handle`, for ever. Passes wait for its first list.
     pub fn watch<K>(
         &mut self,

@@ -39,7 +39,9 @@ pub async fn finish(pass: &mut TenantPass<'_>) -> Outcome<String> {
 fn is_given_up(pass: &TenantPass<'_>) -> bool {
     let cluster = pass.status.cluster.as_ref().and_then(|home| pass.context.clusters.get(home));
     is_abandoned(&*pass.object)
-        || cluster.is_some_and(|cluster| is_terminating(&*cluster) && is_abandoned(&*cluster))
+        || cluster.is_some_and(|cluster| {
+            cluster.is_vanishing() || (is_terminating(&*cluster) && is_abandoned(&*cluster))
+        })
 }
 
 async fn clean_up(pass: &mut TenantPass<'_>) -> Outcome<()> {

@@ -2,11 +2,13 @@
 
 mod cluster;
 mod http;
+mod managed;
 mod moving;
 mod node;
 mod scene;
 mod sweep;
 mod tenant;
+mod ticker;
 mod wiretap;
 mod workload;
 
@@ -28,11 +30,13 @@ use tokio::sync::OnceCell;
 pub use self::{
     cluster::Cluster,
     http::{Listener, http_get},
+    managed::{Managed, managed_spec},
     moving::{Moving, Side, cut_over, migrate},
     node::*,
     scene::{Namespaces, Scene},
     sweep::{Run, sweep},
     tenant::{Tenant, certificate, ensure_confined},
+    ticker::Ticker,
     wiretap::Wiretap,
     workload::{History, Workload, detour},
 };

@@ -25,6 +25,10 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
+    pub fn is_defragmenting(&self) -> bool {
+        matches!(&self.running, Some((Chore::Defragment(_), result)) if result.is_empty())
+    }
+
     pub fn tend(
         &mut self,
         pass: &mut ClusterPass<'_>,

@@ -1,0 +1,164 @@
+//! `status.managed`: what the operator has decided about a managed cluster.
+//!
+//! This is a stored format. Each decision is written here before anything acts on it.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Ledger {
+    /// How far the bootstrap has come. It never goes back.
+    pub phase: ClusterPhase,
+
+    /// The DNS domain in the members' URLs.
+    pub domain: String,
+
+    /// A digest of what the first member starts from.
+    pub origin: String,
+
+    /// What the operator works toward.
+    pub target: Goal,
+
+    /// How many members have been named. No name is used twice.
+    pub named: u32,
+
+    /// The members, from before they join until nothing is left of them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<Seat>,
+
+    /// The oldest etcd version that ran when every voter last answered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+
+    /// The token for the annotation etcdetcetc.io/recover-from. It lasts for one loss of quorum.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery_token: Option<String>,
+
+    /// The value of the annotation etcdetcetc.io/rotate that the present CAs answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rotation: Option<String>,
+
+    /// Whether the namespace is being deleted, so that tenants may go without etcd.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub namespace_deleted: bool,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+pub enum ClusterPhase {
+    #[default]
+    Seeding,
+    Securing,
+    Growing,
+    Running,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Goal {
+    /// The number of voters. It follows the spec once it has been met, or is overdue.
+    pub replicas: u8,
+
+    /// A digest of what each member is to run.
+    pub revision: String,
+
+    /// When the work began. Absent while there is none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Seat {
+    /// The name of the member, and of its EtcdMember, StatefulSet, ConfigMap and claim.
+    pub name: String,
+
+    /// Where the member is in its life.
+    pub stage: Stage,
+
+    /// The UID of its claim, or with ephemeral storage of its pod. It runs on no other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volume_uid: Option<String>,
+
+    /// Why it last failed to run. Absent once it runs again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trouble: Option<String>,
+
+    /// Whether its data is gone or damaged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost: bool,
+}
+
+// Plain comments, since doc comments on variants would turn the schema's enum into a oneOf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+pub enum Stage {
+    // The first member, and the only one that may start a cluster.
+    Seeding,
+    // The first member's claim is being filled from a snapshot.
+    Restoring,
+    // The first member starts on restored data.
+    Restored,
+    // It is to be added to etcd as a learner.
+    Joining,
+    // etcd lists it, and it may start without data.
+    Learning,
+    // It has data, and from here on cannot start without.
+    Promoting,
+    Voting,
+    // It is to be removed from etcd.
+    Leaving,
+    // etcd does not list it, so its pod and its claim go.
+    Removed,
+    // A recovery has left it out. Its pod goes, and its claim stays.
+    Fenced,
+    // A recovery starts from it, once the others have stopped.
+    Surviving,
+    // It runs with --force-new-cluster.
+    Forcing,
+    // It restarts without that flag.
+    Settling,
+}
+
+/// What a member does when it finds no data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EmptyStart {
+    Bootstrap,
+    Join,
+    /// A voter that came back empty would have forgotten what it had promised.
+    Refuse,
+}
+
+impl Stage {
+    pub fn empty_start(self) -> EmptyStart {
+        match self {
+            Self::Seeding => EmptyStart::Bootstrap,
+            Self::Learning => EmptyStart::Join,
+            _ => EmptyStart::Refuse,
+        }
+    }
+
+    pub fn runs_etcd(self) -> bool {
+        !matches!(self, Self::Restoring | Self::Joining) && !self.is_over()
+    }
+
+    pub fn is_over(self) -> bool {
+        matches!(self, Self::Removed | Self::Fenced)
+    }
+}
+
+impl Ledger {
+    pub fn seat(&self, name: &str) -> Option<&Seat> {
+        self.members.iter().find(|seat| seat.name == name)
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.target.replicas == 0
+    }
+
+    /// Whether the client Service leads to `seat`.
+    pub fn serves_clients(&self, seat: &Seat) -> bool {
+        seat.stage == Stage::Voting && self.phase >= ClusterPhase::Growing
+    }
+}

@@ -1,0 +1,219 @@
+//! What Kubernetes has of a managed cluster.
+//!
+//! It is read live in each pass: from a cache, a pod that was just deleted could pass for healthy.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::ResourceExt;
+
+use super::layout::{Layout, pod_name, restore_pod_name};
+use super::objects::{CONTAINER, FORCE_FLAG, REVISION};
+use super::plan::{DataState, PodSighting, Restore, Sighting, Symptom};
+use super::symptoms;
+use crate::api::{EtcdMember, Seat, Stage, Template, names};
+use crate::controller::Context;
+use crate::controller::cluster::ClusterPass;
+use crate::controller::runtime::{Kubernetes, Object, Outcome, Topic, Watches, is_terminating};
+use crate::etcd::Version;
+
+/// An etcd that rejects its flags or its data ends well within this.
+const STEADY_AFTER: Duration = Duration::from_secs(10);
+/// A StatefulSet that has no pod after this is being refused one.
+const POD_PATIENCE: Duration = Duration::from_secs(10);
+
+type ByName<K> = BTreeMap<String, K>;
+
+pub struct Inventory {
+    pub members: ByName<EtcdMember>,
+    pub sets: ByName<StatefulSet>,
+    pub pods: ByName<Pod>,
+    pub claims: ByName<PersistentVolumeClaim>,
+    pub config_maps: ByName<ConfigMap>,
+    pub services: ByName<Service>,
+    pub budgets: ByName<PodDisruptionBudget>,
+}
+
+/// Wakes a cluster when one of its objects changes.
+pub fn watch(watches: &mut Watches, context: &Context) {
+    let label = names::CLUSTER_LABEL;
+    watches.announce_labelled::<EtcdMember>(context.served(), label);
+    watches.announce_labelled::<StatefulSet>(context.served(), label);
+    watches.announce_labelled::<Pod>(context.served(), label);
+    watches.announce_labelled::<PersistentVolumeClaim>(context.served(), label);
+    watches.announce_labelled::<Service>(context.served(), label);
+    watches.announce_labelled::<PodDisruptionBudget>(context.served(), label);
+}
+
+async fn list<K: Object>(kube: &Kubernetes, layout: &Layout) -> Outcome<ByName<K>> {
+    let objects = kube.list::<K>(&layout.key.namespace, &layout.selector()).await?;
+    Ok(objects.into_iter().map(|object| (object.name_any(), object)).collect())
+}
+
+impl Inventory {
+    pub async fn read(pass: &mut ClusterPass<'_>, layout: &Layout) -> Outcome<Self> {
+        pass.follow(Topic::labelled(names::CLUSTER_LABEL, &layout.key.sibling(layout.label())));
+        let seats = pass.status.managed.as_ref().map(|it| it.members.clone()).unwrap_or_default();
+        for seat in &seats {
+            pass.follow(Topic::object::<ConfigMap>(&layout.key.sibling(&seat.name)));
+        }
+        let kube = &pass.context.kube;
+        let (members, sets, pods, claims, config_maps, services, budgets) = tokio::try_join!(
+            list(kube, layout),
+            list(kube, layout),
+            list(kube, layout),
+            list(kube, layout),
+            list(kube, layout),
+            list(kube, layout),
+            list(kube, layout),
+        )?;
+        let mut inventory = Self { members, sets, pods, claims, config_maps, services, budgets };
+        // A claim that has only lost its label must not be taken for lost.
+        for seat in seats.iter().filter(|seat| seat.volume_uid.is_some() && !layout.is_ephemeral) {
+            if !inventory.claims.contains_key(&seat.name) {
+                let claim = kube.get(&layout.key.sibling(&seat.name)).await?;
+                inventory.claims.extend(claim.map(|claim| (seat.name.clone(), claim)));
+            }
+        }
+        Ok(inventory)
+    }
+
+    pub fn pod(&self, member: &str) -> Option<&Pod> {
+        self.pods.get(&pod_name(member))
+    }
+
+    pub fn restore_pod(&self, member: &str) -> Option<&Pod> {
+        self.pods.get(&restore_pod_name(member))
+    }
+
+    /// The claim that was made for `seat`, and no other of that name.
+    pub fn claim(&self, seat: &Seat) -> Option<&PersistentVolumeClaim> {
+        let is_its_own = |claim: &&PersistentVolumeClaim| {
+            seat.volume_uid.is_none() || seat.volume_uid == claim.metadata.uid
+        };
+        self.claims.get(&seat.name).filter(is_its_own)
+    }
+
+    pub fn template(&self, member: &str) -> Option<&Template> {
+        self.members.get(member).map(|member| &member.spec.template)
+    }
+
+    pub fn runs_with_trust(&self, member: &str, digest: &str) -> bool {
+        self.template(member).zip(self.pod(member)).is_some_and(|(template, pod)| {
+            template.trust == digest
+                && pod.annotations().get(REVISION) == Some(&template.revision())
+        })
+    }
+
+    /// The revision that the member's pod really runs. One whose image was edited runs none.
+    pub fn revision(&self, member: &str) -> Option<&String> {
+        let pod = self.pod(member)?;
+        let revision = pod.annotations().get(REVISION)?;
+        let template = self.template(member).filter(|template| template.revision() == *revision);
+        let image = &pod.spec.as_ref()?.containers.iter().find(|it| it.name == CONTAINER)?.image;
+        // A webhook may point it at a mirror, or pin it to a digest.
+        let is_kept = |template: &Template| {
+            let image = image.as_deref().unwrap_or_default();
+            image.contains('@') || image.ends_with(&format!(":v{}", template.version))
+        };
+        template.is_none_or(is_kept).then_some(revision)
+    }
+
+    /// `version` is what the member reported, if it answered.
+    pub fn sighting(
+        &self,
+        seat: &Seat,
+        layout: &Layout,
+        answer: Option<Option<Version>>,
+        now: Timestamp,
+    ) -> Sighting {
+        let name = &seat.name;
+        let (member, claim) = (self.members.get(name), self.claim(seat));
+        let (pod, restore_pod) = (self.pod(name), self.restore_pod(name));
+        let assigned = self.template(name).map(Template::revision);
+        let revision = self.revision(name).cloned().unwrap_or_default();
+        let tagged = self.template(name).filter(|_| assigned.as_ref() == Some(&revision));
+        let tagged = tagged.and_then(|template| Version::parse(&template.version));
+        let is_doomed_claim = |claim: &PersistentVolumeClaim| {
+            seat.stage == Stage::Removed && layout.owns(claim) && !is_terminating(claim)
+        };
+        Sighting {
+            pod: pod.map(|pod| PodSighting {
+                uid: pod.uid().unwrap_or_default(),
+                is_ready: is_ready(pod),
+                is_terminating: is_terminating(pod),
+                is_steady: running_since(pod).is_some_and(|start| start + STEADY_AFTER <= now),
+                is_forced: is_forced(pod),
+                answers: answer.is_some(),
+                is_mistagged: answer.flatten().zip(tagged).is_some_and(|(real, tag)| real != tag),
+                revision,
+            }),
+            claim_uid: claim.and_then(ResourceExt::uid),
+            is_dismissed: member.is_some_and(is_terminating) || claim.is_some_and(is_terminating),
+            has_remains: member.is_some()
+                || pod.or(restore_pod).is_some()
+                || self.sets.contains_key(name)
+                || self.config_maps.contains_key(name)
+                || claim.is_some_and(is_doomed_claim),
+            restore: restore_pod.map(|pod| match phase(pod) {
+                Some("Succeeded") => Restore::Succeeded,
+                Some("Failed") => Restore::Failed,
+                _ => Restore::Running,
+            }),
+            symptom: self.symptom(seat, now),
+            assigned,
+        }
+    }
+
+    fn symptom(&self, seat: &Seat, now: Timestamp) -> Option<Symptom> {
+        let claim = self.claim(seat);
+        if claim.and_then(|claim| claim.status.as_ref()?.phase.as_deref()) == Some("Lost") {
+            let message = "the volume of its claim is gone".to_owned();
+            return Some(Symptom { data: DataState::Damaged, message });
+        }
+        if seat.stage == Stage::Restoring {
+            let symptom = symptoms::of_pod(self.restore_pod(&seat.name)?, claim)?;
+            return Some(Symptom { data: DataState::Unknown, ..symptom });
+        }
+        if let Some(pod) = self.pod(&seat.name) {
+            return symptoms::of_pod(pod, claim);
+        }
+        let set = self.sets.get(&seat.name).filter(|set| {
+            set.spec.as_ref().and_then(|spec| spec.replicas) == Some(1) && !seat.lost
+        })?;
+        // The controller notes in its status when the last pod went.
+        let times = set.managed_fields().iter().filter_map(|entry| entry.time.as_ref());
+        let last_change = times.chain(&set.metadata.creation_timestamp).map(|time| time.0).max()?;
+        (last_change + POD_PATIENCE <= now).then(|| Symptom {
+            data: DataState::Unknown,
+            message: format!(
+                "Kubernetes makes no pod for it; `kubectl describe statefulset {}` tells why",
+                seat.name
+            ),
+        })
+    }
+}
+
+fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+pub fn running_since(pod: &Pod) -> Option<Timestamp> {
+    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
+    let etcd = containers.iter().find(|container| container.name == CONTAINER)?;
+    Some(etcd.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0)
+}
+
+fn is_forced(pod: &Pod) -> bool {
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    containers.flat_map(|container| container.args.iter().flatten()).any(|arg| arg == FORCE_FLAG)
+}

@@ -1,0 +1,129 @@
+//! Reads and checks the user's own Secrets. No pod mounts them, so a bad one reaches no member.
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use secrecy::SecretString;
+
+use crate::api::{ClientTls, ManagedSpec, Problem, SecretRef};
+use crate::controller::cluster::ClusterPass;
+use crate::controller::managed::layout::Layout;
+use crate::controller::runtime::Outcome;
+use crate::controller::secret::{CA_CERT, Contents, PASSWORD, TLS_CERT, TLS_KEY, USERNAME};
+use crate::etcd::members::ROOT;
+use crate::pki::{self, Authority, Bundle, Identity, Purpose};
+
+/// Each certificate comes with the CAs that it leads to.
+#[derive(Default)]
+pub struct Supplied {
+    pub server: Option<(Identity, Bundle)>,
+    pub peer: Option<(Identity, Bundle)>,
+    pub admin: Option<(Identity, Bundle)>,
+    pub password: Option<SecretString>,
+    pub tenant_ca: Option<Authority>,
+}
+
+type Input = Result<Option<Secret>, Problem>;
+
+impl Supplied {
+    pub async fn read(
+        pass: &mut ClusterPass<'_>,
+        layout: &Layout,
+        spec: &ManagedSpec,
+    ) -> Outcome<Result<Self, Problem>> {
+        let cluster = pass.object.clone();
+        let tenant_ca =
+            cluster.spec.tenant_certificates.as_ref().and_then(|it| it.ca_secret_ref.as_ref());
+        let tls = &spec.tls;
+        let inputs = [
+            input(pass, "spec.managed.tls.serverSecretRef", tls.server_secret_ref.as_ref()).await?,
+            input(pass, "spec.managed.tls.peerSecretRef", tls.peer_secret_ref.as_ref()).await?,
+            input(pass, "spec.managed.tls.adminSecretRef", tls.admin_secret_ref.as_ref()).await?,
+            input(pass, "spec.tenantCertificates.caSecretRef", tenant_ca).await?,
+        ];
+        Ok(Self::check(inputs, layout, Timestamp::now()))
+    }
+
+    fn check(
+        [server, peer, admin, tenant_ca]: [Input; 4],
+        layout: &Layout,
+        now: Timestamp,
+    ) -> Result<Self, Problem> {
+        let is_mutual = layout.client_tls == ClientTls::Mutual;
+        let (service, wildcard) = (layout.service_endpoint(), layout.member_wildcard());
+        let mut supplied = Self::default();
+        if let Some(secret) = server? {
+            supplied.server = Some(certificate(Contents(&secret), None, now, |identity| {
+                identity.check_name(service.host())?;
+                identity.check_name(&wildcard)?;
+                identity.check_purpose(Purpose::Server)?;
+                // The JSON gateway shows it to its own member.
+                if is_mutual { identity.check_purpose(Purpose::Client) } else { Ok(()) }
+            })?);
+        }
+        if let Some(secret) = peer? {
+            supplied.peer = Some(certificate(Contents(&secret), None, now, |identity| {
+                identity.check_name(&wildcard)?;
+                identity.check_purpose(Purpose::Server)?;
+                identity.check_purpose(Purpose::Client)
+            })?);
+        }
+        if let Some(secret) = admin? {
+            supplied.take_admin(Contents(&secret), is_mutual, now)?;
+        }
+        supplied.tenant_ca = tenant_ca?.map(|it| Contents(&it).authority(now)).transpose()?;
+        Ok(supplied)
+    }
+
+    fn take_admin(
+        &mut self,
+        secret: Contents<'_>,
+        is_mutual: bool,
+        now: Timestamp,
+    ) -> Result<(), Problem> {
+        if secret.line(USERNAME)?.is_some_and(|name| name != ROOT) {
+            return Err(secret.invalid(format!("{USERNAME} must be {ROOT}; correct or remove it")));
+        }
+        self.password = secret.line(PASSWORD)?.map(Into::into);
+        if is_mutual && secret.identity(now)?.is_some() {
+            let server_trust = self.server.as_ref().map(|(_, trust)| trust.clone());
+            let is_client = |identity: &Identity| identity.check_purpose(Purpose::Client);
+            let (identity, trust) = certificate(secret, server_trust, now, is_client)?;
+            if identity.leaf().common_name().as_deref() != Some(ROOT) {
+                return Err(secret.invalid(format!("{TLS_CERT} needs the common name {ROOT}")));
+            }
+            self.admin = Some((identity, trust));
+        } else if self.password.is_none() {
+            return Err(secret.invalid(format!(
+                "it has no login; add {PASSWORD}, or, with tls.client: Mutual, {TLS_CERT} and {TLS_KEY}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+async fn input(
+    pass: &mut ClusterPass<'_>,
+    field: &str,
+    reference: Option<&SecretRef>,
+) -> Outcome<Input> {
+    match reference {
+        Some(reference) => Ok(pass.input_secret(field, &reference.name).await?.map(Some)),
+        None => Ok(Ok(None)),
+    }
+}
+
+fn certificate(
+    secret: Contents<'_>,
+    default_trust: Option<Bundle>,
+    now: Timestamp,
+    check: impl Fn(&Identity) -> Result<(), pki::Error>,
+) -> Result<(Identity, Bundle), Problem> {
+    let no_pair = || secret.invalid(format!("it has neither {TLS_CERT} nor {TLS_KEY}; add both"));
+    let no_ca =
+        || secret.invalid(format!("it has no {CA_CERT}; add the CA that signed {TLS_CERT}"));
+    let identity = secret.identity(now)?.ok_or_else(no_pair)?;
+    let trust = secret.trust()?.or(default_trust).ok_or_else(no_ca)?;
+    let checked = check(&identity).and_then(|()| identity.check_chain(&trust, now));
+    checked.map_err(|error| secret.invalid(format!("{TLS_CERT} {error}")))?;
+    Ok((identity, trust))
+}

@@ -1,0 +1,241 @@
+//! The names, labels and addresses of a managed cluster. Pure.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::{Resource, ResourceExt};
+
+use crate::api::{ClientTls, EtcdCluster, ManagedSpec, ObjectKey, PeerTls, names};
+use crate::etcd::Endpoint;
+
+pub const CLIENT_PORT: u16 = 2379;
+pub const PEER_PORT: u16 = 2380;
+pub const METRICS_PORT: u16 = 2381;
+
+/// In place of an owner reference, with which a foreground deletion would stop etcd under its tenants.
+const CLUSTER_UID: &str = "etcdetcetc.io/cluster-uid";
+/// Kubernetes makes a label of a StatefulSet's name and 11 more characters.
+const MEMBER_NAME_LIMIT: usize = 52;
+/// As in generated names: no vowels, and so no words.
+const ALPHABET: &[u8; 27] = b"bcdfghjklmnpqrstvwxz2456789";
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub key: ObjectKey,
+    pub client_tls: ClientTls,
+    pub peer_tls: PeerTls,
+    pub is_ephemeral: bool,
+    uid: String,
+    domain: String,
+    /// The cluster's name, made fit for a Service.
+    stem: String,
+}
+
+impl Layout {
+    pub fn new(cluster: &EtcdCluster, spec: &ManagedSpec, domain: &str) -> Self {
+        let key = ObjectKey::of(cluster);
+        let name = &key.name;
+        let stem = if name.starts_with(|c: char| c.is_ascii_lowercase()) && !name.contains('.') {
+            name.clone()
+        } else {
+            format!("etcd-{}", names::hashed(name, "", 40).replace('.', "-"))
+        };
+        Self {
+            client_tls: spec.tls.client,
+            peer_tls: spec.tls.peer,
+            is_ephemeral: spec.storage.ephemeral,
+            uid: cluster.uid().unwrap_or_default(),
+            domain: domain.to_owned(),
+            stem,
+            key,
+        }
+    }
+
+    /// Differs for each `number`, and almost surely from the names of a namesake's members.
+    pub fn member_name(&self, number: u32) -> String {
+        const DIGITS: u32 = 5;
+        // No multiple of three, so the steps visit every suffix once.
+        const STEP: u64 = 8_868_127;
+        let base = ALPHABET.len() as u64;
+        let start = u64::from_str_radix(&names::fingerprint(&self.uid)[..8], 16).unwrap_or(0);
+        let value = start + u64::from(number) * STEP;
+        let digit = |place| char::from(ALPHABET[(value / base.pow(place) % base) as usize]);
+        let suffix: String = (0..DIGITS).map(digit).collect();
+        names::derived(&self.stem, &format!("-{suffix}"), MEMBER_NAME_LIMIT)
+    }
+
+    pub fn client_service(&self) -> String {
+        names::derived(&self.stem, "-client", names::LABEL_LIMIT)
+    }
+
+    pub fn peer_service(&self) -> String {
+        names::derived(&self.stem, "-peer", names::LABEL_LIMIT)
+    }
+
+    pub fn budget(&self) -> String {
+        self.suffixed("-quorum")
+    }
+
+    pub fn keys_secret(&self) -> String {
+        self.suffixed("-keys")
+    }
+
+    pub fn members_secret(&self) -> String {
+        self.suffixed("-members")
+    }
+
+    pub fn admin_secret(&self) -> String {
+        self.suffixed("-admin")
+    }
+
+    fn suffixed(&self, suffix: &str) -> String {
+        names::derived(&self.key.name, suffix, names::OBJECT_NAME_LIMIT)
+    }
+
+    pub fn token(&self) -> String {
+        format!("{}_{}_{}", self.key.namespace, self.key.name, self.uid)
+    }
+
+    fn host(&self, service: &str) -> String {
+        format!("{service}.{}.svc.{}", self.key.namespace, self.domain)
+    }
+
+    fn member_host(&self, member: &str) -> String {
+        format!("{}.{}", pod_name(member), self.host(&self.peer_service()))
+    }
+
+    /// The name that a certificate needs to be good for every member.
+    pub fn member_wildcard(&self) -> String {
+        format!("*.{}", self.host(&self.peer_service()))
+    }
+
+    /// Every name under which a client may know the cluster or a member.
+    pub fn server_names(&self) -> Vec<String> {
+        let (client, namespace) = (self.client_service(), &self.key.namespace);
+        vec![
+            self.host(&client),
+            format!("{client}.{namespace}.svc"),
+            format!("{client}.{namespace}"),
+            client,
+            self.member_wildcard(),
+            format!("*.{}.{namespace}.svc", self.peer_service()),
+            // For `kubectl exec` and `kubectl port-forward`.
+            "localhost".to_owned(),
+            "127.0.0.1".to_owned(),
+        ]
+    }
+
+    pub fn service_endpoint(&self) -> Endpoint {
+        Endpoint::new(self.has_client_tls(), self.host(&self.client_service()), CLIENT_PORT)
+    }
+
+    pub fn client_endpoint(&self, member: &str) -> Endpoint {
+        Endpoint::new(self.has_client_tls(), self.member_host(member), CLIENT_PORT)
+    }
+
+    pub fn peer_endpoint(&self, member: &str) -> Endpoint {
+        Endpoint::new(self.peer_tls == PeerTls::Mutual, self.member_host(member), PEER_PORT)
+    }
+
+    pub fn metrics_endpoint(&self, member: &str) -> Endpoint {
+        Endpoint::new(false, self.member_host(member), METRICS_PORT)
+    }
+
+    pub fn has_client_tls(&self) -> bool {
+        self.client_tls != ClientTls::Disabled
+    }
+
+    /// The member whose peer URL this is.
+    pub fn member_at(&self, peer_url: &str) -> Option<String> {
+        let (member, _) = peer_url.split_once("://")?.1.split_once("-0.")?;
+        (self.peer_endpoint(member).to_string() == peer_url).then(|| member.to_owned())
+    }
+
+    pub fn label(&self) -> String {
+        names::label_value(&self.key.name)
+    }
+
+    pub fn selector(&self) -> String {
+        format!("{}={}", names::CLUSTER_LABEL, self.label())
+    }
+
+    /// The labels that pick the cluster's objects, or one member's.
+    pub fn labels(&self, member: Option<&str>) -> BTreeMap<String, String> {
+        let mut labels = BTreeMap::from([(names::CLUSTER_LABEL.to_owned(), self.label())]);
+        labels.extend(member.map(|member| (names::MEMBER_LABEL.to_owned(), member.to_owned())));
+        labels
+    }
+
+    pub fn metadata(&self, name: &str, member: Option<&str>) -> ObjectMeta {
+        let mut labels = self.labels(member);
+        labels.insert(names::MANAGED_BY_LABEL.to_owned(), names::OPERATOR.to_owned());
+        ObjectMeta {
+            name: Some(name.to_owned()),
+            namespace: Some(self.key.namespace.clone()),
+            labels: Some(labels),
+            annotations: Some([(CLUSTER_UID.to_owned(), self.uid.clone())].into()),
+            ..ObjectMeta::default()
+        }
+    }
+
+    /// Whether the operator made it for this very cluster.
+    pub fn owns(&self, object: &impl Resource) -> bool {
+        object.annotations().get(CLUSTER_UID) == Some(&self.uid)
+    }
+
+    /// Whether the operator made it for this cluster, or for an earlier one of this name.
+    pub fn may_adopt(&self, object: &impl Resource) -> bool {
+        let is_labelled = object.labels().get(names::CLUSTER_LABEL) == Some(&self.label());
+        self.owns(object) || (is_labelled && object.annotations().contains_key(CLUSTER_UID))
+    }
+}
+
+pub fn pod_name(member: &str) -> String {
+    format!("{member}-0")
+}
+
+pub fn restore_pod_name(member: &str) -> String {
+    format!("{member}-restore")
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::collections::BTreeSet;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// A cluster of this name, with `managed` as the user wrote it.
+    pub fn example(name: &str, managed: Value) -> (Layout, ManagedSpec) {
+        let cluster: EtcdCluster = serde_json::from_value(json!({
+            "metadata": {"namespace": "platform", "name": name, "uid": "1"},
+            "spec": {"managed": managed},
+        }))
+        .unwrap();
+        let spec = cluster.spec.managed.clone().unwrap();
+        (Layout::new(&cluster, &spec, "cluster.local"), spec)
+    }
+
+    #[test]
+    fn any_cluster_name_gives_legal_and_distinct_names() {
+        let mut seen = BTreeSet::new();
+        for name in
+            ["hub", "hub-0", "1st", "a.b", "a-b", &"x".repeat(253), &"y.".repeat(100)[..199]]
+        {
+            let (layout, _) = example(name, json!({"version": "3.5.30"}));
+            let members: Vec<String> = (0..500).map(|number| layout.member_name(number)).collect();
+            for member in &members {
+                assert!(member.len() <= MEMBER_NAME_LIMIT);
+                let url = layout.peer_endpoint(member).to_string();
+                assert_eq!(layout.member_at(&url).as_ref(), Some(member));
+            }
+            for made in members.into_iter().chain([layout.client_service(), layout.peer_service()])
+            {
+                assert!(names::is_dns_label(&made) && made.starts_with(char::is_alphabetic));
+                assert!(seen.insert(made));
+            }
+            assert_eq!(layout.member_at("https://hub-0.elsewhere:2380"), None);
+        }
+    }
+}

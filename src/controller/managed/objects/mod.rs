@@ -1,0 +1,11 @@
+//! The Kubernetes objects of a managed cluster, as they should be. Pure.
+
+mod member;
+mod pod;
+mod restore;
+mod shared;
+
+pub use member::{claim, config_map, etcd_member, stateful_set};
+pub use pod::{CONTAINER, FORCE_FLAG, REVISION};
+pub use restore::restore_pod;
+pub use shared::{budget, client_service, peer_service};

@@ -1,0 +1,330 @@
+//! A member's pod. It passes the `restricted` level, and needs no shell.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{
+    Capabilities, ConfigMapKeySelector, Container, ContainerPort, EmptyDirVolumeSource, EnvVar,
+    EnvVarSource, HTTPGetAction, PersistentVolumeClaimVolumeSource, PodAffinityTerm,
+    PodAntiAffinity, PodSecurityContext, PodSpec, PodTemplateSpec, Probe, ResourceRequirements,
+    SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, Volume, VolumeMount,
+    WeightedPodAffinityTerm,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use crate::api::{AuthTokens, ClientTls, PeerTls, Resources, Seat, Stage, Template, names};
+use crate::controller::managed::keys::files;
+use crate::controller::managed::layout::{CLIENT_PORT, Layout, METRICS_PORT, PEER_PORT};
+use crate::controller::managed::template::text;
+use crate::etcd::Version;
+
+pub const CONTAINER: &str = "etcd";
+pub const REVISION: &str = "etcdetcetc.io/revision";
+pub const FORCE_FLAG: &str = "--force-new-cluster";
+pub(super) const INITIAL_CLUSTER: &str = "ETCD_INITIAL_CLUSTER";
+pub(super) const INITIAL_STATE: &str = "ETCD_INITIAL_CLUSTER_STATE";
+
+pub(super) const DATA_VOLUME: &str = "data";
+pub(super) const DATA_MOUNT: &str = "/var/lib/etcd";
+/// Below the volume's root, which may hold `lost+found`.
+pub(super) const DATA_FOLDER: &str = "data";
+const KEYS_MOUNT: &str = "/etc/etcd/keys";
+/// `nonroot` in the distroless image that etcd's is built on.
+const USER: i64 = 65532;
+
+pub fn member(layout: &Layout, seat: &Seat, template: &Template, votes: bool) -> PodTemplateSpec {
+    let name = &seat.name;
+    let mut labels = template.pod.labels.clone();
+    labels.retain(|key, _| !key.starts_with("etcdetcetc.io/"));
+    labels.extend(layout.metadata(name, Some(name)).labels.unwrap_or_default());
+    labels.entry("app.kubernetes.io/name".to_owned()).or_insert_with(|| "etcd".to_owned());
+    labels.insert(names::VOTER_LABEL.to_owned(), votes.to_string());
+    let mut annotations = template.pod.annotations.clone();
+    annotations.insert(REVISION.to_owned(), template.revision());
+
+    let port = |(name, number): (&str, u16)| ContainerPort {
+        name: Some(name.to_owned()),
+        container_port: number.into(),
+        ..ContainerPort::default()
+    };
+    let ports = [("client", CLIENT_PORT), ("peer", PEER_PORT), ("metrics", METRICS_PORT)];
+    let etcd = Container {
+        env: Some([INITIAL_CLUSTER, INITIAL_STATE].map(|key| from_config(name, key)).into()),
+        ports: Some(ports.map(port).into()),
+        volume_mounts: Some(vec![mount(DATA_VOLUME, DATA_MOUNT), mount("keys", KEYS_MOUNT)]),
+        readiness_probe: Some(readiness()),
+        liveness_probe: Some(liveness(template)),
+        ..container(CONTAINER, template, "etcd", flags(layout, seat, template))
+    };
+    let keys = Volume {
+        name: "keys".to_owned(),
+        secret: Some(SecretVolumeSource {
+            secret_name: Some(layout.members_secret()),
+            default_mode: Some(0o440),
+            ..SecretVolumeSource::default()
+        }),
+        ..Volume::default()
+    };
+    let data = if layout.is_ephemeral {
+        empty_dir(DATA_VOLUME, template.ephemeral_bytes)
+    } else {
+        claim_volume(DATA_VOLUME, name)
+    };
+    PodTemplateSpec {
+        metadata: Some(ObjectMeta {
+            labels: Some(labels),
+            annotations: Some(annotations),
+            ..ObjectMeta::default()
+        }),
+        spec: Some(spec(layout, template, etcd, vec![data, keys])),
+    }
+}
+
+/// The flags that say who a member is, which etcd and etcdutl share.
+pub(super) fn identity_flags(layout: &Layout, name: &str) -> Vec<String> {
+    vec![
+        format!("--name={name}"),
+        format!("--data-dir={DATA_MOUNT}/{DATA_FOLDER}"),
+        format!("--initial-advertise-peer-urls={}", layout.peer_endpoint(name)),
+        format!("--initial-cluster-token={}", layout.token()),
+    ]
+}
+
+fn flags(layout: &Layout, seat: &Seat, template: &Template) -> Vec<String> {
+    // Go listens on IPv6 as well when it is given this address.
+    let listen = |tls, port| format!("{}://0.0.0.0:{port}", if tls { "https" } else { "http" });
+    let file = |flag: &str, name: &str| format!("--{flag}={KEYS_MOUNT}/{name}");
+    let has_peer_tls = layout.peer_tls == PeerTls::Mutual;
+    let mut flags = identity_flags(layout, &seat.name);
+    flags.extend([
+        format!("--advertise-client-urls={}", layout.client_endpoint(&seat.name)),
+        format!("--listen-client-urls={}", listen(layout.has_client_tls(), CLIENT_PORT)),
+        format!("--listen-peer-urls={}", listen(has_peer_tls, PEER_PORT)),
+        format!("--listen-metrics-urls={}", listen(false, METRICS_PORT)),
+    ]);
+    if layout.has_client_tls() {
+        flags.extend([file("cert-file", files::SERVER.0), file("key-file", files::SERVER.1)]);
+    }
+    if layout.client_tls == ClientTls::Mutual {
+        flags.extend([
+            "--client-cert-auth".to_owned(),
+            file("trusted-ca-file", files::CLIENT_TRUST),
+        ]);
+    }
+    if has_peer_tls {
+        let is_old = Version::parse(&template.version) < Some(Version::v3(6, 0));
+        flags.extend([
+            file("peer-cert-file", files::PEER.0),
+            file("peer-key-file", files::PEER.1),
+            file("peer-trusted-ca-file", files::PEER_TRUST),
+            "--peer-client-cert-auth".to_owned(),
+            // That check is a reverse DNS look-up, and a pod in two Services has two names.
+            format!(
+                "--{}peer-skip-client-san-verification",
+                if is_old { "experimental-" } else { "" }
+            ),
+        ]);
+    }
+    if template.auth_tokens == AuthTokens::Jwt {
+        let key = files::TOKEN_KEY;
+        flags.push(format!("--auth-token=jwt,sign-method=ES256,priv-key={KEYS_MOUNT}/{key}"));
+    }
+    flags.extend(template.options.iter().map(|(flag, value)| format!("--{flag}={value}")));
+    flags.extend((seat.stage == Stage::Forcing).then(|| FORCE_FLAG.to_owned()));
+    flags
+}
+
+/// Never optional: without these two, etcd would start a cluster of its own.
+fn from_config(member: &str, key: &str) -> EnvVar {
+    let source =
+        ConfigMapKeySelector { name: member.to_owned(), key: key.to_owned(), optional: None };
+    EnvVar {
+        name: key.to_owned(),
+        value: None,
+        value_from: Some(EnvVarSource { config_map_key_ref: Some(source), ..Default::default() }),
+    }
+}
+
+fn ask_metrics_port(path: &str) -> Option<HTTPGetAction> {
+    Some(HTTPGetAction {
+        path: Some(path.to_owned()),
+        port: IntOrString::Int(METRICS_PORT.into()),
+        ..HTTPGetAction::default()
+    })
+}
+
+/// A full etcd stays in the Service, so that clients can read, and delete.
+fn readiness() -> Probe {
+    Probe {
+        http_get: ask_metrics_port("/health?exclude=NOSPACE"),
+        period_seconds: Some(1),
+        timeout_seconds: Some(2),
+        failure_threshold: Some(3),
+        ..Probe::default()
+    }
+}
+
+/// It never depends on a quorum, and outwaits a long start or defragmentation.
+fn liveness(template: &Template) -> Probe {
+    let has_livez = Version::parse(&template.version) >= Some(Version::v3(5, 11));
+    let port = TCPSocketAction { port: IntOrString::Int(METRICS_PORT.into()), host: None };
+    Probe {
+        http_get: ask_metrics_port("/livez").filter(|_| has_livez),
+        tcp_socket: Some(port).filter(|_| !has_livez),
+        period_seconds: Some(20),
+        timeout_seconds: Some(10),
+        failure_threshold: Some(30),
+        ..Probe::default()
+    }
+}
+
+pub(super) fn container(
+    name: &str,
+    template: &Template,
+    program: &str,
+    args: Vec<String>,
+) -> Container {
+    Container {
+        name: name.to_owned(),
+        image: Some(template.image.clone()),
+        command: Some(vec![program.to_owned()]),
+        // The kubelet would expand $(NAME).
+        args: Some(args.iter().map(|arg| arg.replace('$', "$$")).collect()),
+        resources: Some(resources(template.pod.resources.as_ref())),
+        // That is how the operator learns why a member does not start.
+        termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
+        security_context: Some(SecurityContext {
+            allow_privilege_escalation: Some(false),
+            read_only_root_filesystem: Some(true),
+            capabilities: Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None }),
+            ..SecurityContext::default()
+        }),
+        ..Container::default()
+    }
+}
+
+fn resources(chosen: Option<&Resources>) -> ResourceRequirements {
+    let modest = [("cpu", "50m"), ("memory", "128Mi")];
+    let modest = modest.map(|(name, amount)| (name.to_owned(), IntOrString::String(amount.into())));
+    let default = Resources { requests: modest.into(), limits: BTreeMap::new() };
+    let Resources { requests, limits } = chosen.unwrap_or(&default);
+    let quantities = |amounts: &BTreeMap<String, IntOrString>| {
+        Some(amounts.iter().map(|(name, amount)| (name.clone(), Quantity(text(amount)))).collect())
+    };
+    ResourceRequirements {
+        requests: quantities(requests),
+        limits: quantities(limits),
+        claims: None,
+    }
+}
+
+pub(super) fn spec(
+    layout: &Layout,
+    template: &Template,
+    main: Container,
+    volumes: Vec<Volume>,
+) -> PodSpec {
+    let settings = template.pod.clone();
+    let mut affinity = settings.affinity.unwrap_or_default();
+    affinity.pod_anti_affinity.get_or_insert_with(|| spread(layout));
+    PodSpec {
+        containers: vec![main],
+        volumes: Some(volumes),
+        affinity: Some(affinity),
+        topology_spread_constraints: settings.topology_spread_constraints,
+        tolerations: settings.tolerations,
+        node_selector: settings.node_selector,
+        priority_class_name: settings.priority_class_name,
+        image_pull_secrets: settings.image_pull_secrets,
+        automount_service_account_token: Some(false),
+        // A Service named etcd would set variables that etcd reads as flags.
+        enable_service_links: Some(false),
+        security_context: Some(PodSecurityContext {
+            run_as_non_root: Some(true),
+            run_as_user: Some(USER),
+            run_as_group: Some(USER),
+            fs_group: Some(USER),
+            seccomp_profile: Some(SeccompProfile {
+                type_: "RuntimeDefault".to_owned(),
+                localhost_profile: None,
+            }),
+            ..PodSecurityContext::default()
+        }),
+        ..PodSpec::default()
+    }
+}
+
+fn spread(layout: &Layout) -> PodAntiAffinity {
+    let apart = |(weight, topology): (i32, &str)| WeightedPodAffinityTerm {
+        weight,
+        pod_affinity_term: PodAffinityTerm {
+            label_selector: Some(LabelSelector {
+                match_labels: Some(layout.labels(None)),
+                match_expressions: None,
+            }),
+            topology_key: topology.to_owned(),
+            ..PodAffinityTerm::default()
+        },
+    };
+    let terms = [(100, "kubernetes.io/hostname"), (50, "topology.kubernetes.io/zone")];
+    PodAntiAffinity {
+        preferred_during_scheduling_ignored_during_execution: Some(terms.map(apart).into()),
+        required_during_scheduling_ignored_during_execution: None,
+    }
+}
+
+pub(super) fn mount(volume: &str, path: &str) -> VolumeMount {
+    VolumeMount { name: volume.to_owned(), mount_path: path.to_owned(), ..VolumeMount::default() }
+}
+
+pub(super) fn claim_volume(name: &str, claim: &str) -> Volume {
+    let source =
+        PersistentVolumeClaimVolumeSource { claim_name: claim.to_owned(), read_only: None };
+    Volume { name: name.to_owned(), persistent_volume_claim: Some(source), ..Volume::default() }
+}
+
+pub(super) fn empty_dir(name: &str, limit: Option<i64>) -> Volume {
+    let size_limit = limit.map(|bytes| Quantity(bytes.to_string()));
+    let source = EmptyDirVolumeSource { size_limit, medium: None };
+    Volume { name: name.to_owned(), empty_dir: Some(source), ..Volume::default() }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::OWNED_FLAGS;
+    use crate::controller::managed::layout::tests::example;
+    use crate::controller::managed::template;
+
+    fn args(version: &str, value: &str) -> Vec<String> {
+        let managed = json!({"version": version, "authTokens": "JWT", "options": {"cors": value}});
+        let (layout, spec) = example("hub", managed);
+        let template = template::wanted(&spec, None, None, String::new()).unwrap();
+        let seat = serde_json::from_value(json!({"name": "hub-x", "stage": "Forcing"})).unwrap();
+        member(&layout, &seat, &template, true).spec.unwrap().containers.remove(0).args.unwrap()
+    }
+
+    #[test]
+    fn no_option_can_override_a_flag_that_the_operator_passes() {
+        for arg in args("3.5.30", "*").into_iter().chain(args("3.7.1", "*")) {
+            let flag = arg[2..].split('=').next().unwrap();
+            assert!(OWNED_FLAGS.contains(&flag) || ["cors", "quota-backend-bytes"].contains(&flag));
+        }
+    }
+
+    #[test]
+    fn later_versions_get_no_experimental_flag() {
+        let is_experimental = |arg: &String| arg.starts_with("--experimental-");
+        assert!(args("3.5.30", "*").iter().any(is_experimental));
+        assert!(!args("3.6.0", "*").iter().any(is_experimental));
+    }
+
+    #[test]
+    fn an_option_stays_text() {
+        let args = args("3.5.30", "$(HOME) --name=x");
+        assert!(args.contains(&"--cors=$$(HOME) --name=x".to_owned()));
+    }
+}

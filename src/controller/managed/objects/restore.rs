@@ -1,0 +1,76 @@
+//! The pod that fills the first member's claim, once. The member itself never starts empty.
+
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, VolumeMount};
+
+use super::pod::{self, DATA_FOLDER, DATA_MOUNT, DATA_VOLUME};
+use crate::api::{Bootstrap, Seat, Template};
+use crate::controller::managed::layout::{Layout, restore_pod_name};
+
+/// More revisions than a cluster is likely to have made since its snapshot.
+const REVISION_BUMP: i64 = 1_000_000_000;
+const SOURCE_VOLUME: &str = "source";
+const SOURCE_MOUNT: &str = "/source";
+const MEMBER_DATABASE: &str = "member/snap/db";
+const BLANK_SNAPSHOT: &str = "blank.db";
+
+pub fn restore_pod(layout: &Layout, seat: &Seat, template: &Template, from: &Bootstrap) -> Pod {
+    let name = &seat.name;
+    let min_revision = from.min_revision.unwrap_or(1);
+    let (source, path, bump) = match &from.snapshot {
+        Some(snapshot) => (
+            pod::claim_volume(SOURCE_VOLUME, &snapshot.claim_name),
+            snapshot.path.clone().unwrap_or_else(|| format!("{DATA_FOLDER}/{MEMBER_DATABASE}")),
+            min_revision.max(REVISION_BUMP),
+        ),
+        None => (pod::empty_dir(SOURCE_VOLUME, None), BLANK_SNAPSHOT.to_owned(), min_revision),
+    };
+    let file = format!("{SOURCE_MOUNT}/{}", path.trim_start_matches('/'));
+    let mut args = vec!["snapshot".to_owned(), "restore".to_owned(), file];
+    args.extend(pod::identity_flags(layout, name));
+    args.extend([
+        format!("--initial-cluster={name}={}", layout.peer_endpoint(name)),
+        format!("--bump-revision={bump}"),
+        "--mark-compacted".to_owned(),
+    ]);
+    // Only a saved snapshot ends in a checksum.
+    args.extend(path.ends_with(MEMBER_DATABASE).then(|| "--skip-hash-check".to_owned()));
+
+    // The mount is read-only and the volume is not, so that fsGroup opens the file, which etcdctl saves as 0600.
+    let source_mount =
+        VolumeMount { read_only: Some(true), ..pod::mount(SOURCE_VOLUME, SOURCE_MOUNT) };
+    let restore = Container {
+        volume_mounts: Some(vec![pod::mount(DATA_VOLUME, DATA_MOUNT), source_mount]),
+        ..pod::container("restore", template, "etcdutl", args)
+    };
+    let volumes = vec![pod::claim_volume(DATA_VOLUME, name), source];
+    let spec = PodSpec {
+        restart_policy: Some("Never".to_owned()),
+        init_containers: from.snapshot.is_none().then(|| make_blank_snapshot(template)),
+        ..pod::spec(layout, template, restore, volumes)
+    };
+    let mut metadata = layout.metadata(&restore_pod_name(name), Some(name));
+    // They may be what keeps a service mesh from adding a container that never ends.
+    for (own, chosen) in [
+        (&mut metadata.labels, &template.pod.labels),
+        (&mut metadata.annotations, &template.pod.annotations),
+    ] {
+        let chosen =
+            chosen.clone().into_iter().filter(|(key, _)| !key.starts_with("etcdetcetc.io/"));
+        *own = Some(chosen.chain(own.take().unwrap_or_default()).collect());
+    }
+    Pod { metadata, spec: Some(spec), status: None }
+}
+
+/// Only a restore can raise the revision at once, so an etcd on loopback provides something to restore.
+fn make_blank_snapshot(template: &Template) -> Vec<Container> {
+    let helper = |name, program, args: &[&str]| Container {
+        volume_mounts: Some(vec![pod::mount(SOURCE_VOLUME, SOURCE_MOUNT)]),
+        ..pod::container(name, template, program, args.iter().map(|&arg| arg.into()).collect())
+    };
+    let server = helper("blank", "etcd", &[&format!("--data-dir={SOURCE_MOUNT}/blank")]);
+    let file = format!("{SOURCE_MOUNT}/{BLANK_SNAPSHOT}");
+    vec![
+        Container { restart_policy: Some("Always".to_owned()), ..server },
+        helper("save", "etcdctl", &["--dial-timeout=2m", "snapshot", "save", &file]),
+    ]
+}

@@ -1,0 +1,171 @@
+//! Adds, replaces and removes members, one at a time and only with a quorum.
+
+use std::cmp::Reverse;
+
+use super::{Action, Activity, Quorum, Work, World, majority, name_member, rolling, set_stage};
+use crate::api::{Ledger, Seat, Stage};
+
+/// A member that votes.
+pub(super) struct Voter {
+    pub name: String,
+    pub id: u64,
+    pub is_healthy: bool,
+    pub is_leader: bool,
+    pub is_outdated: bool,
+    /// It has to make way for a new member.
+    pub is_spent: bool,
+    was_leaving: bool,
+}
+
+pub fn step(ledger: &mut Ledger, world: &World, quorum: &Quorum) -> Option<Work> {
+    if let Some(work) = clear_up(ledger, quorum) {
+        return Some(work);
+    }
+    let voters = voters(ledger, world, quorum);
+    let target = usize::from(ledger.target.replicas);
+    let keepers = voters.iter().filter(|voter| !voter.is_spent).count();
+    let activity = match voters.iter().find(|voter| voter.is_spent) {
+        Some(voter) if voter.is_outdated => Activity::Updating,
+        Some(_) => Activity::Replacing,
+        None => Activity::Scaling,
+    };
+
+    // Without it the quorum is no larger, and etcd takes no new member while one is down.
+    let dead = voters.iter().find(|voter| voter.is_spent && !voter.is_healthy);
+    if let Some(dead) = dead.filter(|dead| can_spare(&voters, dead)) {
+        return Some(remove(ledger, &voters, dead, activity));
+    }
+    let apprentice = ledger.members.iter().find(|seat| seat.stage != Stage::Voting).cloned();
+    if let Some(seat) = &apprentice
+        && (keepers >= target || is_unfit(seat, world) || world.is_outdated(&seat.name))
+    {
+        return Some(dismiss(ledger, world, seat, activity));
+    }
+    if let Some(surplus) = surplus(&voters, target).filter(|_| apprentice.is_none()) {
+        return Some(remove(ledger, &voters, surplus, activity));
+    }
+    if let Some(work) = rolling::update_stopped(world, &voters) {
+        return Some(work);
+    }
+
+    let down: Vec<&str> =
+        voters.iter().filter(|voter| !voter.is_healthy).map(|voter| &*voter.name).collect();
+    let is_resizing = apprentice.is_some() || keepers != target || voters.len() != target;
+    if !down.is_empty() {
+        let is_updating = voters.iter().any(|voter| voter.is_outdated);
+        let activity =
+            is_resizing.then_some(activity).or(is_updating.then_some(Activity::Updating));
+        return Some(activity?.waiting(format!("waiting for {}", down.join(", "))));
+    }
+    if let Some(work) = rolling::mistagged(ledger, world) {
+        return Some(work);
+    }
+    match apprentice {
+        Some(seat) => Some(train(world, &seat, activity)),
+        None if keepers < target => {
+            let name = name_member(ledger, world, Stage::Joining);
+            Some(activity.doing(Action::AddLearner(name.clone()), format!("adding {name}")))
+        }
+        None => rolling::update_running(world, &voters),
+    }
+}
+
+/// What has to be settled before membership may change.
+fn clear_up(ledger: &Ledger, quorum: &Quorum) -> Option<Work> {
+    let is_seated = |name: &str| ledger.seat(name).is_some_and(|seat| !seat.stage.is_over());
+    let mut strangers =
+        quorum.members.iter().filter(|listed| !listed.name.as_deref().is_some_and(is_seated));
+    if let Some(stranger) = strangers.next() {
+        let id = stranger.id;
+        return Some(match &stranger.name {
+            // An addition that timed out can land after its member was given up.
+            Some(name) if stranger.is_learner => {
+                Activity::Scaling.doing(Action::Remove(id), format!("removing {name}"))
+            }
+            _ => Activity::Scaling.waiting(format!(
+                "etcd has a member that the operator did not add; run `etcdctl member remove {id:x}`"
+            )),
+        });
+    }
+    // Zero means that etcd cannot tell which member is corrupt.
+    let is_gone = |id: &&u64| **id != 0 && quorum.members.iter().all(|listed| listed.id != **id);
+    if let Some(id) = quorum.corrupt.iter().find(is_gone) {
+        let message = "disarming the alarm of a member that was removed";
+        return Some(Activity::Replacing.doing(Action::DisarmCorrupt(*id), message));
+    }
+    let removed = ledger.members.iter().find(|seat| seat.stage.is_over())?;
+    Some(Activity::Scaling.waiting(format!("deleting {}", removed.name)))
+}
+
+fn is_unfit(seat: &Seat, world: &World) -> bool {
+    seat.lost || world.shows(&seat.name, |seen| seen.is_dismissed)
+}
+
+/// Whether a voter is to leave is decided afresh in each pass, as the others may have failed since.
+fn voters(ledger: &mut Ledger, world: &World, quorum: &Quorum) -> Vec<Voter> {
+    // Among fewer than three a restart costs the quorum, and an ephemeral member its data.
+    let is_too_few = ledger.target.replicas < 3;
+    let voter = |seat: &mut Seat| {
+        let listed = world.listed(&seat.name).filter(|listed| !listed.is_learner)?;
+        let was_leaving = std::mem::replace(&mut seat.stage, Stage::Voting) == Stage::Leaving;
+        let is_outdated = world.is_outdated(&seat.name);
+        let is_healthy = world.is_healthy(&seat.name) && !seat.lost;
+        let cannot_restart = world.wish.is_ephemeral || (is_too_few && is_healthy);
+        Some(Voter {
+            name: seat.name.clone(),
+            id: listed.id,
+            is_leader: listed.id == quorum.leader,
+            is_spent: is_unfit(seat, world) || (is_outdated && cannot_restart),
+            is_healthy,
+            is_outdated,
+            was_leaving,
+        })
+    };
+    ledger.members.iter_mut().filter_map(voter).collect()
+}
+
+fn can_spare(voters: &[Voter], leaver: &Voter) -> bool {
+    let healthy = voters.iter().filter(|voter| voter.is_healthy && voter.id != leaver.id);
+    healthy.count() >= majority(voters.len() - 1)
+}
+
+fn surplus(voters: &[Voter], target: usize) -> Option<&Voter> {
+    let rank = |(index, voter): &(usize, &Voter)| {
+        let wish_to_keep = [!voter.is_spent, !voter.was_leaving, !voter.is_outdated];
+        (voter.is_healthy, wish_to_keep, voter.is_leader, Reverse(*index))
+    };
+    let (_, leaver) = voters.iter().enumerate().min_by_key(rank)?;
+    // A successor that is slow to answer is waited for, and not taken for the one too many.
+    let is_successor = !leaver.is_spent
+        && !leaver.is_outdated
+        && voters.len() == target + 1
+        && voters.iter().any(|voter| voter.is_spent);
+    (voters.len() > target && !is_successor && can_spare(voters, leaver)).then_some(leaver)
+}
+
+fn remove(ledger: &mut Ledger, voters: &[Voter], leaver: &Voter, activity: Activity) -> Work {
+    set_stage(ledger, &leaver.name, Stage::Leaving);
+    let action = rolling::hand_over(voters, leaver).unwrap_or(Action::Remove(leaver.id));
+    activity.doing(action, format!("removing {}", leaver.name))
+}
+
+fn dismiss(ledger: &mut Ledger, world: &World, seat: &Seat, activity: Activity) -> Work {
+    let listed = world.listed(&seat.name);
+    set_stage(ledger, &seat.name, if listed.is_some() { Stage::Leaving } else { Stage::Removed });
+    let action = listed.map(|listed| Action::Remove(listed.id));
+    Work { action, ..activity.waiting(format!("removing {}", seat.name)) }
+}
+
+fn train(world: &World, seat: &Seat, activity: Activity) -> Work {
+    let name = &seat.name;
+    let is_ready = world.pod(name).is_some_and(|pod| pod.is_ready && !pod.is_terminating);
+    let (verb, action) = match (seat.stage, world.listed(name)) {
+        (Stage::Joining, _) => ("adding", Some(Action::AddLearner(name.clone()))),
+        (Stage::Promoting, Some(listed)) if is_ready => {
+            ("adding", Some(Action::Promote(listed.id)))
+        }
+        (Stage::Leaving, Some(listed)) => ("removing", Some(Action::Remove(listed.id))),
+        _ => ("adding", None),
+    };
+    Work { action, ..activity.waiting(format!("{verb} {name}")) }
+}

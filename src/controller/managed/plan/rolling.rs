@@ -1,0 +1,90 @@
+//! Takes a new revision from member to member, and stops at the first that does not come back.
+
+use super::membership::Voter;
+use super::{Action, Activity, Work, World, majority};
+use crate::api::{Ledger, Stage};
+
+fn update(name: &str) -> Work {
+    Activity::Updating.doing(Action::Update(name.to_owned()), format!("updating {name}"))
+}
+
+/// Moves the leadership away from `leaver`, if it leads, to a voter that is to stay.
+pub fn hand_over(voters: &[Voter], leaver: &Voter) -> Option<Action> {
+    let heirs = voters.iter().filter(|voter| voter.is_healthy && voter.id != leaver.id);
+    let heir = heirs.min_by_key(|voter| (voter.is_spent, voter.is_outdated))?;
+    leaver.is_leader.then_some(Action::MoveLeader(heir.id))
+}
+
+/// The updates that stop nothing that works.
+pub fn update_stopped(world: &World, voters: &[Voter]) -> Option<Work> {
+    // An edit that was taken back before the member restarted.
+    let reverted =
+        voters.iter().find(|voter| !voter.is_outdated && world.is_misassigned(&voter.name));
+    if let Some(voter) = reverted {
+        return Some(update(&voter.name));
+    }
+    if voters.iter().filter(|voter| voter.is_healthy).count() < majority(voters.len()) {
+        return None;
+    }
+    let names: Vec<&str> = voters.iter().map(|voter| &*voter.name).collect();
+    let is_candidate = |name: &str| {
+        voters.iter().any(|voter| voter.name == name && !voter.is_healthy && !voter.is_spent)
+    };
+    pick_stopped(world, &names, is_candidate, |name| world.is_healthy(name))
+}
+
+/// The edit may be the cure, such as more memory, so members that are down anyway take it.
+pub fn without_quorum(ledger: &Ledger, world: &World) -> Option<Work> {
+    let seats = ledger.members.iter().filter(|seat| {
+        matches!(seat.stage, Stage::Promoting | Stage::Voting | Stage::Leaving) && !seat.lost
+    });
+    let names: Vec<&str> = seats.map(|seat| &*seat.name).collect();
+    let is_ready = |name: &&str| world.pod(name).is_some_and(|pod| pod.is_ready);
+    if world.wish.is_ephemeral || names.iter().any(is_ready) {
+        return None;
+    }
+    let is_steady = |name: &str| world.pod(name).is_some_and(|pod| pod.is_steady);
+    pick_stopped(world, &names, |_| true, is_steady)
+}
+
+/// Until some member works on the wanted revision, no more than one is given it.
+fn pick_stopped(
+    world: &World,
+    names: &[&str],
+    is_candidate: impl Fn(&str) -> bool,
+    works: impl Fn(&str) -> bool,
+) -> Option<Work> {
+    let assigned = |name: &str| world.sightings.get(name).and_then(|seen| seen.assigned.as_ref());
+    let is_proven = |revision: Option<&String>| {
+        let runs_it = |name: &str| world.pod(name).map(|pod| &pod.revision) == revision;
+        names.iter().any(|name| works(name) && runs_it(name))
+    };
+    let wanted = world.wish.revision.as_ref();
+    let has_it = |name: &str| assigned(name) == wanted;
+    let is_open_to_all = is_proven(wanted) || !names.iter().any(|name| has_it(name));
+    let candidates = names.iter().filter(|name| {
+        is_candidate(name) && world.is_outdated(name) && (is_open_to_all || has_it(name))
+    });
+    let first = candidates.min_by_key(|name| (!has_it(name), is_proven(assigned(name))))?;
+    Some(update(first))
+}
+
+/// Every voter is healthy, and there are three or more.
+pub fn update_running(world: &World, voters: &[Voter]) -> Option<Work> {
+    let outdated = voters.iter().filter(|voter| voter.is_outdated);
+    let next = outdated.min_by_key(|voter| (world.is_misassigned(&voter.name), voter.is_leader))?;
+    let work = update(&next.name);
+    Some(Work { action: hand_over(voters, next).or(work.action.clone()), ..work })
+}
+
+/// No restart can make an image hold another etcd than it does.
+pub fn mistagged(ledger: &Ledger, world: &World) -> Option<Work> {
+    let is_mistagged = |name: &str| {
+        !world.is_outdated(name) && world.pod(name).is_some_and(|pod| pod.is_mistagged)
+    };
+    let seat = ledger.members.iter().find(|seat| is_mistagged(&seat.name))?;
+    Some(Activity::Updating.waiting(format!(
+        "{} reports another etcd version than its image is tagged with; correct spec.managed.version or the image",
+        seat.name
+    )))
+}

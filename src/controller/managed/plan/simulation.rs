@@ -1,0 +1,448 @@
+//! Drives the planner through a model of etcd and Kubernetes, with random edits, failures and crashes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use proptest::prelude::*;
+
+use super::*;
+use crate::api::{EmptyStart, Goal};
+use crate::testing::seeded;
+
+const BAD: &str = "bad";
+
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    Pass,
+    /// The operator dies after this many of a pass's writes.
+    Crash(usize),
+    /// Pods stop, start and become ready.
+    Tick,
+    Scale(u8),
+    Edit(&'static str),
+    KillPod(usize),
+    Wipe(usize),
+    Cut(usize),
+    Heal,
+    Dismiss(usize),
+    Recover(usize),
+    MissDeadline,
+}
+
+fn events() -> impl Strategy<Value = Vec<Event>> {
+    let member = || 0..9usize;
+    let event = prop_oneof![
+        30 => Just(Event::Pass),
+        25 => Just(Event::Tick),
+        10 => (0..4usize).prop_map(Event::Crash),
+        2 => prop::sample::select(&[0, 1, 2, 3, 3, 4, 5, 5]).prop_map(Event::Scale),
+        2 => prop::sample::select(&["one", "two", "three", BAD]).prop_map(Event::Edit),
+        2 => prop_oneof![
+            member().prop_map(Event::KillPod),
+            member().prop_map(Event::Wipe),
+            member().prop_map(Event::Cut),
+            member().prop_map(Event::Dismiss),
+        ],
+        1 => Just(Event::Heal),
+        1 => member().prop_map(Event::Recover),
+        1 => Just(Event::MissDeadline),
+    ];
+    prop::collection::vec(event, 50..400)
+}
+
+#[derive(Clone, Debug)]
+struct Pod {
+    uid: u32,
+    revision: String,
+    is_forced: bool,
+    is_running: bool,
+    is_terminating: bool,
+    has_crashed: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Machine {
+    assigned: String,
+    empty_start: EmptyStart,
+    runs: bool,
+    forces: bool,
+    pod: Option<Pod>,
+    has_data: bool,
+    is_cut: bool,
+    is_dismissed: bool,
+}
+
+#[derive(Debug)]
+struct Model {
+    ledger: Ledger,
+    wish: Wish,
+    now: Timestamp,
+    machines: BTreeMap<String, Machine>,
+    etcd: Quorum,
+    counter: u32,
+}
+
+impl Model {
+    fn new(replicas: u8, is_ephemeral: bool, restores: bool) -> Self {
+        Self {
+            ledger: Ledger { target: Goal { replicas, ..Goal::default() }, ..Ledger::default() },
+            wish: Wish {
+                replicas,
+                revision: Some("one".to_owned()),
+                origin: String::new(),
+                restores: restores && !is_ephemeral,
+                is_ephemeral,
+                deadline: Duration::from_secs(600),
+                recover_from: None,
+            },
+            now: Timestamp::UNIX_EPOCH,
+            machines: BTreeMap::new(),
+            etcd: Quorum::default(),
+            counter: 0,
+        }
+    }
+
+    fn listed(&self, name: &str) -> Option<&Listed> {
+        self.etcd.members.iter().find(|listed| listed.name.as_deref() == Some(name))
+    }
+
+    fn is_up(&self, name: &str) -> bool {
+        let machine = self.machines.get(name).filter(|machine| !machine.is_cut);
+        let pod = machine.and_then(|machine| machine.pod.as_ref());
+        pod.is_some_and(|pod| pod.is_running && !pod.is_terminating) && self.listed(name).is_some()
+    }
+
+    fn voters(&self) -> Vec<(u64, String)> {
+        let voters = self.etcd.members.iter().filter(|listed| !listed.is_learner);
+        voters.map(|listed| (listed.id, listed.name.clone().unwrap())).collect()
+    }
+
+    fn has_quorum(&self) -> bool {
+        let voters = self.voters();
+        voters.iter().filter(|(_, name)| self.is_up(name)).count() * 2 > voters.len()
+    }
+
+    fn world(&mut self) -> World {
+        let up: Vec<_> = self.voters().into_iter().filter(|(_, name)| self.is_up(name)).collect();
+        if up.iter().all(|(id, _)| *id != self.etcd.leader) {
+            self.etcd.leader = up.first().map_or(0, |(id, _)| *id);
+        }
+        let sighting = |(name, machine): (&String, &Machine)| {
+            let is_ready = self.has_quorum() && self.is_up(name);
+            let stage = self.ledger.seat(name).map(|seat| seat.stage);
+            let crashed = machine.pod.as_ref().filter(|pod| pod.has_crashed);
+            let seen = Sighting {
+                assigned: Some(machine.assigned.clone()),
+                pod: machine.pod.as_ref().map(|pod| PodSighting {
+                    uid: pod.uid.to_string(),
+                    revision: pod.revision.clone(),
+                    is_terminating: pod.is_terminating,
+                    is_steady: pod.is_running,
+                    is_forced: pod.is_forced,
+                    answers: is_ready && !matches!(stage, Some(Stage::Learning | Stage::Promoting)),
+                    is_mistagged: false,
+                    is_ready,
+                }),
+                claim_uid: Some(name.clone()).filter(|_| !self.wish.is_ephemeral),
+                is_dismissed: machine.is_dismissed,
+                has_remains: true,
+                restore: (stage == Some(Stage::Restoring)).then_some(if machine.has_data {
+                    Restore::Succeeded
+                } else {
+                    Restore::Running
+                }),
+                symptom: crashed.map(|pod| Symptom {
+                    data: if pod.revision == BAD { DataState::Unknown } else { DataState::Absent },
+                    message: "it crashes".to_owned(),
+                }),
+            };
+            (name.clone(), seen)
+        };
+        World {
+            now: self.now,
+            wish: self.wish.clone(),
+            sightings: self.machines.iter().map(sighting).collect(),
+            contact: if self.has_quorum() {
+                Contact::Quorum(self.etcd.clone())
+            } else {
+                Contact::NoQuorum
+            },
+            is_busy: false,
+            next_name: format!("m{}", self.ledger.named),
+            next_token: format!("t{}", self.counter),
+        }
+    }
+
+    /// Makes at most `writes` writes, and checks what each of them does to etcd.
+    fn pass(&mut self, mut writes: usize) -> Option<Work> {
+        self.counter += 1;
+        let (world, had_quorum) = (self.world(), self.has_quorum());
+        let work = plan(&mut self.ledger, &world);
+        let action = work.as_ref().and_then(|work| work.action.clone());
+        let may_stop = self.ledger.is_paused()
+            || self.ledger.phase == ClusterPhase::Seeding
+            || work.as_ref().is_some_and(|work| matches!(work.action, Some(Action::Restart(_))));
+        let mut may_write = || writes.checked_sub(1).map(|left| writes = left).is_some();
+        for seat in self.ledger.members.clone() {
+            if may_write() {
+                self.converge(&seat, action == Some(Action::Update(seat.name.clone())));
+            }
+        }
+        if let Some(action) = action.filter(|_| may_write()) {
+            self.act(action);
+        }
+        assert!(!had_quorum || may_stop || self.has_quorum(), "{work:?} gave up the quorum");
+        work
+    }
+
+    fn converge(&mut self, seat: &Seat, is_turn: bool) {
+        let (name, wanted) = (&seat.name, self.wish.revision.clone().unwrap());
+        if seat.stage.is_over() {
+            let is_in_use =
+                self.listed(name).is_some() && self.ledger.phase > ClusterPhase::Seeding;
+            assert!(seat.stage == Stage::Fenced || !is_in_use, "{name} lost its claim as a member");
+            match self.machines.get_mut(name) {
+                Some(Machine { pod: Some(pod), runs, .. }) => {
+                    (pod.is_terminating, *runs) = (true, false)
+                }
+                _ => drop(self.machines.remove(name)),
+            }
+            return;
+        }
+        let machine = self.machines.entry(name.clone()).or_insert(Machine {
+            assigned: wanted.clone(),
+            empty_start: EmptyStart::Refuse,
+            runs: false,
+            forces: false,
+            pod: None,
+            has_data: false,
+            is_cut: false,
+            is_dismissed: false,
+        });
+        if is_turn {
+            machine.assigned = wanted;
+        }
+        machine.empty_start = seat.stage.empty_start();
+        machine.forces = seat.stage == Stage::Forcing;
+        machine.runs = seat.stage.runs_etcd() && !self.ledger.is_paused();
+        machine.pod.iter_mut().for_each(|pod| pod.is_terminating |= !machine.runs);
+    }
+
+    fn act(&mut self, action: Action) {
+        let (voters, etcd) = (self.voters(), self.etcd.clone());
+        let are_all_up = voters.iter().all(|(_, name)| self.is_up(name));
+        match action {
+            Action::EnableAuth => self.etcd.has_auth = true,
+            Action::AddLearner(name) => {
+                assert!(are_all_up && etcd.has_auth && etcd.members.len() == voters.len());
+                assert!(self.machines.values().flat_map(|it| &it.pod).all(|pod| !pod.is_forced));
+                let (id, name) = (self.counter.into(), Some(name));
+                self.etcd.members.push(Listed { id, name, is_learner: true, has_started: false });
+            }
+            Action::Promote(id) => {
+                let learner = self.etcd.members.iter_mut().find(|it| it.id == id).unwrap();
+                let machine = &self.machines[learner.name.as_ref().unwrap()];
+                assert!(are_all_up && machine.empty_start == EmptyStart::Refuse);
+                learner.is_learner = false;
+            }
+            Action::Remove(id) => {
+                assert_ne!(id, etcd.leader, "the leader did not hand over");
+                self.etcd.members.retain(|listed| listed.id != id);
+            }
+            Action::MoveLeader(id) => self.etcd.leader = id,
+            Action::DisarmCorrupt(_) => unreachable!(),
+            Action::Update(ref name) | Action::Restart(ref name) => {
+                let is_update = matches!(action, Action::Update(_));
+                let was_up = self.is_up(name) && self.has_quorum();
+                let pod = self.machines.get_mut(name).and_then(|machine| machine.pod.as_mut());
+                let wanted = self.wish.revision.as_ref();
+                if let Some(pod) = pod.filter(|pod| !is_update || Some(&pod.revision) != wanted) {
+                    assert!(!self.wish.is_ephemeral, "{name} lost its data to a restart");
+                    assert!(!(is_update && was_up) || are_all_up, "{name} was a second to stop");
+                    pod.is_terminating = true;
+                }
+            }
+        }
+    }
+
+    fn tick(&mut self) {
+        self.now += Duration::from_secs(1);
+        for name in Vec::from_iter(self.machines.keys().cloned()) {
+            self.counter += 1;
+            let mut machine = self.machines[&name].clone();
+            let is_restoring =
+                self.ledger.seat(&name).is_some_and(|it| it.stage == Stage::Restoring);
+            if is_restoring {
+                self.bootstrap(&name, &mut machine);
+            }
+            match machine.pod.take() {
+                Some(pod) if pod.is_terminating => machine.has_data &= !self.wish.is_ephemeral,
+                Some(mut pod) => {
+                    pod.is_running = pod.is_running || self.start(&name, &mut machine, &pod);
+                    pod.has_crashed = !pod.is_running;
+                    machine.pod = Some(pod);
+                }
+                None => {
+                    machine.pod = machine.runs.then(|| Pod {
+                        uid: self.counter,
+                        revision: machine.assigned.clone(),
+                        is_forced: machine.forces,
+                        is_running: false,
+                        is_terminating: false,
+                        has_crashed: false,
+                    });
+                }
+            }
+            self.machines.insert(name, machine);
+        }
+    }
+
+    fn bootstrap(&mut self, name: &str, machine: &mut Machine) {
+        assert!(!self.etcd.has_auth, "{name} started a second cluster");
+        let (id, name) = (self.counter.into(), Some(name.to_owned()));
+        self.etcd.members = vec![Listed { id, name, is_learner: false, has_started: true }];
+        machine.has_data = true;
+    }
+
+    /// Whether etcd comes up.
+    fn start(&mut self, name: &str, machine: &mut Machine, pod: &Pod) -> bool {
+        if pod.revision == BAD {
+            return false;
+        }
+        match machine.empty_start {
+            _ if machine.has_data => {}
+            EmptyStart::Bootstrap => self.bootstrap(name, machine),
+            EmptyStart::Join if self.has_quorum() && self.listed(name).is_some() => {
+                assert!(self.listed(name).unwrap().is_learner, "{name} votes without its data");
+                let own =
+                    self.etcd.members.iter_mut().filter(|it| it.name.as_deref() == Some(name));
+                own.for_each(|listed| listed.has_started = true);
+                machine.has_data = true;
+            }
+            EmptyStart::Join | EmptyStart::Refuse => return false,
+        }
+        if pod.is_forced {
+            assert!(self.machines.iter().all(|(other, it)| other == name || it.pod.is_none()));
+            self.etcd.members.retain(|listed| listed.name.as_deref() == Some(name));
+        }
+        true
+    }
+
+    fn pick(&mut self, index: usize) -> Option<(&String, &mut Machine)> {
+        let count = self.machines.len().max(1);
+        self.machines.iter_mut().nth(index % count)
+    }
+
+    fn suffer(&mut self, event: Event) {
+        let token = self.ledger.recovery_token.clone();
+        match event {
+            Event::Pass => drop(self.pass(usize::MAX)),
+            Event::Crash(writes) => drop(self.pass(writes)),
+            Event::Tick => self.tick(),
+            Event::Scale(replicas) => {
+                self.wish.replicas = replicas.max(self.wish.is_ephemeral.into())
+            }
+            Event::Edit(revision) => self.wish.revision = Some(revision.to_owned()),
+            Event::Heal => self.machines.values_mut().for_each(|machine| machine.is_cut = false),
+            Event::MissDeadline => self.now += self.wish.deadline,
+            Event::Recover(index) => {
+                self.wish.recover_from = self.pick(index).map(|(name, _)| name.clone()).zip(token);
+            }
+            Event::KillPod(index)
+            | Event::Wipe(index)
+            | Event::Cut(index)
+            | Event::Dismiss(index) => {
+                let Some((_, machine)) = self.pick(index) else { return };
+                let pods = machine.pod.iter_mut();
+                match event {
+                    Event::KillPod(_) => pods.for_each(|pod| pod.is_terminating = true),
+                    Event::Cut(_) => machine.is_cut = true,
+                    Event::Dismiss(_) => machine.is_dismissed = true,
+                    _ => {
+                        machine.has_data = false;
+                        pods.for_each(|pod| pod.is_running = false);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets everything run until there is no work left, or for long enough to be sure that some stays.
+    fn settle(&mut self) {
+        for _ in 0..150 {
+            self.tick();
+            if self.pass(usize::MAX).is_none() && self.is_as_wished() {
+                return;
+            }
+        }
+    }
+
+    fn is_as_wished(&self) -> bool {
+        let is_fine = |(name, machine): (&String, &Machine)| {
+            let revision = machine.pod.as_ref().map(|pod| &pod.revision);
+            self.is_up(name) && !machine.is_dismissed && revision == self.wish.revision.as_ref()
+        };
+        let sizes = [self.machines.len(), self.voters().len(), self.etcd.members.len()];
+        sizes == [usize::from(self.wish.replicas); 3] && self.machines.iter().all(is_fine)
+    }
+
+    /// Whether a majority of the voters has its data.
+    fn is_viable(&self) -> bool {
+        let voters = self.voters();
+        let whole =
+            voters.iter().filter(|(_, name)| self.machines.get(name).is_some_and(|it| it.has_data));
+        whole.count() * 2 > voters.len()
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, ..seeded() })]
+
+    #[test]
+    fn no_step_gives_up_a_quorum_and_calm_brings_the_wish(
+        (replicas, last) in (1..6u8, 1..6u8),
+        is_ephemeral in prop::bool::weighted(0.2),
+        restores in any::<bool>(),
+        events in events(),
+    ) {
+        let mut model = Model::new(replicas, is_ephemeral, restores);
+        events.into_iter().for_each(|event| model.suffer(event));
+        for event in [Event::Heal, Event::Edit("last"), Event::Scale(last)] {
+            model.suffer(event);
+        }
+        model.settle();
+        prop_assert!(model.is_as_wished() || !model.is_viable(), "{model:#?}");
+
+        let survivor = model.voters().into_iter().map(|(_, name)| name).find(|name| {
+            model.machines.get(name).is_some_and(|machine| machine.has_data && !machine.is_dismissed)
+                && model.ledger.seat(name).is_some_and(|seat| seat.stage == Stage::Voting)
+        });
+        if let Some(survivor) = survivor.filter(|_| !model.is_as_wished() && !is_ephemeral) {
+            model.wish.recover_from = Some((survivor, model.ledger.recovery_token.clone().unwrap()));
+            model.settle();
+            prop_assert!(model.is_as_wished(), "{model:#?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_edit_stops_at_the_first_member_and_reverting_repairs_it(
+        replicas in 1..6u8,
+        is_ephemeral in any::<bool>(),
+        events in events(),
+    ) {
+        let mut model = Model::new(replicas, is_ephemeral, false);
+        model.settle();
+        model.suffer(Event::Edit(BAD));
+        for event in events {
+            if matches!(event, Event::Pass | Event::Crash(_) | Event::Tick | Event::MissDeadline) {
+                model.suffer(event);
+                prop_assert!(model.has_quorum());
+                prop_assert!(model.machines.values().filter(|it| it.assigned == BAD).count() <= 1);
+            }
+        }
+        model.suffer(Event::Edit("one"));
+        model.settle();
+        prop_assert!(model.is_as_wished(), "{model:#?}");
+    }
+}

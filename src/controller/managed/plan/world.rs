@@ -1,0 +1,205 @@
+//! What the planner is told, and what it answers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+#[derive(Clone, Debug)]
+pub struct World {
+    pub now: Timestamp,
+    pub wish: Wish,
+    /// By member. One that is missing has nothing in Kubernetes.
+    pub sightings: BTreeMap<String, Sighting>,
+    pub contact: Contact,
+    /// A member is being defragmented, so it is neither healthy nor to be touched.
+    pub is_busy: bool,
+    /// The name for the next member, should one be needed.
+    pub next_name: String,
+    /// The token for an outage, should one begin.
+    pub next_token: String,
+}
+
+/// What the spec and the annotations ask for.
+#[derive(Clone, Debug)]
+pub struct Wish {
+    pub replicas: u8,
+    /// Absent while the spec is refused.
+    pub revision: Option<String>,
+    pub origin: String,
+    pub restores: bool,
+    pub is_ephemeral: bool,
+    pub deadline: Duration,
+    /// A member and a token.
+    pub recover_from: Option<(String, String)>,
+}
+
+/// What Kubernetes has of one member.
+#[derive(Clone, Debug, Default)]
+pub struct Sighting {
+    /// The revision in its EtcdMember, which its next pod will run.
+    pub assigned: Option<String>,
+    pub pod: Option<PodSighting>,
+    pub claim_uid: Option<String>,
+    /// Someone has deleted its EtcdMember or its claim.
+    pub is_dismissed: bool,
+    /// Whether anything that has to go with the member is still there.
+    pub has_remains: bool,
+    pub restore: Option<Restore>,
+    pub symptom: Option<Symptom>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodSighting {
+    pub uid: String,
+    pub revision: String,
+    pub is_ready: bool,
+    pub is_terminating: bool,
+    /// etcd has run for a while, with or without a quorum.
+    pub is_steady: bool,
+    pub is_forced: bool,
+    /// It serves linearizable reads to the operator.
+    pub answers: bool,
+    /// It reports another version than its revision names.
+    pub is_mistagged: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restore {
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// Why a member does not run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symptom {
+    pub data: DataState,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataState {
+    Unknown,
+    /// etcd found no data, and no cluster to join. That is a loss only if it has had data.
+    Absent,
+    Damaged,
+}
+
+#[derive(Clone, Debug)]
+pub enum Contact {
+    Quorum(Quorum),
+    NoQuorum,
+    /// The operator cannot get in, so it knows nothing.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Quorum {
+    pub members: Vec<Listed>,
+    pub leader: u64,
+    pub has_auth: bool,
+    /// The members that a CORRUPT alarm names.
+    pub corrupt: Vec<u64>,
+}
+
+/// A member as etcd lists it.
+#[derive(Clone, Debug)]
+pub struct Listed {
+    pub id: u64,
+    /// From its peer URL, since it has no name before it starts. Absent if that is not one of ours.
+    pub name: Option<String>,
+    pub is_learner: bool,
+    pub has_started: bool,
+}
+
+/// The one thing to do in a pass, after Kubernetes has been made to match the ledger.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    EnableAuth,
+    AddLearner(String),
+    Promote(u64),
+    Remove(u64),
+    MoveLeader(u64),
+    DisarmCorrupt(u64),
+    /// Gives the member the wanted revision, and restarts it unless it runs that already.
+    Update(String),
+    Restart(String),
+}
+
+/// The reason of `Progressing=True`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+pub enum Activity {
+    Bootstrapping,
+    Scaling,
+    Updating,
+    Replacing,
+    Recovering,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Work {
+    pub activity: Activity,
+    pub message: String,
+    pub action: Option<Action>,
+}
+
+impl Activity {
+    pub fn waiting(self, message: impl Into<String>) -> Work {
+        Work { activity: self, message: message.into(), action: None }
+    }
+
+    pub fn doing(self, action: Action, message: impl Into<String>) -> Work {
+        Work { action: Some(action), ..self.waiting(message) }
+    }
+}
+
+/// How many of `voters` make a quorum.
+pub fn majority(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+impl World {
+    pub fn quorum(&self) -> Option<&Quorum> {
+        match &self.contact {
+            Contact::Quorum(quorum) => Some(quorum),
+            Contact::NoQuorum | Contact::Unknown => None,
+        }
+    }
+
+    pub fn listed(&self, name: &str) -> Option<&Listed> {
+        self.quorum()?.members.iter().find(|listed| listed.name.as_deref() == Some(name))
+    }
+
+    pub fn pod(&self, name: &str) -> Option<&PodSighting> {
+        self.sightings.get(name)?.pod.as_ref()
+    }
+
+    pub fn shows(&self, name: &str, test: impl Fn(&Sighting) -> bool) -> bool {
+        self.sightings.get(name).is_some_and(test)
+    }
+
+    /// Whether it serves, and nothing known is about to stop it.
+    pub fn is_healthy(&self, name: &str) -> bool {
+        // That alarm fails the probes of all members.
+        let is_excused = self.quorum().is_some_and(|quorum| !quorum.corrupt.is_empty());
+        self.pod(name)
+            .is_some_and(|pod| pod.answers && (pod.is_ready || is_excused) && !pod.is_terminating)
+    }
+
+    /// Whether its next pod would run something other than the spec says.
+    pub fn is_misassigned(&self, name: &str) -> bool {
+        self.shows(name, |seen| seen.assigned.as_ref().is_some_and(|held| self.differs(held)))
+    }
+
+    pub fn is_outdated(&self, name: &str) -> bool {
+        match self.pod(name) {
+            Some(pod) if !pod.is_terminating => self.differs(&pod.revision),
+            _ => self.is_misassigned(name),
+        }
+    }
+
+    fn differs(&self, revision: &str) -> bool {
+        self.wish.revision.as_ref().is_some_and(|wanted| wanted != revision)
+    }
+}

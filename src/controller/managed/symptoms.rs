@@ -1,0 +1,178 @@
+//! Reads from a pod's status why its member does not run. Pure.
+//!
+//! A message stays the same while its cause does, so that the cluster's status does not churn.
+
+use k8s_openapi::api::core::v1::{
+    ContainerStateTerminated, ContainerStatus, PersistentVolumeClaim, Pod,
+};
+use kube::ResourceExt;
+
+use super::plan::{DataState, Symptom};
+
+const LONGEST_CAUSE: usize = 400;
+/// What etcd says when it has no log, and is told to join a cluster that it cannot find.
+const NO_DATA: &str = "cannot fetch cluster info from peer urls";
+/// What etcd, its log, raft and bbolt say of data that they cannot use.
+const DAMAGE: [&str; 17] = [
+    "crc mismatch",
+    "wal: file not found",
+    "wal: snapshot not found",
+    "wal: snapshot mismatch",
+    "wal: conflicting metadata",
+    "wal: slice bounds out of range",
+    "wal: max entry size limit exceeded",
+    "failed to read WAL",
+    "of the backend is missing",
+    "failed to recover v3 backend from snapshot",
+    "found data inconsistency",
+    "Was the raft log corrupted",
+    "invalid database",
+    "checksum error",
+    "file size too small",
+    "freepages: failed to get all reachable pages",
+    "assertion failed: Page expected to be",
+];
+
+#[derive(serde::Deserialize)]
+struct LogLine {
+    level: String,
+    msg: String,
+    error: Option<String>,
+}
+
+fn plain(message: String) -> Symptom {
+    Symptom { data: DataState::Unknown, message }
+}
+
+pub fn of_pod(pod: &Pod, claim: Option<&PersistentVolumeClaim>) -> Option<Symptom> {
+    let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
+    let mut conditions = status.conditions.iter().flatten();
+    if let Some(refusal) = conditions.find(|it| it.type_ == "PodScheduled" && it.status == "False")
+    {
+        let cause = refusal.message.as_deref().unwrap_or_default();
+        let cause =
+            cause.split(" preemption:").next().unwrap_or_default().trim_end_matches(['.', ',']);
+        let unbound = claim.filter(|claim| !is_bound(claim) && cause.contains("laim"));
+        return Some(plain(match unbound.and_then(|claim| claim.spec.as_ref()) {
+            Some(claim) => format!(
+                "its claim is not bound; check the StorageClass {:?} ({cause})",
+                claim.storage_class_name.as_deref().unwrap_or_default()
+            ),
+            None => format!("its pod cannot be scheduled: {cause}"),
+        }));
+    }
+    let containers = [&status.init_container_statuses, &status.container_statuses];
+    // The main container's failure comes first, since it takes its helpers down.
+    containers.into_iter().flatten().flatten().rev().find_map(|it| of_container(pod, it))
+}
+
+pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
+    claim
+        .spec
+        .as_ref()
+        .is_some_and(|spec| spec.volume_name.as_ref().is_some_and(|it| !it.is_empty()))
+}
+
+fn of_container(pod: &Pod, container: &ContainerStatus) -> Option<Symptom> {
+    let state = container.state.as_ref().filter(|state| state.running.is_none())?;
+    let waiting = state.waiting.as_ref();
+    match waiting.and_then(|waiting| waiting.reason.as_deref()) {
+        Some("ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" | "ErrImageNeverPull") => {
+            Some(plain(format!(
+                "the image {} cannot be pulled; check version, imageRepository and pod.imagePullSecrets",
+                container.image
+            )))
+        }
+        Some("CreateContainerConfigError" | "CreateContainerError") => {
+            Some(plain(format!("its container cannot be made: {}", waiting?.message.as_ref()?)))
+        }
+        _ => {
+            let earlier = container.last_state.as_ref().and_then(|state| state.terminated.as_ref());
+            let end = state.terminated.as_ref().or(earlier).filter(|end| end.exit_code != 0)?;
+            Some(of_exit(pod, end))
+        }
+    }
+}
+
+fn of_exit(pod: &Pod, end: &ContainerStateTerminated) -> Symptom {
+    let cause = match end.reason.as_deref() {
+        Some("OOMKilled") => {
+            return plain("etcd ran out of memory; raise the limit in pod.resources".to_owned());
+        }
+        Some("StartError") => end.message.clone(),
+        _ => end.message.as_deref().and_then(last_words),
+    };
+    let Some(mut cause) = cause else {
+        let (code, pod) = (end.exit_code, pod.name_any());
+        return plain(format!("it exits with code {code}; see `kubectl logs {pod}`"));
+    };
+    if cause.contains(NO_DATA) {
+        let message = "it has no data, and finds no cluster that it may join".to_owned();
+        return Symptom { data: DataState::Absent, message };
+    }
+    let is_damaged = DAMAGE.iter().any(|sign| cause.contains(sign));
+    cause.truncate(cause.floor_char_boundary(LONGEST_CAUSE));
+    Symptom {
+        data: if is_damaged { DataState::Damaged } else { DataState::Unknown },
+        message: format!("it exits with: {cause}"),
+    }
+}
+
+/// Only what ended the process counts. Other lines can quote a tenant's keys.
+fn last_words(log: &str) -> Option<String> {
+    const OPENINGS: [&str; 5] = [
+        "panic: ",
+        "Error: ",
+        "flag provided but not defined",
+        "invalid value ",
+        "invalid boolean ",
+    ];
+    let logged = log.lines().rev().find_map(|line| {
+        let LogLine { level, msg, error } = serde_json::from_str(line).ok()?;
+        let is_last = ["fatal", "panic"].contains(&&*level) || msg == "failed to verify flags";
+        is_last.then(|| match error {
+            // etcd calls every failure to start a failure of discovery.
+            Some(error) if msg == "discovery failed" => error,
+            Some(error) => format!("{msg}: {error}"),
+            None => msg,
+        })
+    });
+    let is_opening = |line: &&str| OPENINGS.iter().any(|opening| line.starts_with(opening));
+    logged.or_else(|| log.lines().find(is_opening).map(str::to_owned))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(log: &str) -> Symptom {
+        let end = ContainerStateTerminated {
+            exit_code: 1,
+            message: Some(log.to_owned()),
+            ..Default::default()
+        };
+        of_exit(&Pod::default(), &end)
+    }
+
+    #[test]
+    fn a_tenant_cannot_have_a_member_taken_for_damaged() {
+        let slow =
+            r#"{"level":"warn","msg":"apply request took too long","request":"key:crc mismatch"}"#;
+        let symptom = read(&format!("{}\n{slow}", &slow[20..]));
+        assert_eq!(symptom.data, DataState::Unknown);
+        assert!(!symptom.message.contains("crc"));
+        let fatal = r#"{"level":"fatal","msg":"discovery failed","error":"walpb: crc mismatch"}"#;
+        assert_eq!(read(&format!("{slow}\n{fatal}")).data, DataState::Damaged);
+    }
+
+    #[test]
+    fn a_volume_that_is_full_or_read_only_is_not_damaged() {
+        for error in ["no space left on device", "read-only file system", "permission denied"] {
+            let line =
+                format!(r#"{{"level":"panic","msg":"failed to open database","error":"{error}"}}"#);
+            let symptom = read(&format!("{line}\npanic: failed to open database"));
+            assert_eq!(symptom.data, DataState::Unknown);
+            assert!(symptom.message.contains(error));
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! From the spec to what each member is to run, or to why it cannot. Pure.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
+use crate::api::{DEFAULT_VOLUME_SIZE, ManagedSpec, OWNED_FLAGS, Problem, Size, Template};
+use crate::etcd::Version;
+
+const OFFICIAL_IMAGE: &str = "gcr.io/etcd-development/etcd";
+const QUOTA_FLAG: &str = "quota-backend-bytes";
+/// etcd's default, and the most that it recommends.
+const DEFAULT_QUOTA: u64 = 2 << 30;
+const LARGEST_QUOTA: u64 = 8 << 30;
+/// Earlier releases can leave records of members that keep 3.6 from starting.
+const LAST_STOP_BEFORE_3_6: Version = Version::v3(5, 26);
+
+/// `running` is the oldest version that the cluster runs, and `capacity` its smallest volume.
+pub fn wanted(
+    spec: &ManagedSpec,
+    running: Option<Version>,
+    capacity: Option<u64>,
+    trust: String,
+) -> Result<Template, Problem> {
+    let version = spec.version.trim_start_matches('v');
+    check_version(spec, running)
+        .map_err(|fault| Problem::invalid_field("spec.managed.version", fault))?;
+    let path = spec.bootstrap.as_ref().and_then(|from| from.snapshot.as_ref()?.path.as_ref());
+    if path.is_some_and(|path| path.split('/').any(|part| part == "..")) {
+        let fault = "it leaves the claim; give the file's path from the claim's root";
+        return Err(Problem::invalid_field("spec.managed.bootstrap.snapshot.path", fault));
+    }
+    let size = volume_size(spec)?;
+    let mut options =
+        options(spec).map_err(|fault| Problem::invalid_field("spec.managed.options", fault))?;
+    // A defragmentation writes a second copy, and the log needs room as well.
+    let quota = size.map_or(DEFAULT_QUOTA, |size| size.min(capacity.unwrap_or(size)) / 5 * 2);
+    options.entry(QUOTA_FLAG.to_owned()).or_insert(quota.clamp(1, LARGEST_QUOTA).to_string());
+    Ok(Template {
+        version: version.to_owned(),
+        image: format!("{}:v{version}", spec.image_repository.as_deref().unwrap_or(OFFICIAL_IMAGE)),
+        auth_tokens: spec.auth_tokens,
+        ephemeral_bytes: size.filter(|_| spec.storage.ephemeral).map(u64::cast_signed),
+        pod: spec.pod.clone(),
+        options,
+        trust,
+    })
+}
+
+/// The size that each claim asks for.
+pub fn claim_size(spec: &ManagedSpec) -> Size {
+    spec.storage.size.clone().unwrap_or_else(|| Size::Quantity(DEFAULT_VOLUME_SIZE.to_owned()))
+}
+
+/// Absent for an emptyDir without a limit.
+fn volume_size(spec: &ManagedSpec) -> Result<Option<u64>, Problem> {
+    let size =
+        if spec.storage.ephemeral { spec.storage.size.clone() } else { Some(claim_size(spec)) };
+    let bytes = size.as_ref().map(Size::bytes).transpose();
+    bytes.map_err(|fault| Problem::invalid_field("spec.managed.storage.size", fault))
+}
+
+pub fn text(value: &IntOrString) -> String {
+    match value {
+        IntOrString::Int(number) => number.to_string(),
+        IntOrString::String(text) => text.clone(),
+    }
+}
+
+fn options(spec: &ManagedSpec) -> Result<BTreeMap<String, String>, String> {
+    let mut options = BTreeMap::new();
+    for (typed, value) in &spec.options {
+        let flag = typed.trim_start_matches('-');
+        let is_legal = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        if flag.len() < 2 || !flag.chars().all(is_legal) {
+            return Err(format!("{typed:?} is no flag; write it like snapshot-count: \"10000\""));
+        } else if OWNED_FLAGS.contains(&flag) {
+            return Err(format!("the operator owns --{flag}; remove it"));
+        } else if options.insert(flag.to_owned(), text(value)).is_some() {
+            return Err(format!("--{flag} is given twice; remove one"));
+        }
+    }
+    Ok(options)
+}
+
+fn check_version(spec: &ManagedSpec, running: Option<Version>) -> Result<(), String> {
+    let wanted = Version::parse(&spec.version).filter(|wanted| *wanted >= Version::v3(5, 0));
+    let wanted = wanted.ok_or("give a full etcd release of 3.5 or later, such as 3.5.30")?;
+    match running {
+        None if spec.bootstrap.is_some() && wanted < Version::v3(5, 10) => {
+            Err("spec.managed.bootstrap needs 3.5.10 or later".to_owned())
+        }
+        Some(running) if wanted.minor < running.minor => Err(format!(
+            "the cluster runs {running}, and a minor version cannot be undone in place; set it back, and to get to {wanted} make a new cluster and migrate the tenants"
+        )),
+        Some(running) if wanted.minor > running.minor + 1 => Err(format!(
+            "the cluster runs {running}, and etcd cannot skip a minor version; go to the latest 3.{} first, and wait until Progressing is False",
+            running.minor + 1
+        )),
+        Some(running) if wanted.minor > running.minor && running < LAST_STOP_BEFORE_3_6 => {
+            Err(format!(
+                "the cluster runs {running}, from which 3.6 may not start; go to {LAST_STOP_BEFORE_3_6} or a later 3.5 first, and wait until Progressing is False"
+            ))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::super::layout::tests::example;
+    use super::*;
+
+    fn read(managed: Value, running: &str, capacity: Option<u64>) -> Result<Template, String> {
+        let (_, spec) = example("hub", managed);
+        wanted(&spec, Version::parse(running), capacity, "trust".into()).map_err(|it| it.message)
+    }
+
+    #[test]
+    fn versions_move_up_one_minor_at_a_time() {
+        let go = |from, to| read(json!({"version": to}), from, None).map(drop);
+        for (from, to) in [("3.5.16", "v3.5.30"), ("3.5.30", "3.5.16"), ("3.5.30", "3.6.14")] {
+            assert_eq!(go(from, to), Ok(()));
+        }
+        assert!(go("3.5.30", "3.7.1").unwrap_err().contains("latest 3.6 first"));
+        assert!(go("3.5.16", "3.6.14").unwrap_err().contains("3.5.26"));
+        assert!(go("3.6.14", "3.5.30").unwrap_err().contains("migrate"));
+        assert!(go("", "3.4.23").unwrap_err().contains("3.5 or later"));
+    }
+
+    #[test]
+    fn the_quota_follows_the_smallest_volume_unless_it_is_set() {
+        let quota = |storage, options, capacity| {
+            let managed = json!({"version": "3.5.30", "storage": storage, "options": options});
+            read(managed, "", capacity).unwrap().options[QUOTA_FLAG].parse::<u64>().unwrap()
+        };
+        assert_eq!(quota(json!({}), json!({}), None), 4 << 30);
+        assert_eq!(quota(json!({}), json!({}), Some(5 << 30)), 2 << 30);
+        assert_eq!(quota(json!({"size": "1Ti"}), json!({}), None), 8 << 30);
+        assert_eq!(quota(json!({"ephemeral": true}), json!({}), None), 2 << 30);
+        assert_eq!(quota(json!({}), json!({"--quota-backend-bytes": 1000}), None), 1000);
+    }
+
+    #[test]
+    fn no_spelling_gets_an_owned_flag_through() {
+        for flag in ["-force-new-cluster", "---name", "name=x", " name", "h", ""] {
+            let managed = json!({"version": "3.5.30", "options": {flag: "true"}});
+            assert!(read(managed, "", None).unwrap_err().contains("options"), "{flag}");
+        }
+    }
+
+    /// If this fails, upgrading the operator restarts every member of every cluster.
+    #[test]
+    fn the_revision_of_a_spec_never_changes() {
+        let pod = json!({"tolerations": [{"key": "a"}], "resources": {"limits": {"cpu": 1}}});
+        let template = read(json!({"version": "3.5.30", "pod": pod}), "", None).unwrap();
+        assert_eq!(template.revision(), "GOLDEN");
+    }
+}

@@ -1,0 +1,182 @@
+//! An applied EtcdCluster that the operator runs itself.
+
+use std::{collections::BTreeSet, ops::Deref, path::PathBuf};
+
+use testbed::{node::ETCD_REPOSITORY, wait::within};
+
+use super::*;
+
+/// For a change that starts several pods, one after another.
+const PATIENCE: Duration = Duration::from_secs(240);
+
+/// Has every method of [`Cluster`].
+#[derive(Clone, Debug)]
+pub struct Managed(pub Cluster);
+
+/// A `spec.managed` that is light on the node. The fields of `extra` replace its own.
+pub fn managed_spec(extra: Value) -> Value {
+    let light = json!({
+        "version": Version::V3_5.number().expect("an installed etcd"),
+        "imageRepository": ETCD_REPOSITORY,
+        "options": {"unsafe-no-fsync": "true", "bcrypt-cost": 4},
+        "pod": {"resources": {"requests": {"cpu": "5m"}}},
+    });
+    with_fields(light, &extra)
+}
+
+impl<O> Scene<O> {
+    /// Applies a managed cluster that both teams may use. See [`managed_spec`].
+    pub async fn apply_managed(&self, name: &str, managed: Value) -> Result<Managed> {
+        let spec = json!({"managed": managed_spec(managed), "allowedNamespaces": [self.team, self.neighbour]});
+        let object =
+            self.kube.apply(manifest("EtcdCluster", &self.platform, name, spec, json!({}))).await?;
+        let admin_secret = self.kube.secret(&self.platform, &format!("{name}-admin"));
+        Ok(Managed(Cluster { object, admin_secret }))
+    }
+
+    /// Also waits until it has settled.
+    pub async fn managed(&self, name: &str, managed: Value) -> Result<Managed> {
+        let cluster = self.apply_managed(name, managed).await?;
+        cluster.settled().await?;
+        Ok(cluster)
+    }
+}
+
+impl Managed {
+    /// Merges `managed` into `spec.managed`.
+    pub async fn edit(&self, managed: Value) -> Result<()> {
+        self.patch_spec(json!({"managed": managed})).await
+    }
+
+    /// Runs `kubectl scale`.
+    pub async fn scale(&self, replicas: usize) -> Result<()> {
+        let replicas = format!("--replicas={replicas}");
+        let args = ["scale", "etcdcluster", &self.name, "--namespace", &self.namespace, &replicas];
+        self.kube().kubectl(&args).await.map(drop)
+    }
+
+    /// Root's access through the client Service.
+    pub async fn root(&self) -> Result<Access> {
+        Access::from_outputs(&self.admin_secret.data().await?, &self.connection().data().await?)
+    }
+
+    /// An object in the cluster's namespace.
+    pub fn part(&self, kind: &str, name: &str) -> Object {
+        self.kube().object(api_version(kind), kind, &self.namespace, name)
+    }
+
+    pub fn pod(&self, member: &str) -> Object {
+        self.part("Pod", &format!("{member}-0"))
+    }
+
+    pub fn claim(&self, member: &str) -> Object {
+        self.part("PersistentVolumeClaim", member)
+    }
+
+    /// The objects of a kind that carry the cluster's label.
+    pub async fn parts(&self, kind: &str) -> Result<Vec<Value>> {
+        let mut all = self.kube().list(api_version(kind), kind, &self.namespace).await?;
+        all.retain(|object| object["metadata"]["labels"]["etcdetcetc.io/cluster"] == *self.name);
+        Ok(all)
+    }
+
+    /// The members that the objects of a kind belong to.
+    pub async fn members_with(&self, kind: &str) -> Result<BTreeSet<String>> {
+        let member = |it: &Value| {
+            Some(it["metadata"]["labels"]["etcdetcetc.io/member"].as_str()?.to_owned())
+        };
+        Ok(self.parts(kind).await?.iter().filter_map(member).collect())
+    }
+
+    pub async fn pod_uids(&self) -> Result<BTreeSet<String>> {
+        Ok(self.parts("Pod").await?.iter().map(|pod| pod["metadata"]["uid"].to_string()).collect())
+    }
+
+    /// The members' names, the leader's last.
+    pub async fn members(&self) -> Result<Vec<String>> {
+        let leader =
+            self.eventually("a leader", async || self.text("/status/leader").await).await?;
+        let mut members = Vec::from_iter(self.members_with("EtcdMember").await?);
+        members.sort_by_key(|name| *name == leader);
+        Ok(members)
+    }
+
+    /// etcd's data directory on a member's claim.
+    pub async fn data_of(&self, node: &Node, member: &str) -> Result<PathBuf> {
+        Ok(node.files_of(&self.claim(member)).await?.join("data"))
+    }
+
+    /// [`Object::eventually`], for changes that take several pods.
+    pub async fn in_time<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        self.explain(within(PATIENCE, what, check).await).await
+    }
+
+    pub async fn settled(&self) -> Result<()> {
+        self.in_time("the cluster to settle", async || self.ensure_settled().await).await
+    }
+
+    /// Waits until it has settled, and `member` is gone.
+    pub async fn settled_without(&self, member: &str) -> Result<()> {
+        self.in_time(&format!("{member} to be replaced"), async || {
+            ensure!(!self.members_with("EtcdMember").await?.contains(member), "it is still there");
+            self.ensure_settled().await
+        })
+        .await
+    }
+
+    /// Checks that it is Ready and at rest, and that the spec, etcd and Kubernetes agree on its members.
+    pub async fn ensure_settled(&self) -> Result<()> {
+        let progressing = self.condition("Progressing").await?;
+        ensure!(progressing.reason == "Settled", "{progressing:?}");
+        let (ready, object) = (self.condition("Ready").await?, self.get().await?);
+        ensure!(ready.status == "True", "{ready:?}");
+        let wanted = &object["spec"]["managed"]["replicas"];
+        ensure!(object["status"]["readyReplicas"] == *wanted, "not all members are ready");
+
+        let listed = self.root().await?.call(async |client| client.member_list().await).await?;
+        let voters = listed.members().iter().filter(|member| !member.is_learner());
+        let voters: BTreeSet<String> = voters.map(|member| member.name().to_owned()).collect();
+        ensure!(
+            *wanted == voters.len() && *wanted == listed.members().len(),
+            "etcd has {listed:?}"
+        );
+        for kind in ["EtcdMember", "StatefulSet", "Pod", "ConfigMap"] {
+            let found = self.members_with(kind).await?;
+            ensure!(found == voters, "etcd has {voters:?}, and there is a {kind} of {found:?}");
+        }
+        Ok(())
+    }
+
+    /// Waits until `Progressing` has this reason, and a message that holds each phrase.
+    pub async fn progressing(&self, reason: &str, phrases: &[&str]) -> Result<()> {
+        self.eventually(&format!("Progressing to be {reason}, saying {phrases:?}"), async || {
+            let found = self.condition("Progressing").await?;
+            ensure!(found.reason == reason && found.says(phrases), "{found:?}");
+            Ok(())
+        })
+        .await
+    }
+
+    /// The messages of its Events with this reason, oldest first.
+    pub async fn notes(&self, reason: &str) -> Result<Vec<String>> {
+        let events = self.events().await?.into_iter().filter(|event| event.reason == reason);
+        Ok(events.map(|event| event.note).collect())
+    }
+}
+
+fn api_version(kind: &str) -> &'static str {
+    match kind {
+        "EtcdMember" => API_VERSION,
+        "StatefulSet" => "apps/v1",
+        "PodDisruptionBudget" => "policy/v1",
+        _ => "v1",
+    }
+}
+
+impl Deref for Managed {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.0
+    }
+}

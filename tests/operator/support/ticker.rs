@@ -1,0 +1,87 @@
+//! One light writer, for stories that last minutes: it counts up, and times its longest wait.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+
+use super::*;
+
+const MOST_TRIES: usize = 20_000;
+const PAUSE: Duration = Duration::from_millis(40);
+/// After this it takes its outputs anew and reconnects, as a client with several endpoints would.
+const CALL_LIMIT: Duration = Duration::from_secs(1);
+/// An election takes a second or two; the rest is for a machine that other tests load.
+const LONGEST_WAIT: Duration = Duration::from_secs(12);
+
+pub struct Ticker {
+    tenant: Tenant,
+    prefix: String,
+    /// When each write was acknowledged.
+    acknowledged: Arc<Mutex<Vec<Instant>>>,
+    _task: JoinSet<()>,
+}
+
+impl Ticker {
+    pub async fn start(tenant: &Tenant) -> Result<Self> {
+        let prefix = tenant
+            .key(&format!("ticks-{}/", tenant.access().await?.list(&tenant.prefix()).await?.len()));
+        let (acknowledged, mut task) = (Arc::<Mutex<Vec<_>>>::default(), JoinSet::new());
+        task.spawn(tick(tenant.clone(), prefix.clone(), acknowledged.clone()));
+        let ticker = Self { tenant: tenant.clone(), prefix, acknowledged, _task: task };
+        ticker.goes_on().await?;
+        Ok(ticker)
+    }
+
+    fn times(&self) -> Vec<Instant> {
+        self.acknowledged.lock().unwrap().clone()
+    }
+
+    pub async fn goes_on(&self) -> Result<()> {
+        let goal = self.times().len() + 3;
+        let reached = async || (self.times().len() >= goal).then_some(()).context("they do not");
+        self.tenant.eventually("the writes to go on", reached).await
+    }
+
+    /// Checks that etcd has every acknowledged write. Returns the longest wait for one.
+    pub async fn finish(self) -> Result<Duration> {
+        self.goes_on().await?;
+        let times = self.times();
+        let read = async || self.tenant.access().await?.list(&self.prefix).await;
+        let held = self.tenant.eventually("the keys", read).await?;
+        let lost =
+            (0..times.len()).filter(|tick| !held.contains_key(&format!("{}{tick}", self.prefix)));
+        let lost: Vec<usize> = lost.collect();
+        ensure!(lost.is_empty(), "acknowledged writes are lost: {lost:?}");
+        Ok(times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default())
+    }
+
+    /// Also checks that it never waited for much more than an election.
+    pub async fn finish_unhindered(self) -> Result<()> {
+        let wait = self.finish().await?;
+        println!("the longest wait for a write was {wait:.1?}");
+        ensure!(wait < LONGEST_WAIT, "a write waited for {wait:?}");
+        Ok(())
+    }
+}
+
+async fn tick(tenant: Tenant, prefix: String, acknowledged: Arc<Mutex<Vec<Instant>>>) {
+    let (mut connection, mut next) = (None, 0);
+    for _ in 0..MOST_TRIES {
+        let write = async {
+            let mut client = match connection.take() {
+                Some(client) => client,
+                None => tenant.access().await?.connect().await?,
+            };
+            client.put(format!("{prefix}{next}"), "", None).await?;
+            anyhow::Ok(client)
+        };
+        if let Ok(Ok(client)) = timeout(CALL_LIMIT, write).await {
+            acknowledged.lock().unwrap().push(Instant::now());
+            (connection, next) = (Some(client), next + 1);
+        }
+        sleep(PAUSE).await;
+    }
+}
