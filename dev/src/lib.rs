@@ -9,6 +9,7 @@ pub mod chart;
 pub mod etcd;
 pub mod examples;
 pub mod kube;
+pub mod listener;
 pub mod node;
 pub mod operator;
 pub mod patroni;
@@ -24,6 +25,7 @@ pub mod wait;
 pub use crate::{
     etcd::{Access, Etcd},
     kube::{ApiServer, ControlPlane, Kube, Object},
+    listener::Listener,
     node::Node,
     operator::Operator,
     port::Port,

@@ -27,6 +27,10 @@ impl fmt::Debug for Objects {
 impl Collector for Objects {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut gauges = Gauges(encoder);
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        let tasks =
+            runtime.map(|runtime| (Labels::new(), runtime.metrics().num_alive_tasks() as f64));
+        gauges.write("runtime_tasks", "The asynchronous tasks that are alive.", tasks)?;
         self.clusters(&mut gauges)?;
         self.tenants(&mut gauges)?;
         self.migrations(&mut gauges)

@@ -29,6 +29,7 @@ mod run_the_binary;
 mod serve_real_clients;
 mod stay_at_rest;
 mod stay_safe_when_stuck;
+mod survive_chaos;
 mod survive_crashes;
 mod survive_during_a_move;
 mod survive_outages;

@@ -18,6 +18,8 @@ Commands:
   node [COMMAND...]   Run COMMAND, or a shell, inside a throw-away Kubernetes node (needs root)
   bench [NAME...]     Measure a release build beside baselines; `bench --help` lists the names
     [--runs N] [--scale FACTOR]
+  chaos               Run clients under random faults, and check that nothing is lost
+    [--seed N] [--duration 5m] [--break-fence]
   generate [--check]  Write the generated files; with --check, fail if one is stale
   image               Pack a native build into an image archive, and print its path
     [--debug] [--tag NAME] [--output FILE]
@@ -47,6 +49,7 @@ pub enum Task {
     Test(test::Options),
     Node { command: Vec<OsString> },
     Bench { arguments: Vec<OsString> },
+    Chaos { arguments: Vec<OsString> },
     Generate { check: bool },
     Image(image::Options),
     DevUp,
@@ -87,9 +90,12 @@ impl Cli {
             };
             match (&mut task, flag) {
                 (_, "--tools") => named_tools = Some(value("a folder")?.into()),
-                (Some(Task::Bench { arguments }), _) => arguments.push(argument),
+                (Some(Task::Bench { arguments } | Task::Chaos { arguments }), _) => {
+                    arguments.push(argument)
+                }
                 (_, "-h" | "--help") | (None, "help") => return Ok(None),
                 (None, "bench") => task = Some(Task::Bench { arguments: vec![] }),
+                (None, "chaos") => task = Some(Task::Chaos { arguments: vec![] }),
                 (None, "demo") => task = Some(Task::Demo { once: false }),
                 (None, "test") => task = Some(Task::Test(test::Options::default())),
                 (None, "node") => task = Some(Task::Node { command: vec![] }),

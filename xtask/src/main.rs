@@ -65,6 +65,17 @@ fn run() -> Result<()> {
             let [operator, bench, _node] = cargo.build_benchmarks()?;
             become_program(&bench, &arguments, &tools, &operator)?;
         }
+        Task::Chaos { mut arguments } => match system::check_node() {
+            Ok(()) => {
+                let [chaos] = cargo.build(["chaos"])?;
+                arguments.insert(0, chaos.into());
+                launch(&cargo, &tools(Purpose::Node)?, "node", &arguments)?;
+            }
+            Err(obstacle) => {
+                eprintln!("warning: no managed cluster takes part: {obstacle}");
+                launch(&cargo, &tools(Purpose::Tests)?, "chaos", &arguments)?;
+            }
+        },
         Task::Image(options) => image::run(&cargo, options)?,
         Task::Lint => lint::run(&tools(Purpose::Lint)?)?,
         Task::CheckPackages => packages::check(&cargo, &cache)?,

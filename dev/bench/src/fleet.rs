@@ -12,7 +12,7 @@ use kube::{
     api::{DynamicObject, ListParams, PostParams, WatchEvent, WatchParams},
 };
 use serde_json::{Value, json};
-use testbed::{Kube, Object, wait::PATIENCE};
+use testbed::{Access, Kube, Object, wait::PATIENCE};
 
 use crate::stage::{API_VERSION, Mode, TEAM};
 
@@ -45,6 +45,13 @@ impl Order {
 
     pub fn prefix(&self) -> String {
         format!("/{}/", self.role())
+    }
+
+    /// What a pod gets from mounting its outputs.
+    pub async fn access(&self, kube: &Kube) -> Result<Access> {
+        let name = format!("{}-etcd", self.name);
+        let (secret, config_map) = (kube.secret(TEAM, &name), kube.config_map(TEAM, &name));
+        Access::from_outputs(&secret.data().await?, &config_map.data().await?)
     }
 
     pub async fn apply(&self, kube: &Kube) -> Result<DynamicObject> {

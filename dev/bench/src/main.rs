@@ -1,12 +1,19 @@
 //! The benchmarks. `cargo xtask bench` builds them and the operator for release, and runs them.
 
+mod bystander;
+mod cycles;
 mod fleet;
 mod floor;
+mod migration;
+mod one_more;
 mod provision;
 mod report;
+mod rest;
+mod scale;
 mod script;
 mod stage;
 mod usage;
+mod writer;
 
 use std::{env, path::PathBuf, process::Stdio};
 
@@ -39,6 +46,22 @@ enum Name {
     Certificates,
     /// 1,000 password tenants, beside the floor
     Passwords,
+    /// One more tenant beside 1,000
+    OneMore,
+    /// 10,000 tenants over 10 etcds
+    TenEtcds,
+    /// Peak memory, also beside 5,000 unrelated Secrets
+    Memory,
+    /// Writes, CPU and logins at rest and from a restart (ten minutes, once)
+    Rest,
+    /// A Go client of the same etcd, while 1,000 tenants are made
+    Bystander,
+    /// A new tenant while another cluster is frozen
+    Frozen,
+    /// Memory, tasks and file descriptors over 10,000 create and delete cycles (once)
+    Cycles,
+    /// The copy and the pause of a migration, beside `etcdctl make-mirror`
+    Migration,
 }
 
 /// What every benchmark is given.
@@ -74,6 +97,14 @@ impl Bench {
         match name {
             Name::Certificates => provision::run(self, stage::Mode::Tls).await,
             Name::Passwords => provision::run(self, stage::Mode::Password).await,
+            Name::OneMore => one_more::beside_a_thousand(self).await,
+            Name::TenEtcds => scale::ten_etcds(self).await,
+            Name::Memory => scale::unrelated_secrets(self).await,
+            Name::Rest => rest::run(self).await,
+            Name::Bystander => bystander::run(self).await,
+            Name::Frozen => one_more::beside_a_frozen_cluster(self).await,
+            Name::Cycles => cycles::run(self).await,
+            Name::Migration => migration::run(self).await,
         }
     }
 }

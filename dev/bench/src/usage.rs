@@ -13,6 +13,15 @@ pub fn peak_memory(process: &Process) -> Result<f64> {
     mebibytes(process, "VmHWM:")
 }
 
+/// What it has resident now, in MiB.
+pub fn memory(process: &Process) -> Result<f64> {
+    mebibytes(process, "VmRSS:")
+}
+
+pub fn descriptors(process: &Process) -> Result<usize> {
+    Ok(fs::read_dir(format!("/proc/{}/fd", process.id()))?.count())
+}
+
 /// In user and in kernel mode, on all threads.
 pub fn cpu_time(process: &Process) -> Result<Duration> {
     let stat = read(process, "stat")?;

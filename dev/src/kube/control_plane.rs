@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -29,13 +29,13 @@ pub struct ControlPlane {
     operator_token: String,
     /// Absent in all but the process that started them.
     #[serde(skip)]
-    _servers: Option<Servers>,
+    servers: Option<Servers>,
 }
 
 #[derive(Debug)]
 struct Servers {
     _controllers: Process,
-    _api_server: ApiServer,
+    api_server: ApiServer,
     _storage: Etcd,
     _folder: Folder,
 }
@@ -101,13 +101,18 @@ impl ControlPlane {
             api_server: api_server.clone(),
             operator_program: operator.to_owned(),
             operator_token: token.trim().to_owned(),
-            _servers: Some(Servers {
+            servers: Some(Servers {
                 _controllers: Process::spawn(command, folder.file("log"))?,
-                _api_server: api_server,
+                api_server,
                 _storage: storage,
                 _folder: folder,
             }),
         })
+    }
+
+    /// Kills the API server and starts it again, without waiting for it to serve.
+    pub fn restart_api_server(&self) -> Result<()> {
+        self.servers.as_ref().context("another process owns it")?.api_server.process.restart()
     }
 
     /// A new client with every right. It belongs to the current runtime.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
-use super::{DESCRIPTION, FOLDER_VARIABLE, Node, images, volumes};
+use super::{DESCRIPTION, FOLDER_VARIABLE, Node, RESTART_REQUEST, images, volumes};
 use crate::{
     ControlPlane, Etcd, eventually,
     process::{self, Process, tail},
@@ -77,13 +77,16 @@ impl Servers {
         fs::rename(draft, self.folder.join(DESCRIPTION))?;
         tokio::select! {
             failure = volumes::provision(&kube, &node) => failure,
-            failure = self.watch() => failure,
+            failure = self.watch(&node.plane) => failure,
         }
     }
 
-    async fn watch(&self) -> Result<()> {
+    async fn watch(&self, plane: &ControlPlane) -> Result<()> {
         while self.running.iter().all(|server| server.exit_status().is_none()) {
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            if fs::remove_file(self.folder.join(RESTART_REQUEST)).is_ok() {
+                plane.restart_api_server()?;
+            }
         }
         bail!("a server has ended{}", self.logs())
     }

@@ -38,6 +38,9 @@ const FOLDER_VARIABLE: &str = "TESTBED_NODE";
 /// The file that holds the [`Node`]. It appears once pods can run.
 const DESCRIPTION: &str = "node.json";
 
+/// The node restarts its API server when this file appears.
+const RESTART_REQUEST: &str = "restart-api-server";
+
 /// The numbers that this process has drawn.
 static NUMBERS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
@@ -128,6 +131,11 @@ impl Node {
     /// in `closed_to_us`.
     pub fn partition(&self, side: &[Ipv4Addr], closed_to_us: &[u16]) -> Result<Partition> {
         Partition::new(side, closed_to_us)
+    }
+
+    /// Has the API server killed and started again within a second. Every test on the node notices.
+    pub fn restart_api_server(&self) -> Result<()> {
+        Ok(fs::write(self.folder.join(RESTART_REQUEST), "")?)
     }
 
     /// The log of `kubelet`, `containerd`, `kube-scheduler`, `kube-proxy` or `coredns`.

@@ -1,7 +1,6 @@
 //! What every test needs. `use crate::support::*` brings it all in.
 
 mod cluster;
-mod http;
 mod managed;
 mod moving;
 mod node;
@@ -22,6 +21,7 @@ pub use testbed::{
     data,
     etcd::{Clients, Grant, Version},
     eventually,
+    listener::{Listener, http_get},
     operator::RESYNC,
     pki::{Authority, KeyKind, Profile, Summary},
 };
@@ -29,7 +29,6 @@ use tokio::sync::OnceCell;
 
 pub use self::{
     cluster::Cluster,
-    http::{Listener, http_get},
     managed::{Managed, managed_spec},
     moving::{Moving, Side, cut_over, migrate},
     node::*,

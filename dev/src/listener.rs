@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Context, Result, ensure};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
 
-use super::*;
+use crate::{Operator, eventually};
 
 /// The status and the body.
 pub async fn http_get(address: &str, path: &str) -> Result<(u16, String)> {

@@ -1,0 +1,87 @@
+//! A thousand tenants at rest for one resync interval, and for one more from a restart.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use testbed::{Etcd, Faults, Operator, etcd::Clients};
+use tokio::time::{Instant, interval};
+
+use crate::{
+    Bench,
+    fleet::{self, Order},
+    report::{Samples, Target},
+    stage::{Mode, Stage},
+    usage,
+};
+
+/// The default. It is scaled with the tenants, so that the work per second stays the same.
+const RESYNC_SECONDS: usize = 300;
+/// About as many as one core can check.
+const LOGINS_PER_SECOND: f64 = 15.0;
+
+struct Taps {
+    kubernetes: Faults,
+    etcd: Faults,
+}
+
+pub async fn run(bench: &mut Bench) -> Result<()> {
+    let stage = Stage::start(bench).await?;
+    let etcd = Etcd::builder().as_in_production().clients(Clients::MutualTls).start().await?;
+    let taps = Taps { kubernetes: Faults::new(), etcd: Faults::new() };
+    let api_proxy = taps.kubernetes.before_api_server(&stage.plane.api_server).await?;
+    let etcd_proxy = taps.etcd.before_etcd(&etcd).await?;
+    let resync = format!("{}s", bench.scaled(RESYNC_SECONDS));
+    let operator = stage.operator_with(|operator| {
+        let operator = operator.switch("--leader-elect").set("--lease-namespace", "etcdetcetc");
+        operator.set("--pod-name", "only").set("--resync-interval", &resync).through(&api_proxy)
+    })?;
+    let admin = etcd.root().without_login().at([etcd_proxy.url().to_owned()]);
+    let hub = stage.apply_cluster("hub", &etcd, &admin).await?;
+    let orders = [Mode::Tls, Mode::Password].map(|mode| Order::many(bench.scaled(500), &hub, mode));
+    let orders = orders.concat();
+    fleet::provide(&stage.kube, &orders).await?;
+    hub.wait_field("/status/tenants", orders.len().into()).await?;
+    taps.kubernetes.quiet_for(Duration::from_secs(1)).await?;
+
+    taps.observe(bench, "at rest", &operator, |_| Ok(())).await?;
+    taps.observe(bench, "from a restart", &operator, Operator::restart).await
+}
+
+impl Taps {
+    async fn observe(
+        &self,
+        bench: &mut Bench,
+        phase: &str,
+        operator: &Operator,
+        begin: impl Fn(&Operator) -> Result<()>,
+    ) -> Result<()> {
+        self.kubernetes.reset();
+        self.etcd.reset();
+        begin(operator)?;
+        let (start, cpu_before) = (Instant::now(), usage::cpu_time(&operator.process)?);
+        let (mut seconds, mut logins, mut earlier) =
+            (interval(Duration::from_secs(1)), Samples::default(), 0);
+        for _ in 0..=bench.scaled(RESYNC_SECONDS) {
+            seconds.tick().await;
+            let so_far = self.etcd.logins();
+            logins.add((so_far - earlier) as f64);
+            earlier = so_far;
+        }
+        let cpu = usage::cpu_time(&operator.process)? - cpu_before;
+        let checked = self.etcd.calls("Auth/RoleGet");
+        ensure!(checked >= bench.scaled(1000), "only {checked} tenants were checked for drift");
+
+        let writes = self.kubernetes.writes();
+        let writes = writes.iter().filter(|call| !call.contains("/leases")).count();
+        let share = 100.0 * cpu.div_duration_f64(start.elapsed());
+        for (what, value, unit, limit) in [
+            ("writes to etcd", self.etcd.writes().len() as f64, "", 0.0),
+            ("writes to Kubernetes, but for the Lease", writes as f64, "", 0.0),
+            ("CPU", share, "%", 1.0),
+            ("logins in the busiest second", logins.max(), "", LOGINS_PER_SECOND),
+        ] {
+            bench.report.target(&format!("{phase}: {what}"), value, unit, Target::AtMost(limit));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,176 @@
+//! What must hold once the faults have stopped.
+
+use std::{collections::BTreeSet, sync::PoisonError, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use testbed::{Access, Object, wait::within};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    managed,
+    roster::{Roster, migrations},
+    world::{API_VERSION, PLATFORM, RESYNC, TEAM, World},
+};
+
+/// Back-offs reach half a minute, and migrations of one tenant take turns.
+const PATIENCE: Duration = Duration::from_secs(300);
+const RECORDS: &str = "_etcdetcetc/tenants/";
+
+/// Waits until every cluster and tenant is Ready, and every migration has come to an end.
+pub async fn converge(world: &World, roster: &mut Roster<'_>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        roster.check_clients().await?;
+        match ensure_converged(world, roster).await {
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_secs(1)).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> {
+    roster.apply_missing().await?;
+    for (migration, status) in migrations(world).await? {
+        let reason = condition(&status, "Ready")["reason"].as_str();
+        // The last two were overtaken by another migration, or by the tenant's deletion.
+        let has_ended = matches!(reason, Some("Ready" | "WrongSource" | "TenantNotFound"));
+        ensure!(has_ended && status["unfinished"] != true, "{migration} has the status {status:#}");
+    }
+    for cluster in world.clusters() {
+        let object = cluster.get().await?;
+        ensure!(is_ready(&object), "{cluster} has the status {:#}", object["status"]);
+    }
+    for tenant in world.kube.list(API_VERSION, "EtcdTenant", TEAM).await? {
+        let is_moving = condition(&tenant["status"], "Migrating")["status"] == "True";
+        let (name, status) = (&tenant["metadata"]["name"], &tenant["status"]);
+        ensure!(is_ready(&tenant) && !is_moving, "the tenant {name} has the status {status:#}");
+    }
+    ensure!(!roster.is_anyone_leaving(), "a tenant has yet to be deleted");
+    match &world.managed {
+        Some(cluster) => managed::ensure_settled(cluster).await,
+        None => Ok(()),
+    }
+}
+
+fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {
+    let mut conditions = status["conditions"].as_array().into_iter().flatten();
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+fn is_ready(object: &Value) -> bool {
+    condition(&object["status"], "Ready")["status"] == "True"
+        && object["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// Waits until each etcd has only what its own tenants account for. The clients must have stopped.
+pub async fn nothing_is_orphaned(world: &World, roster: &Roster<'_>) -> Result<()> {
+    let prefixes = roster.prefixes.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    for (cluster, root) in world.roots().await? {
+        let check = async || ensure_tidy(world, cluster, &root, &prefixes).await;
+        within(PATIENCE / 3, &format!("{cluster} to hold no orphan"), check).await?;
+    }
+    Ok(())
+}
+
+async fn ensure_tidy(
+    world: &World,
+    cluster: &Object,
+    root: &Access,
+    prefixes: &[String],
+) -> Result<()> {
+    let leases = root.call(async |etcd| etcd.leases().await).await?;
+    ensure!(leases.leases().is_empty(), "{} leases do not run out", leases.leases().len());
+
+    let mut tenants = world.kube.list(API_VERSION, "EtcdTenant", TEAM).await?;
+    tenants.retain(|tenant| tenant["status"]["cluster"] == cluster.reference());
+    let wanted = |field: &str| -> BTreeSet<&str> {
+        tenants.iter().filter_map(|tenant| tenant["status"][field].as_str()).collect()
+    };
+    let users = root.call(async |etcd| etcd.user_list().await).await?;
+    let roles = root.call(async |etcd| etcd.role_list().await).await?;
+    for (field, found) in [("username", users.users()), ("role", roles.roles())] {
+        let found: BTreeSet<_> =
+            found.iter().map(String::as_str).filter(|it| *it != "root").collect();
+        ensure!(found == wanted(field), "by {field}, it has {found:?}, not {:?}", wanted(field));
+    }
+
+    let keys = root.list("").await?;
+    for (key, value) in &keys {
+        if let Some(role) = key.strip_prefix(RECORDS) {
+            let record: Value = serde_json::from_str(value)?;
+            let states: &[&str] =
+                if wanted("role").contains(role) { &["Active"] } else { &["Moved", "Released"] };
+            ensure!(states.iter().any(|state| record["state"] == *state), "{key} is {value}");
+        } else if !key.starts_with("_etcdetcetc/") {
+            let prefix = prefixes.iter().find(|prefix| key.starts_with(*prefix));
+            let role =
+                prefix.with_context(|| format!("{key} is under no prefix"))?.trim_matches('/');
+            ensure!(keys.contains_key(&format!("{RECORDS}{role}")), "no record explains {key}");
+        }
+    }
+    Ok(())
+}
+
+/// Waits for a whole resync without a write, but to the Lease.
+pub async fn writes_stop(world: &World) -> Result<()> {
+    let revision = async || match &world.managed {
+        Some(cluster) => {
+            let reply = managed::root(cluster)
+                .await?
+                .call(async |etcd| etcd.get("any", None).await)
+                .await?;
+            anyhow::Ok(reply.header().map(|header| header.revision()))
+        }
+        None => Ok(None),
+    };
+    within(PATIENCE / 3, "the writes to stop", async || {
+        let before = revision().await?;
+        world.tap.reset();
+        sleep(RESYNC + Duration::from_secs(1)).await;
+        let mut writes = world.tap.writes();
+        writes.retain(|call| !call.contains("/leases"));
+        ensure!(writes.is_empty(), "{writes:#?}");
+        ensure!(revision().await? == before, "the managed cluster's revision rises");
+        ensure!(world.tap.calls("Auth/RoleGet") > 0, "the operator does nothing at all");
+        Ok(())
+    })
+    .await
+}
+
+/// Deletes everything, and waits until no finalizer, account, output or claim is left.
+pub async fn everything_can_go(world: &World, roster: &Roster<'_>) -> Result<()> {
+    let mut objects: Vec<_> = migrations(world).await?.into_iter().map(|(it, _)| it).collect();
+    for tenant in &roster.tenants {
+        tenant.object.patch_spec(json!({"deletionPolicy": "Delete"})).await?;
+        objects.push(tenant.object.clone());
+    }
+    delete(&objects).await?;
+    nothing_is_orphaned(world, roster).await?;
+    delete(world.clusters()).await?;
+    within(PATIENCE, "nothing to be left in Kubernetes", async || {
+        ensure!(
+            world.kube.list("v1", "Secret", TEAM).await?.is_empty(),
+            "a tenant's Secret is left"
+        );
+        for secret in world.kube.list("v1", "Secret", PLATFORM).await? {
+            let metadata = &secret["metadata"];
+            ensure!(metadata["finalizers"].is_null(), "{} keeps a finalizer", metadata["name"]);
+        }
+        match world.managed {
+            Some(_) => managed::ensure_parts(&world.kube, 0).await,
+            None => Ok(()),
+        }
+    })
+    .await
+}
+
+async fn delete<'a>(objects: impl IntoIterator<Item = &'a Object> + Clone) -> Result<()> {
+    for object in objects.clone() {
+        object.delete().await?;
+    }
+    for object in objects {
+        object.gone().await?;
+    }
+    Ok(())
+}

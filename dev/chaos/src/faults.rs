@@ -1,0 +1,131 @@
+//! What goes wrong, and how it heals.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use kube::api::DeleteParams;
+use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
+use testbed::{Operator, Proxy, etcd::Member, node::Partition};
+
+use crate::{
+    managed,
+    world::{OPERATORS, PLATFORM, Plane, World},
+};
+
+/// From less than an election to more than a call's deadline.
+const OUTAGE_MILLISECONDS: std::ops::Range<u64> = 500..8000;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    KillLeader,
+    KillOperators,
+    RestartApiServer,
+    KillMember,
+    FreezeMember,
+    /// From the operator and the clients, but not from its peers.
+    CutOffMember,
+    /// From its peers, and sometimes from everyone.
+    PartitionPod,
+}
+
+enum Outage<'a> {
+    Killed(&'a Member),
+    Frozen(&'a Member),
+    CutOff(&'a Proxy),
+    Partitioned(Partition),
+}
+
+pub struct Outages<'a> {
+    world: &'a World,
+    /// With when each ends.
+    current: Vec<(Instant, Outage<'a>)>,
+}
+
+impl<'a> Outages<'a> {
+    pub fn new(world: &'a World) -> Self {
+        Self { world, current: Vec::new() }
+    }
+
+    /// Says what it did, if the fault applies.
+    pub async fn inflict(&mut self, fault: Fault, random: &mut StdRng) -> Result<Option<String>> {
+        let world = self.world;
+        let length = Duration::from_millis(random.random_range(OUTAGE_MILLISECONDS));
+        let cluster = world.external.choose(random).context("there is no cluster")?;
+        let index = random.random_range(0..cluster.proxies.len());
+        let member = &cluster.etcd.members[index];
+        let name = format!("{} of {}", member.name, cluster.object.name);
+
+        let (outage, done) = match (fault, &world.plane) {
+            (Fault::KillLeader, _) => {
+                let lease =
+                    world.kube.object("coordination.k8s.io/v1", "Lease", OPERATORS, "etcdetcetc");
+                let leader: usize = lease.text("/spec/holderIdentity").await?.parse()?;
+                world.operators.get(leader).context("a stranger leads")?.kill();
+                return Ok(Some(format!("kill operator {leader}, which leads")));
+            }
+            (Fault::KillOperators, _) => {
+                world.operators.iter().for_each(Operator::kill);
+                return Ok(Some("kill both operators".to_owned()));
+            }
+            (Fault::RestartApiServer, plane) => {
+                plane.restart_api_server()?;
+                return Ok(Some("restart the API server".to_owned()));
+            }
+            (Fault::KillMember, Plane::OfNode(_)) if random.random_ratio(1, 3) => {
+                let pod = managed::any_pod(&world.kube, random).await?;
+                let at_once = DeleteParams::default().grace_period(1);
+                world.kube.api("v1", "Pod", PLATFORM).delete(&pod.name, &at_once).await?;
+                return Ok(Some(format!("delete {pod}")));
+            }
+            (Fault::KillMember, _) => {
+                member.stop();
+                (Outage::Killed(member), format!("kill {name}"))
+            }
+            (Fault::FreezeMember, _) => {
+                member.freeze()?;
+                (Outage::Frozen(member), format!("freeze {name}"))
+            }
+            (Fault::CutOffMember, _) => {
+                cluster.proxies[index].stall();
+                (Outage::CutOff(&cluster.proxies[index]), format!("cut off {name}"))
+            }
+            (Fault::PartitionPod, Plane::OfNode(node)) => {
+                let closed: &[u16] = if random.random() { &[2379, 2380] } else { &[] };
+                let pod = managed::any_pod(&world.kube, random).await?;
+                let partition =
+                    node.partition(&[pod.text("/status/podIP").await?.parse()?], closed)?;
+                (Outage::Partitioned(partition), format!("partition {pod}, closing {closed:?},"))
+            }
+            (Fault::PartitionPod, Plane::Own(_)) => return Ok(None),
+        };
+        self.current.push((Instant::now() + length, outage));
+        Ok(Some(format!("{done} for {length:.1?}")))
+    }
+
+    pub fn heal_due(&mut self) -> Result<()> {
+        let now = Instant::now();
+        self.current.extract_if(.., |(end, _)| *end <= now).try_for_each(|(_, it)| it.heal())
+    }
+
+    pub async fn heal_all(&mut self) -> Result<()> {
+        self.current.drain(..).try_for_each(|(_, outage)| outage.heal())?;
+        for cluster in &self.world.external {
+            cluster.etcd.start().await?;
+        }
+        Ok(())
+    }
+}
+
+impl Outage<'_> {
+    fn heal(self) -> Result<()> {
+        match self {
+            Self::Killed(member) => member.start()?,
+            // It may have been killed since.
+            Self::Frozen(member) if member.process.exit_status().is_some() => {}
+            Self::Frozen(member) => member.thaw()?,
+            Self::CutOff(proxy) => proxy.restore(),
+            Self::Partitioned(partition) => drop(partition),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! The managed cluster, which only a run inside a node has.
+
+use anyhow::{Context, Result, ensure};
+use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
+use serde_json::{Value, json};
+use testbed::{Access, Kube, Object, etcd::Version, node::ETCD_REPOSITORY};
+
+use crate::world::{API_VERSION, PLATFORM, TEAM, World, manifest};
+
+pub async fn apply(kube: &Kube) -> Result<Object> {
+    let managed = json!({
+        "replicas": 3,
+        "version": Version::V3_5.number()?,
+        "imageRepository": ETCD_REPOSITORY,
+        "deletionPolicy": "Delete",
+        "pod": {"resources": {"requests": {"cpu": "10m", "memory": "32Mi"}}},
+        "options": {"bcrypt-cost": "4"},
+    });
+    let spec = json!({"managed": managed, "allowedNamespaces": [TEAM]});
+    kube.apply(manifest("EtcdCluster", PLATFORM, "managed", spec)).await
+}
+
+pub async fn root(cluster: &Object) -> Result<Access> {
+    let (kube, name) = (cluster.kube(), &cluster.name);
+    let admin = kube.secret(PLATFORM, &format!("{name}-admin")).data().await?;
+    let connection = kube.config_map(PLATFORM, &format!("{name}-connection")).data().await?;
+    Access::from_outputs(&admin, &connection)
+}
+
+pub async fn scale(world: &World, random: &mut StdRng) -> Result<Option<String>> {
+    let Some(cluster) = &world.managed else {
+        return Ok(None);
+    };
+    let replicas = random.random_range(1..=4);
+    cluster.patch_spec(json!({"managed": {"replicas": replicas}})).await?;
+    Ok(Some(format!("scale {} to {replicas}", cluster.name)))
+}
+
+pub async fn any_pod(kube: &Kube, random: &mut StdRng) -> Result<Object> {
+    let pods = kube.list("v1", "Pod", PLATFORM).await?;
+    let name = pods.choose(random).and_then(|pod| pod["metadata"]["name"].as_str());
+    Ok(kube.object("v1", "Pod", PLATFORM, name.context("there is no pod")?))
+}
+
+/// Passes if etcd has as many members as the spec asks for, each with its objects and no others.
+pub async fn ensure_settled(cluster: &Object) -> Result<()> {
+    let object = cluster.get().await?;
+    let wanted = object["spec"]["managed"]["replicas"].as_u64().context("no replicas")?;
+    let is_voting = |member: &Value| member["healthy"] == true && member["learner"] != true;
+    let members = object["status"]["members"].as_array().context("no members")?;
+    ensure!(members.len() as u64 == wanted && members.iter().all(is_voting), "{members:?}");
+    ensure_parts(cluster.kube(), members.len()).await
+}
+
+/// Passes if there are `count` of everything that a member is made of.
+pub async fn ensure_parts(kube: &Kube, count: usize) -> Result<()> {
+    for (version, kind) in [
+        (API_VERSION, "EtcdMember"),
+        ("apps/v1", "StatefulSet"),
+        ("v1", "Pod"),
+        ("v1", "PersistentVolumeClaim"),
+    ] {
+        let parts = kube.list(version, kind, PLATFORM).await?;
+        let names: Vec<_> = parts.iter().map(|part| &part["metadata"]["name"]).collect();
+        ensure!(names.len() == count, "for {count} members, there are these of {kind}: {names:?}");
+    }
+    Ok(())
+}

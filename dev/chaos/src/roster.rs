@@ -1,0 +1,202 @@
+//! The tenants and migrations of a run, and what their owners do to them.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rand::{
+    RngExt,
+    rngs::StdRng,
+    seq::{IndexedRandom, IteratorRandom},
+};
+use serde_json::{Value, json};
+use testbed::Object;
+use tokio::time::timeout;
+
+use crate::{
+    Tally,
+    client::{Client, Prefixes},
+    world::{API_VERSION, TEAM, World, manifest},
+};
+
+const MOST_TENANTS: usize = 16;
+const FEWEST_TENANTS: usize = 6;
+const LAST_COMPARISON_LIMIT: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Chore {
+    Create,
+    Rotate,
+    Migrate,
+    /// Deletes a migration, wherever it has got to.
+    Withdraw,
+    Delete,
+    /// Deletes a tenant that retains its keys, and applies its first manifest again.
+    Recreate,
+}
+
+pub struct Tenant {
+    pub object: Object,
+    manifest: Value,
+    client: Client,
+    /// It is deleted once its client has finished.
+    is_leaving: bool,
+}
+
+pub struct Roster<'a> {
+    world: &'a World,
+    pub tenants: Vec<Tenant>,
+    /// Their clients have finished. They are deleted until they are gone.
+    pub doomed: Vec<Object>,
+    pub prefixes: Prefixes,
+    serial: usize,
+    tally: Tally,
+}
+
+impl<'a> Roster<'a> {
+    pub fn new(world: &'a World) -> Self {
+        let (tenants, doomed, prefixes, tally) = Default::default();
+        Self { world, tenants, doomed, prefixes, serial: 0, tally }
+    }
+
+    /// Says what it did, if there was something to do it to.
+    pub async fn perform(&mut self, chore: Chore, random: &mut StdRng) -> Result<Option<String>> {
+        self.serial += 1;
+        let (world, serial) = (self.world, self.serial);
+        let count = self.tenants.iter().filter(|tenant| !tenant.is_leaving).count();
+        let chosen = self.tenants.iter_mut().filter(|tenant| !tenant.is_leaving).choose(random);
+        Ok(Some(match (chore, chosen) {
+            (Chore::Create, _) if count < MOST_TENANTS => self.create(random).await?,
+            (Chore::Rotate, Some(Tenant { object, .. })) => {
+                object.annotate("etcdetcetc.io/rotate", &serial.to_string()).await?;
+                format!("rotate {}", object.name)
+            }
+            (Chore::Migrate, Some(tenant)) => {
+                migrate(world, &tenant.object, serial, random).await?
+            }
+            (Chore::Withdraw, _) => {
+                let all = migrations(world).await?;
+                let running = all.iter().filter(|(_, status)| status["unfinished"] == true);
+                let Some((migration, _)) = running.choose(random).or(all.first()) else {
+                    return Ok(None);
+                };
+                migration.delete().await?;
+                format!("delete {migration}")
+            }
+            (Chore::Delete, Some(tenant)) if count > FEWEST_TENANTS => {
+                tenant.is_leaving = true;
+                tenant.client.finish();
+                format!("delete {}", tenant.object.name)
+            }
+            (Chore::Recreate, Some(tenant))
+                if tenant.manifest["spec"]["deletionPolicy"] == "Retain" =>
+            {
+                tenant.object.delete().await?;
+                format!("delete {}, to apply it again", tenant.object.name)
+            }
+            _ => return Ok(None),
+        }))
+    }
+
+    async fn create(&mut self, random: &mut StdRng) -> Result<String> {
+        let name = format!("t{}", self.serial);
+        let cluster = *self.world.clusters().choose(random).context("there is no cluster")?;
+        let mode = if random.random() { "TLS" } else { "Password" };
+        let policy = if random.random_ratio(2, 3) { "Retain" } else { "Delete" };
+        let spec = json!({"clusterRef": cluster.reference(), "credentialMode": mode, "deletionPolicy": policy});
+        let (object, manifest) = (
+            self.world.object("EtcdTenant", TEAM, &name),
+            manifest("EtcdTenant", TEAM, &name, spec),
+        );
+        let client = Client::start(&object, &self.prefixes);
+        self.tenants.push(Tenant { object, manifest: manifest.clone(), client, is_leaving: false });
+        self.world.kube.apply(manifest).await?;
+        Ok(format!("create {name} on {}: {mode}, {policy}", cluster.name))
+    }
+
+    /// Applies the tenants that should exist and do not, and deletes the doomed, as GitOps would.
+    pub async fn apply_missing(&mut self) -> Result<()> {
+        let present = self.world.kube.list(API_VERSION, "EtcdTenant", TEAM).await?;
+        let exists =
+            |it: &Object| present.iter().any(|found| found["metadata"]["name"] == *it.name);
+        for tenant in self.tenants.iter().filter(|tenant| !exists(&tenant.object)) {
+            self.world.kube.apply(tenant.manifest.clone()).await?;
+        }
+        self.doomed.retain(exists);
+        for tenant in &self.doomed {
+            tenant.delete().await?;
+        }
+        Ok(())
+    }
+
+    /// Fails if a client has seen a promise broken.
+    pub async fn check_clients(&mut self) -> Result<()> {
+        let ended: Vec<_> = self.tenants.extract_if(.., |it| it.client.has_ended()).collect();
+        for mut tenant in ended {
+            self.tally.add(tenant.object.explain(tenant.client.outcome().await).await?);
+            self.doomed.push(tenant.object);
+        }
+        Ok(())
+    }
+
+    pub fn is_anyone_leaving(&self) -> bool {
+        !self.doomed.is_empty() || self.tenants.iter().any(|tenant| tenant.is_leaving)
+    }
+
+    /// Has every client compare its keys a last time.
+    pub async fn stop_clients(&mut self) -> Result<Tally> {
+        self.tenants.iter().for_each(|tenant| tenant.client.finish());
+        for Tenant { object, client, .. } in &mut self.tenants {
+            let outcome = timeout(LAST_COMPARISON_LIMIT, client.outcome()).await;
+            let outcome = outcome.context("it is Ready, and its outputs do not work").flatten();
+            self.tally.add(object.explain(outcome).await?);
+        }
+        Ok(std::mem::take(&mut self.tally))
+    }
+}
+
+impl Tally {
+    fn add(&mut self, client: Self) {
+        self.tenants += client.tenants;
+        self.moves += client.moves;
+        self.writes += client.writes;
+        self.comparisons += client.comparisons;
+        self.refusals += client.refusals;
+    }
+}
+
+async fn migrate(
+    world: &World,
+    tenant: &Object,
+    serial: usize,
+    random: &mut StdRng,
+) -> Result<String> {
+    let Some(source) = tenant.get().await?.pointer("/status/cluster").cloned() else {
+        bail!("{tenant} has no home yet");
+    };
+    let others = world.clusters().into_iter().filter(|cluster| source["name"] != *cluster.name);
+    let target = others.choose(random).context("there is no other cluster")?;
+    let mut spec = json!({
+        "tenantRef": tenant.reference(),
+        "source": source,
+        "target": target.reference(),
+        "maxPause": if random.random_ratio(1, 4) { "500ms" } else { "5s" },
+        "revisions": if random.random_ratio(1, 4) { "Reset" } else { "Preserve" },
+        "reconnectWindow": "5s",
+    });
+    if random.random() {
+        spec["deleteSourceAfter"] = "2s".into();
+    }
+    let name = format!("m{serial}-{}", tenant.name);
+    world.kube.apply(manifest("EtcdTenantMigration", "", &name, spec)).await?;
+    Ok(format!("migrate {} from {} to {}, as {name}", tenant.name, source["name"], target.name))
+}
+
+/// Each with its status.
+pub async fn migrations(world: &World) -> Result<Vec<(Object, Value)>> {
+    let all = world.kube.list(API_VERSION, "EtcdTenantMigration", "").await?;
+    let handle = |found: Value| {
+        let name = found["metadata"]["name"].as_str().unwrap_or_default();
+        (world.object("EtcdTenantMigration", "", name), found["status"].clone())
+    };
+    Ok(all.into_iter().map(handle).collect())
+}

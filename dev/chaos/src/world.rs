@@ -1,0 +1,182 @@
+//! The servers of one run: Kubernetes, two replicas of the operator, and the clusters.
+
+use std::{convert::Infallible, env, fs, path::Path, path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use testbed::{
+    Access, ControlPlane, Etcd, Faults, Kube, Node, Object, Operator, Proxy,
+    etcd::{Clients, Version},
+    kube::secret,
+};
+use tokio::time::sleep;
+
+use crate::managed;
+
+pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
+/// Holds the clusters.
+pub const PLATFORM: &str = "platform";
+/// Holds the tenants.
+pub const TEAM: &str = "team";
+/// Holds the Lease.
+pub const OPERATORS: &str = "etcdetcetc";
+pub const RESYNC: Duration = Duration::from_secs(5);
+
+pub struct World {
+    pub kube: Kube,
+    /// In the order of their names, which are their indices.
+    pub operators: Vec<Operator>,
+    pub external: Vec<External>,
+    pub managed: Option<Object>,
+    /// Counts the writes to the API server and to the external clusters.
+    pub tap: Faults,
+    pub plane: Plane,
+    _api_proxy: Proxy,
+}
+
+pub enum Plane {
+    OfNode(&'static Node),
+    Own(Box<ControlPlane>),
+}
+
+/// An etcd outside Kubernetes. The operator and the clients reach each member through a proxy.
+pub struct External {
+    pub object: Object,
+    pub etcd: Etcd,
+    pub proxies: Vec<Proxy>,
+}
+
+impl World {
+    pub async fn start(operator: &Path) -> Result<Self> {
+        let plane = match Node::around_us()? {
+            Some(node) => Plane::OfNode(node),
+            None => Plane::Own(Box::new(ControlPlane::start(operator).await?)),
+        };
+        let (kube, tap) = (plane.get().admin().await?, Faults::new());
+        for namespace in [PLATFORM, TEAM] {
+            kube.create_namespace(namespace).await?;
+        }
+        let api_proxy = tap.before_api_server(&plane.get().api_server).await?;
+        let replica = |index: usize| {
+            let operator = Operator::builder(plane.get())
+                .through(&api_proxy)
+                .switch("--leader-elect")
+                .set("--lease-namespace", OPERATORS)
+                .set("--lease-duration", "6s")
+                .set("--pod-name", &index.to_string())
+                .set("--health-interval", "2s")
+                .set("--resync-interval", &format!("{}s", RESYNC.as_secs()))
+                .start()?;
+            kube.show_log_on_failure(operator.process.log_path());
+            Ok(operator)
+        };
+        let operators = (0..2).map(replica).collect::<Result<_>>()?;
+        let managed = match plane {
+            Plane::OfNode(_) => Some(managed::apply(&kube).await?),
+            Plane::Own(_) => None,
+        };
+
+        let etcd = Etcd::builder().clients(Clients::MutualTls);
+        let (trio, solo) = tokio::try_join!(
+            etcd.clone().members(3).start(),
+            etcd.version(Version::Early3_5).start()
+        )?;
+        let external = vec![
+            External::apply(&kube, &tap, "trio", trio.root().without_login(), trio).await?,
+            External::apply(&kube, &tap, "solo", solo.root(), solo).await?,
+        ];
+        Ok(Self { kube, operators, external, managed, tap, plane, _api_proxy: api_proxy })
+    }
+
+    pub fn clusters(&self) -> Vec<&Object> {
+        self.external.iter().map(|external| &external.object).chain(&self.managed).collect()
+    }
+
+    /// Root's access to each of [`World::clusters`], past the proxies.
+    pub async fn roots(&self) -> Result<Vec<(&Object, Access)>> {
+        let mut roots: Vec<_> =
+            self.external.iter().map(|it| (&it.object, it.etcd.root())).collect();
+        if let Some(cluster) = &self.managed {
+            roots.push((cluster, managed::root(cluster).await?));
+        }
+        Ok(roots)
+    }
+
+    pub fn object(&self, kind: &str, namespace: &str, name: &str) -> Object {
+        self.kube.object(API_VERSION, kind, namespace, name)
+    }
+
+    /// Starts a replica again once it has ended, as a kubelet would. Fails if one has panicked.
+    pub async fn keep_operators_running(&self) -> Result<Infallible> {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            for operator in &self.operators {
+                let log = operator.log();
+                let panic = log.lines().find(|line| line.contains("panicked"));
+                ensure!(panic.is_none(), "the operator panicked: {panic:?}");
+                if !operator.is_running() {
+                    operator.restart()?;
+                }
+            }
+        }
+    }
+
+    /// Copies the operators' logs to a folder that outlasts the run.
+    pub fn keep_logs(&self, seed: u64) -> Result<PathBuf> {
+        let folder = env::current_exe()?.with_file_name(format!("chaos-logs-{seed}"));
+        fs::create_dir_all(&folder)?;
+        for (index, operator) in self.operators.iter().enumerate() {
+            fs::copy(operator.process.log_path(), folder.join(format!("operator-{index}.log")))?;
+        }
+        Ok(folder)
+    }
+}
+
+impl Plane {
+    fn get(&self) -> &ControlPlane {
+        match self {
+            Self::OfNode(node) => &node.plane,
+            Self::Own(plane) => plane,
+        }
+    }
+
+    /// Does not wait for it to serve again.
+    pub fn restart_api_server(&self) -> Result<()> {
+        match self {
+            Self::OfNode(node) => node.restart_api_server(),
+            Self::Own(plane) => plane.restart_api_server(),
+        }
+    }
+}
+
+impl External {
+    async fn apply(
+        kube: &Kube,
+        tap: &Faults,
+        name: &str,
+        admin: Access,
+        etcd: Etcd,
+    ) -> Result<Self> {
+        let mut proxies = Vec::new();
+        for index in 0..etcd.members.len() {
+            proxies.push(tap.before_member(&etcd, index).await?);
+        }
+        let (root, ca) = (format!("{name}-root"), format!("{name}-ca"));
+        kube.apply(secret(PLATFORM, &root, &admin.secret())).await?;
+        kube.apply(secret(PLATFORM, &ca, &etcd.client_ca.identity().data())).await?;
+        let spec = json!({
+            "endpoints": proxies.iter().map(Proxy::url).collect::<Vec<_>>(),
+            "authSecretRef": {"name": root},
+            "tenantCertificates": {"caSecretRef": {"name": ca}},
+            "maintenance": {"compactAfter": "20s"},
+            "allowedNamespaces": [TEAM],
+        });
+        let object = kube.apply(manifest("EtcdCluster", PLATFORM, name, spec)).await?;
+        Ok(Self { object, etcd, proxies })
+    }
+}
+
+pub fn manifest(kind: &str, namespace: &str, name: &str, spec: Value) -> Value {
+    let metadata = json!({"namespace": namespace, "name": name});
+    json!({"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec})
+}
