@@ -57,6 +57,7 @@ rules:
     - etcdetcetc.io
     resources:
     - etcdclusters/status
+    - etcdmembers/status
     - etcdtenants/status
     verbs:
     - patch
@@ -102,6 +103,73 @@ rules:
     - events
     verbs:
     - create
+  - apiGroups:
+    - etcdetcetc.io
+    resources:
+    - etcdmembers
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - patch
+    - delete
+  - apiGroups:
+    - apps
+    resources:
+    - statefulsets
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - delete
+  - apiGroups:
+    - policy
+    resources:
+    - poddisruptionbudgets
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - delete
+  - apiGroups:
+    - ""
+    resources:
+    - services
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - delete
+  - apiGroups:
+    - ""
+    resources:
+    - persistentvolumeclaims
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - update
+    - patch
+    - delete
+  - apiGroups:
+    - ""
+    resources:
+    - pods
+    verbs:
+    - list
+    - watch
+    - create
+    - patch
+    - delete
   - apiGroups:
     - etcdetcetc.io
     resources:

@@ -26,6 +26,9 @@ spec:
     - jsonPath: .status.version
       name: Version
       type: string
+    - jsonPath: .status.readyReplicas
+      name: Members
+      type: integer
     - jsonPath: .status.dbSize
       name: Size
       type: string
@@ -81,11 +84,13 @@ spec:
                 minItems: 1
                 type: array
               maintenance:
-                description: Compaction and defragmentation. Omitted, an existing etcd gets neither.
+                description: >-
+                  Compaction and defragmentation. Omitted, an existing etcd gets neither, and a
+                  managed one both.
                 nullable: true
                 properties:
                   compactAfter:
-                    description: How much history to keep, such as 1h. 0 turns compaction off.
+                    description: How much history to keep, such as 1h. 0s turns compaction off.
                     maxLength: 32
                     nullable: true
                     type: string
@@ -97,6 +102,1296 @@ spec:
                     nullable: true
                     type: boolean
                 type: object
+              managed:
+                description: Has the operator run etcd itself, in place of endpoints and authSecretRef.
+                nullable: true
+                properties:
+                  authTokens:
+                    default: Simple
+                    description: The kind of token that a login gives. JWT uses a generated signing key.
+                    enum:
+                    - Simple
+                    - JWT
+                    type: string
+                  bootstrap:
+                    description: What the cluster starts from. It is ignored once the first member runs.
+                    nullable: true
+                    properties:
+                      minRevision:
+                        description: >-
+                          The lowest revision to start at, so that a tenant from an etcd at a high
+                          revision can migrate in.
+                        format: int64
+                        maximum: 1000000000000000.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      snapshot:
+                        description: The data to start with.
+                        nullable: true
+                        properties:
+                          claimName:
+                            description: A claim in the same namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                          path:
+                            description: >-
+                              A file from `etcdctl snapshot save` on that claim. Omitted, the claim is that
+                              of a former member, and its database is read.
+                            maxLength: 1024
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        required:
+                        - claimName
+                        type: object
+                    type: object
+                  deletionPolicy:
+                    default: Retain
+                    description: What becomes of the claims when the cluster is deleted.
+                    enum:
+                    - Retain
+                    - Delete
+                    type: string
+                  imageRepository:
+                    description: "The etcd image, without a tag: that is v<version>. The default is etcd's official image."
+                    maxLength: 255
+                    minLength: 1
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: imageRepository takes no tag and no digest; the tag comes from version
+                      rule: "self.matches('^([^/@ ]+/)*[^/@: ]+$')"
+                  options:
+                    additionalProperties:
+                      description: >-
+                        IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                        YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                        This allows you to have, for example, a JSON field that can accept a name or number.
+                      x-kubernetes-int-or-string: true
+                    description: Further etcd flags, by name. Those that the operator owns are refused.
+                    maxProperties: 100
+                    type: object
+                    x-kubernetes-validations:
+                    - message: "options holds a flag that the operator owns: those for the name, folders, URLs, membership, certificates and auth-token; remove it"
+                      rule: "[\"name\", \"data-dir\", \"wal-dir\", \"config-file\", \"version\", \"listen-client-urls\", \"listen-client-http-urls\", \"listen-peer-urls\", \"listen-metrics-urls\", \"advertise-client-urls\", \"initial-advertise-peer-urls\", \"initial-cluster\", \"initial-cluster-state\", \"initial-cluster-token\", \"force-new-cluster\", \"strict-reconfig-check\", \"discovery\", \"discovery-srv\", \"discovery-token\", \"discovery-endpoints\", \"proxy\", \"auth-token\", \"auto-tls\", \"cert-file\", \"key-file\", \"client-cert-file\", \"client-key-file\", \"client-cert-auth\", \"trusted-ca-file\", \"peer-auto-tls\", \"peer-cert-file\", \"peer-key-file\", \"peer-client-cert-file\", \"peer-client-key-file\", \"peer-client-cert-auth\", \"peer-trusted-ca-file\", \"peer-skip-client-san-verification\", \"experimental-peer-skip-client-san-verification\", \"help\"].all(flag, !(flag in self) && !('--' + flag in self))"
+                  pod:
+                    default: {}
+                    description: Settings of the members' pods. A change restarts one member at a time.
+                    properties:
+                      affinity:
+                        description: As in a pod. Without podAntiAffinity, members prefer different nodes and zones.
+                        nullable: true
+                        properties:
+                          nodeAffinity:
+                            description: Describes node affinity scheduling rules for the pod.
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                description: >-
+                                  The scheduler will prefer to schedule pods to nodes that satisfy the affinity
+                                  expressions specified by this field, but it may choose a node that violates one or
+                                  more of the expressions. The node that is most preferred is the one with the
+                                  greatest sum of weights, i.e. for each node that meets all of the scheduling
+                                  requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
+                                  compute a sum by iterating through the elements of this field and adding "weight"
+                                  to the sum if the node matches the corresponding matchExpressions; the node(s)
+                                  with the highest sum are the most preferred.
+                                items:
+                                  description: >-
+                                    An empty preferred scheduling term matches all objects with implicit weight 0
+                                    (i.e. it's a no-op). A null preferred scheduling term matches no objects (i.e. is
+                                    also a no-op).
+                                  properties:
+                                    preference:
+                                      description: A node selector term, associated with the corresponding weight.
+                                      properties:
+                                        matchExpressions:
+                                          description: A list of node selector requirements by node's labels.
+                                          items:
+                                            description: >-
+                                              A node selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: The label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  Represents a key's relationship to a set of values. Valid operators are In,
+                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  An array of string values. If the operator is In or NotIn, the values array
+                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                                  be empty. If the operator is Gt or Lt, the values array must have a single
+                                                  element, which will be interpreted as an integer. This array is replaced during a
+                                                  strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchFields:
+                                          description: A list of node selector requirements by node's fields.
+                                          items:
+                                            description: >-
+                                              A node selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: The label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  Represents a key's relationship to a set of values. Valid operators are In,
+                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  An array of string values. If the operator is In or NotIn, the values array
+                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                                  be empty. If the operator is Gt or Lt, the values array must have a single
+                                                  element, which will be interpreted as an integer. This array is replaced during a
+                                                  strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                      type: object
+                                    weight:
+                                      description: >-
+                                        Weight associated with matching the corresponding nodeSelectorTerm, in the
+                                        range 1-100.
+                                      format: int32
+                                      type: integer
+                                  required:
+                                  - preference
+                                  - weight
+                                  type: object
+                                type: array
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                description: >-
+                                  If the affinity requirements specified by this field are not met at scheduling
+                                  time, the pod will not be scheduled onto the node. If the affinity requirements
+                                  specified by this field cease to be met at some point during pod execution (e.g.
+                                  due to an update), the system may or may not try to eventually evict the pod from
+                                  its node.
+                                properties:
+                                  nodeSelectorTerms:
+                                    description: Required. A list of node selector terms. The terms are ORed.
+                                    items:
+                                      description: >-
+                                        A null or empty node selector term matches no objects. The requirements of them
+                                        are ANDed. The TopologySelectorTerm type implements a subset of the
+                                        NodeSelectorTerm.
+                                      properties:
+                                        matchExpressions:
+                                          description: A list of node selector requirements by node's labels.
+                                          items:
+                                            description: >-
+                                              A node selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: The label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  Represents a key's relationship to a set of values. Valid operators are In,
+                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  An array of string values. If the operator is In or NotIn, the values array
+                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                                  be empty. If the operator is Gt or Lt, the values array must have a single
+                                                  element, which will be interpreted as an integer. This array is replaced during a
+                                                  strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchFields:
+                                          description: A list of node selector requirements by node's fields.
+                                          items:
+                                            description: >-
+                                              A node selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: The label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  Represents a key's relationship to a set of values. Valid operators are In,
+                                                  NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  An array of string values. If the operator is In or NotIn, the values array
+                                                  must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                                  be empty. If the operator is Gt or Lt, the values array must have a single
+                                                  element, which will be interpreted as an integer. This array is replaced during a
+                                                  strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                      type: object
+                                    type: array
+                                required:
+                                - nodeSelectorTerms
+                                type: object
+                            type: object
+                          podAffinity:
+                            description: >-
+                              Describes pod affinity scheduling rules (e.g. co-locate this pod in the same
+                              node, zone, etc. as some other pod(s)).
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                description: >-
+                                  The scheduler will prefer to schedule pods to nodes that satisfy the affinity
+                                  expressions specified by this field, but it may choose a node that violates one or
+                                  more of the expressions. The node that is most preferred is the one with the
+                                  greatest sum of weights, i.e. for each node that meets all of the scheduling
+                                  requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
+                                  compute a sum by iterating through the elements of this field and adding "weight"
+                                  to the sum if the node has pods which matches the corresponding podAffinityTerm;
+                                  the node(s) with the highest sum are the most preferred.
+                                items:
+                                  description: >-
+                                    The weights of all of the matched WeightedPodAffinityTerm fields are added
+                                    per-node to find the most preferred node(s)
+                                  properties:
+                                    podAffinityTerm:
+                                      description: Required. A pod affinity term, associated with the corresponding weight.
+                                      properties:
+                                        labelSelector:
+                                          description: >-
+                                            A label query over a set of resources, in this case pods. If it's null, this
+                                            PodAffinityTerm matches with no Pods.
+                                          properties:
+                                            matchExpressions:
+                                              description: >-
+                                                matchExpressions is a list of label selector requirements. The requirements are
+                                                ANDed.
+                                              items:
+                                                description: >-
+                                                  A label selector requirement is a selector that contains values, a key, and an
+                                                  operator that relates the key and values.
+                                                properties:
+                                                  key:
+                                                    description: key is the label key that the selector applies to.
+                                                    type: string
+                                                  operator:
+                                                    description: >-
+                                                      operator represents a key's relationship to a set of values. Valid operators
+                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    type: string
+                                                  values:
+                                                    description: >-
+                                                      values is an array of string values. If the operator is In or NotIn, the values
+                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                            matchLabels:
+                                              additionalProperties:
+                                                type: string
+                                              description: >-
+                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                                "key", the operator is "In", and the values array contains only "value". The
+                                                requirements are ANDed.
+                                              type: object
+                                          type: object
+                                        matchLabelKeys:
+                                          description: >-
+                                            MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                            into consideration. The keys are used to lookup values from the incoming pod
+                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                            select the group of existing pods which pods will be taken into consideration for
+                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                            labels will be ignored. The default value is empty. The same key is forbidden to
+                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                            set when labelSelector isn't set.
+                                          items:
+                                            type: string
+                                          type: array
+                                        mismatchLabelKeys:
+                                          description: >-
+                                            MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                            into consideration. The keys are used to lookup values from the incoming pod
+                                            labels, those key-value labels are merged with `labelSelector` as `key notin
+                                            (value)` to select the group of existing pods which pods will be taken into
+                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                            incoming pod labels will be ignored. The default value is empty. The same key is
+                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                            cannot be set when labelSelector isn't set.
+                                          items:
+                                            type: string
+                                          type: array
+                                        namespaceSelector:
+                                          description: >-
+                                            A label query over the set of namespaces that the term applies to. The term is
+                                            applied to the union of the namespaces selected by this field and the ones listed
+                                            in the namespaces field. null selector and null or empty namespaces list means
+                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          properties:
+                                            matchExpressions:
+                                              description: >-
+                                                matchExpressions is a list of label selector requirements. The requirements are
+                                                ANDed.
+                                              items:
+                                                description: >-
+                                                  A label selector requirement is a selector that contains values, a key, and an
+                                                  operator that relates the key and values.
+                                                properties:
+                                                  key:
+                                                    description: key is the label key that the selector applies to.
+                                                    type: string
+                                                  operator:
+                                                    description: >-
+                                                      operator represents a key's relationship to a set of values. Valid operators
+                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    type: string
+                                                  values:
+                                                    description: >-
+                                                      values is an array of string values. If the operator is In or NotIn, the values
+                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                            matchLabels:
+                                              additionalProperties:
+                                                type: string
+                                              description: >-
+                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                                "key", the operator is "In", and the values array contains only "value". The
+                                                requirements are ANDed.
+                                              type: object
+                                          type: object
+                                        namespaces:
+                                          description: >-
+                                            namespaces specifies a static list of namespace names that the term applies to.
+                                            The term is applied to the union of the namespaces listed in this field and the
+                                            ones selected by namespaceSelector. null or empty namespaces list and null
+                                            namespaceSelector means "this pod's namespace".
+                                          items:
+                                            type: string
+                                          type: array
+                                        topologyKey:
+                                          description: >-
+                                            This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                            the pods matching the labelSelector in the specified namespaces, where
+                                            co-located is defined as running on a node whose value of the label with key topologyKey
+                                            matches that of any node on which any of the selected pods is running. Empty
+                                            topologyKey is not allowed.
+                                          type: string
+                                      required:
+                                      - topologyKey
+                                      type: object
+                                    weight:
+                                      description: >-
+                                        weight associated with matching the corresponding podAffinityTerm, in the range
+                                        1-100.
+                                      format: int32
+                                      type: integer
+                                  required:
+                                  - podAffinityTerm
+                                  - weight
+                                  type: object
+                                type: array
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                description: >-
+                                  If the affinity requirements specified by this field are not met at scheduling
+                                  time, the pod will not be scheduled onto the node. If the affinity requirements
+                                  specified by this field cease to be met at some point during pod execution (e.g.
+                                  due to a pod label update), the system may or may not try to eventually evict the
+                                  pod from its node. When there are multiple elements, the lists of nodes
+                                  corresponding to each podAffinityTerm are intersected, i.e. all terms must be satisfied.
+                                items:
+                                  description: >-
+                                    Defines a set of pods (namely those matching the labelSelector relative to the
+                                    given namespace(s)) that this pod should be co-located (affinity) or not
+                                    co-located (anti-affinity) with, where co-located is defined as running on a node whose
+                                    value of the label with key <topologyKey> matches that of any node on which a pod
+                                    of the set of pods is running
+                                  properties:
+                                    labelSelector:
+                                      description: >-
+                                        A label query over a set of resources, in this case pods. If it's null, this
+                                        PodAffinityTerm matches with no Pods.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    matchLabelKeys:
+                                      description: >-
+                                        MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                        select the group of existing pods which pods will be taken into consideration for
+                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                        labels will be ignored. The default value is empty. The same key is forbidden to
+                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                        set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    mismatchLabelKeys:
+                                      description: >-
+                                        MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key notin
+                                        (value)` to select the group of existing pods which pods will be taken into
+                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                        incoming pod labels will be ignored. The default value is empty. The same key is
+                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                        cannot be set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    namespaceSelector:
+                                      description: >-
+                                        A label query over the set of namespaces that the term applies to. The term is
+                                        applied to the union of the namespaces selected by this field and the ones listed
+                                        in the namespaces field. null selector and null or empty namespaces list means
+                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    namespaces:
+                                      description: >-
+                                        namespaces specifies a static list of namespace names that the term applies to.
+                                        The term is applied to the union of the namespaces listed in this field and the
+                                        ones selected by namespaceSelector. null or empty namespaces list and null
+                                        namespaceSelector means "this pod's namespace".
+                                      items:
+                                        type: string
+                                      type: array
+                                    topologyKey:
+                                      description: >-
+                                        This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                        the pods matching the labelSelector in the specified namespaces, where
+                                        co-located is defined as running on a node whose value of the label with key topologyKey
+                                        matches that of any node on which any of the selected pods is running. Empty
+                                        topologyKey is not allowed.
+                                      type: string
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                type: array
+                            type: object
+                          podAntiAffinity:
+                            description: >-
+                              Describes pod anti-affinity scheduling rules (e.g. avoid putting this pod in
+                              the same node, zone, etc. as some other pod(s)).
+                            properties:
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                description: >-
+                                  The scheduler will prefer to schedule pods to nodes that satisfy the
+                                  anti-affinity expressions specified by this field, but it may choose a node that violates
+                                  one or more of the expressions. The node that is most preferred is the one with
+                                  the greatest sum of weights, i.e. for each node that meets all of the scheduling
+                                  requirements (resource request, requiredDuringScheduling anti-affinity expressions,
+                                  etc.), compute a sum by iterating through the elements of this field and adding
+                                  "weight" to the sum if the node has pods which matches the corresponding
+                                  podAffinityTerm; the node(s) with the highest sum are the most preferred.
+                                items:
+                                  description: >-
+                                    The weights of all of the matched WeightedPodAffinityTerm fields are added
+                                    per-node to find the most preferred node(s)
+                                  properties:
+                                    podAffinityTerm:
+                                      description: Required. A pod affinity term, associated with the corresponding weight.
+                                      properties:
+                                        labelSelector:
+                                          description: >-
+                                            A label query over a set of resources, in this case pods. If it's null, this
+                                            PodAffinityTerm matches with no Pods.
+                                          properties:
+                                            matchExpressions:
+                                              description: >-
+                                                matchExpressions is a list of label selector requirements. The requirements are
+                                                ANDed.
+                                              items:
+                                                description: >-
+                                                  A label selector requirement is a selector that contains values, a key, and an
+                                                  operator that relates the key and values.
+                                                properties:
+                                                  key:
+                                                    description: key is the label key that the selector applies to.
+                                                    type: string
+                                                  operator:
+                                                    description: >-
+                                                      operator represents a key's relationship to a set of values. Valid operators
+                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    type: string
+                                                  values:
+                                                    description: >-
+                                                      values is an array of string values. If the operator is In or NotIn, the values
+                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                            matchLabels:
+                                              additionalProperties:
+                                                type: string
+                                              description: >-
+                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                                "key", the operator is "In", and the values array contains only "value". The
+                                                requirements are ANDed.
+                                              type: object
+                                          type: object
+                                        matchLabelKeys:
+                                          description: >-
+                                            MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                            into consideration. The keys are used to lookup values from the incoming pod
+                                            labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                            select the group of existing pods which pods will be taken into consideration for
+                                            the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                            labels will be ignored. The default value is empty. The same key is forbidden to
+                                            exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                            set when labelSelector isn't set.
+                                          items:
+                                            type: string
+                                          type: array
+                                        mismatchLabelKeys:
+                                          description: >-
+                                            MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                            into consideration. The keys are used to lookup values from the incoming pod
+                                            labels, those key-value labels are merged with `labelSelector` as `key notin
+                                            (value)` to select the group of existing pods which pods will be taken into
+                                            consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                            incoming pod labels will be ignored. The default value is empty. The same key is
+                                            forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                            cannot be set when labelSelector isn't set.
+                                          items:
+                                            type: string
+                                          type: array
+                                        namespaceSelector:
+                                          description: >-
+                                            A label query over the set of namespaces that the term applies to. The term is
+                                            applied to the union of the namespaces selected by this field and the ones listed
+                                            in the namespaces field. null selector and null or empty namespaces list means
+                                            "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                          properties:
+                                            matchExpressions:
+                                              description: >-
+                                                matchExpressions is a list of label selector requirements. The requirements are
+                                                ANDed.
+                                              items:
+                                                description: >-
+                                                  A label selector requirement is a selector that contains values, a key, and an
+                                                  operator that relates the key and values.
+                                                properties:
+                                                  key:
+                                                    description: key is the label key that the selector applies to.
+                                                    type: string
+                                                  operator:
+                                                    description: >-
+                                                      operator represents a key's relationship to a set of values. Valid operators
+                                                      are In, NotIn, Exists and DoesNotExist.
+                                                    type: string
+                                                  values:
+                                                    description: >-
+                                                      values is an array of string values. If the operator is In or NotIn, the values
+                                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                      array must be empty. This array is replaced during a strategic merge patch.
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                            matchLabels:
+                                              additionalProperties:
+                                                type: string
+                                              description: >-
+                                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                                "key", the operator is "In", and the values array contains only "value". The
+                                                requirements are ANDed.
+                                              type: object
+                                          type: object
+                                        namespaces:
+                                          description: >-
+                                            namespaces specifies a static list of namespace names that the term applies to.
+                                            The term is applied to the union of the namespaces listed in this field and the
+                                            ones selected by namespaceSelector. null or empty namespaces list and null
+                                            namespaceSelector means "this pod's namespace".
+                                          items:
+                                            type: string
+                                          type: array
+                                        topologyKey:
+                                          description: >-
+                                            This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                            the pods matching the labelSelector in the specified namespaces, where
+                                            co-located is defined as running on a node whose value of the label with key topologyKey
+                                            matches that of any node on which any of the selected pods is running. Empty
+                                            topologyKey is not allowed.
+                                          type: string
+                                      required:
+                                      - topologyKey
+                                      type: object
+                                    weight:
+                                      description: >-
+                                        weight associated with matching the corresponding podAffinityTerm, in the range
+                                        1-100.
+                                      format: int32
+                                      type: integer
+                                  required:
+                                  - podAffinityTerm
+                                  - weight
+                                  type: object
+                                type: array
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                description: >-
+                                  If the anti-affinity requirements specified by this field are not met at
+                                  scheduling time, the pod will not be scheduled onto the node. If the anti-affinity
+                                  requirements specified by this field cease to be met at some point during pod
+                                  execution (e.g. due to a pod label update), the system may or may not try to eventually
+                                  evict the pod from its node. When there are multiple elements, the lists of nodes
+                                  corresponding to each podAffinityTerm are intersected, i.e. all terms must be
+                                  satisfied.
+                                items:
+                                  description: >-
+                                    Defines a set of pods (namely those matching the labelSelector relative to the
+                                    given namespace(s)) that this pod should be co-located (affinity) or not
+                                    co-located (anti-affinity) with, where co-located is defined as running on a node whose
+                                    value of the label with key <topologyKey> matches that of any node on which a pod
+                                    of the set of pods is running
+                                  properties:
+                                    labelSelector:
+                                      description: >-
+                                        A label query over a set of resources, in this case pods. If it's null, this
+                                        PodAffinityTerm matches with no Pods.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    matchLabelKeys:
+                                      description: >-
+                                        MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                        select the group of existing pods which pods will be taken into consideration for
+                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                        labels will be ignored. The default value is empty. The same key is forbidden to
+                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                        set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    mismatchLabelKeys:
+                                      description: >-
+                                        MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key notin
+                                        (value)` to select the group of existing pods which pods will be taken into
+                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                        incoming pod labels will be ignored. The default value is empty. The same key is
+                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                        cannot be set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    namespaceSelector:
+                                      description: >-
+                                        A label query over the set of namespaces that the term applies to. The term is
+                                        applied to the union of the namespaces selected by this field and the ones listed
+                                        in the namespaces field. null selector and null or empty namespaces list means
+                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    namespaces:
+                                      description: >-
+                                        namespaces specifies a static list of namespace names that the term applies to.
+                                        The term is applied to the union of the namespaces listed in this field and the
+                                        ones selected by namespaceSelector. null or empty namespaces list and null
+                                        namespaceSelector means "this pod's namespace".
+                                      items:
+                                        type: string
+                                      type: array
+                                    topologyKey:
+                                      description: >-
+                                        This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                        the pods matching the labelSelector in the specified namespaces, where
+                                        co-located is defined as running on a node whose value of the label with key topologyKey
+                                        matches that of any node on which any of the selected pods is running. Empty
+                                        topologyKey is not allowed.
+                                      type: string
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                type: array
+                            type: object
+                        type: object
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: Further annotations of the pods.
+                        type: object
+                      imagePullSecrets:
+                        description: As in a pod.
+                        items:
+                          description: >-
+                            LocalObjectReference contains enough information to let you locate the
+                            referenced object inside the same namespace.
+                          properties:
+                            name:
+                              description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        nullable: true
+                        type: array
+                      labels:
+                        additionalProperties:
+                          type: string
+                        description: Further labels of the pods.
+                        type: object
+                      nodeSelector:
+                        additionalProperties:
+                          type: string
+                        description: As in a pod.
+                        nullable: true
+                        type: object
+                      priorityClassName:
+                        description: As in a pod.
+                        nullable: true
+                        type: string
+                      resources:
+                        description: >-
+                          The etcd container's resources. Omitted, it requests 50m of CPU and 128Mi of
+                          memory.
+                        nullable: true
+                        properties:
+                          limits:
+                            additionalProperties:
+                              description: >-
+                                IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                                YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                                This allows you to have, for example, a JSON field that can accept a name or number.
+                              x-kubernetes-int-or-string: true
+                            description: What the container may use at most.
+                            type: object
+                          requests:
+                            additionalProperties:
+                              description: >-
+                                IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                                YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                                This allows you to have, for example, a JSON field that can accept a name or number.
+                              x-kubernetes-int-or-string: true
+                            description: "What the container needs, such as cpu: 500m."
+                            type: object
+                        type: object
+                      tolerations:
+                        description: As in a pod.
+                        items:
+                          description: >-
+                            The pod this Toleration is attached to tolerates any taint that matches the
+                            triple <key,value,effect> using the matching operator <operator>.
+                          properties:
+                            effect:
+                              description: >-
+                                Effect indicates the taint effect to match. Empty means match all taint
+                                effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                              type: string
+                            key:
+                              description: >-
+                                Key is the taint key that the toleration applies to. Empty means match all
+                                taint keys. If the key is empty, operator must be Exists; this combination means to
+                                match all values and all keys.
+                              type: string
+                            operator:
+                              description: >-
+                                Operator represents a key's relationship to the value. Valid operators are
+                                Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                                that a pod can tolerate all taints of a particular category.
+                              type: string
+                            tolerationSeconds:
+                              description: >-
+                                TolerationSeconds represents the period of time the toleration (which must be
+                                of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                                default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                                and negative values will be treated as 0 (evict immediately) by the system.
+                              format: int64
+                              type: integer
+                            value:
+                              description: >-
+                                Value is the taint value the toleration matches to. If the operator is Exists,
+                                the value should be empty, otherwise just a regular string.
+                              type: string
+                          type: object
+                        nullable: true
+                        type: array
+                      topologySpreadConstraints:
+                        description: As in a pod.
+                        items:
+                          description: >-
+                            TopologySpreadConstraint specifies how to spread matching pods among the given
+                            topology.
+                          properties:
+                            labelSelector:
+                              description: >-
+                                LabelSelector is used to find matching pods. Pods that match this label
+                                selector are counted to determine the number of pods in their corresponding topology
+                                domain.
+                              properties:
+                                matchExpressions:
+                                  description: >-
+                                    matchExpressions is a list of label selector requirements. The requirements are
+                                    ANDed.
+                                  items:
+                                    description: >-
+                                      A label selector requirement is a selector that contains values, a key, and an
+                                      operator that relates the key and values.
+                                    properties:
+                                      key:
+                                        description: key is the label key that the selector applies to.
+                                        type: string
+                                      operator:
+                                        description: >-
+                                          operator represents a key's relationship to a set of values. Valid operators
+                                          are In, NotIn, Exists and DoesNotExist.
+                                        type: string
+                                      values:
+                                        description: >-
+                                          values is an array of string values. If the operator is In or NotIn, the values
+                                          array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                          array must be empty. This array is replaced during a strategic merge patch.
+                                        items:
+                                          type: string
+                                        type: array
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                                matchLabels:
+                                  additionalProperties:
+                                    type: string
+                                  description: >-
+                                    matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                    matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                    "key", the operator is "In", and the values array contains only "value". The
+                                    requirements are ANDed.
+                                  type: object
+                              type: object
+                            matchLabelKeys:
+                              description: |-
+                                MatchLabelKeys is a set of pod label keys to select the pods over which spreading will be calculated. The keys are used to lookup values from the incoming pod labels, those key-value labels are ANDed with labelSelector to select the group of existing pods over which spreading will be calculated for the incoming pod. The same key is forbidden to exist in both MatchLabelKeys and LabelSelector. MatchLabelKeys cannot be set when LabelSelector isn't set. Keys that don't exist in the incoming pod labels will be ignored. A null or empty list means only match against labelSelector.
+
+                                This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
+                              items:
+                                type: string
+                              type: array
+                            maxSkew:
+                              description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
+                              format: int32
+                              type: integer
+                            minDomains:
+                              description: |-
+                                MinDomains indicates a minimum number of eligible domains. When the number of eligible domains with matching topology keys is less than minDomains, Pod Topology Spread treats "global minimum" as 0, and then the calculation of Skew is performed. And when the number of eligible domains with matching topology keys equals or greater than minDomains, this value has no effect on scheduling. As a result, when the number of eligible domains is less than minDomains, scheduler won't schedule more than maxSkew Pods to those domains. If value is nil, the constraint behaves as if MinDomains is equal to 1. Valid values are integers greater than 0. When value is not nil, WhenUnsatisfiable must be DoNotSchedule.
+
+                                For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
+                              format: int32
+                              type: integer
+                            nodeAffinityPolicy:
+                              description: |-
+                                NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
+
+                                If this value is nil, the behavior is equivalent to the Honor policy.
+                              type: string
+                            nodeTaintsPolicy:
+                              description: |-
+                                NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
+
+                                If this value is nil, the behavior is equivalent to the Ignore policy.
+                              type: string
+                            topologyKey:
+                              description: >-
+                                TopologyKey is the key of node labels. Nodes that have a label with this key
+                                and identical values are considered to be in the same topology. We consider each
+                                <key, value> as a "bucket", and try to put balanced number of pods into each
+                                bucket. We define a domain as a particular instance of a topology. Also, we define an
+                                eligible domain as a domain whose nodes meet the requirements of
+                                nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each
+                                Node is a domain of that topology. And, if TopologyKey is
+                                "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                              type: string
+                            whenUnsatisfiable:
+                              description: |-
+                                WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the spread constraint. - DoNotSchedule (default) tells the scheduler not to schedule it. - ScheduleAnyway tells the scheduler to schedule the pod in any location,
+                                  but giving higher precedence to topologies that would help reduce the
+                                  skew.
+                                A constraint is considered "Unsatisfiable" for an incoming pod if and only if every possible node assignment for that pod would violate "MaxSkew" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field.
+                              type: string
+                          required:
+                          - maxSkew
+                          - topologyKey
+                          - whenUnsatisfiable
+                          type: object
+                        nullable: true
+                        type: array
+                    type: object
+                  progressDeadline:
+                    default: 10m
+                    description: >-
+                      How long a change may take before it is reported as stuck, and a later edit of
+                      replicas takes its place.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                      rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+                  replicas:
+                    default: 3
+                    description: How many members vote. 0 stops them all and keeps their data.
+                    format: int32
+                    maximum: 9.0
+                    minimum: 0.0
+                    type: integer
+                  storage:
+                    default:
+                      ephemeral: false
+                    description: Where each member keeps its data.
+                    properties:
+                      ephemeral:
+                        default: false
+                        description: Keeps the data in an emptyDir, so that it goes with the pod.
+                        type: boolean
+                      size:
+                        description: >-
+                          The size of each claim, 10Gi by default. With ephemeral, a limit on the
+                          emptyDir.
+                        maxLength: 32
+                        minimum: 1.0
+                        nullable: true
+                        pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                        x-kubernetes-int-or-string: true
+                      storageClassName:
+                        description: The class of the claims. Omitted, it is the default class.
+                        maxLength: 253
+                        nullable: true
+                        type: string
+                    type: object
+                    x-kubernetes-validations:
+                    - message: of storage only size may change; make a new cluster, and migrate the tenants
+                      rule: >-
+                        self.ephemeral == oldSelf.ephemeral && self.?storageClassName ==
+                        oldSelf.?storageClassName
+                    - message: storage.size cannot shrink; make a new cluster, and migrate the tenants
+                      rule: "self.ephemeral || !quantity(has(self.size) ? string(self.size) : '10Gi').isLessThan(quantity(has(oldSelf.size) ? string(oldSelf.size) : '10Gi'))"
+                    - message: ephemeral storage has no storageClassName; remove one of the two
+                      rule: "!self.ephemeral || !has(self.storageClassName)"
+                  tls:
+                    default:
+                      caDuration: 87600h
+                      certificateDuration: 2160h
+                      client: Mutual
+                      peer: Mutual
+                    description: How clients and members secure their connections.
+                    properties:
+                      adminSecretRef:
+                        description: >-
+                          A Secret with root's password, or its tls.crt and tls.key with the common name
+                          root, or both. The operator generates what is missing.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      caDuration:
+                        default: 87600h
+                        description: >-
+                          The lifetime of the CAs that the operator makes. They are rotated after two
+                          thirds of this.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                          rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+                      certificateDuration:
+                        default: 2160h
+                        description: >-
+                          The lifetime of the server, peer and admin certificates that the operator
+                          issues. They are renewed after two thirds of this.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                          rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+                      client:
+                        default: Mutual
+                        description: >-
+                          Mutual demands a certificate of every client. ServerOnly encrypts, and leaves
+                          logins to passwords.
+                        enum:
+                        - Mutual
+                        - ServerOnly
+                        - Disabled
+                        type: string
+                      peer:
+                        default: Mutual
+                        description: Whether members encrypt their traffic and demand certificates of each other.
+                        enum:
+                        - Mutual
+                        - Disabled
+                        type: string
+                      peerSecretRef:
+                        description: >-
+                          A Secret with the tls.crt, tls.key and ca.crt that members show to each other,
+                          from a CA that signs nothing else. Omitted, the operator issues and renews them.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      serverSecretRef:
+                        description: >-
+                          A Secret with the tls.crt, tls.key and ca.crt that members show to clients.
+                          Omitted, the operator issues and renews them.
+                        nullable: true
+                        properties:
+                          name:
+                            description: The Secret's name.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                            type: string
+                        required:
+                        - name
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        tls.client and tls.peer are immutable; make a new cluster, and migrate the
+                        tenants
+                      rule: self.client == oldSelf.client && self.peer == oldSelf.peer
+                    - message: "serverSecretRef has no use with client: Disabled; remove one of the two"
+                      rule: "!has(self.serverSecretRef) || self.client != 'Disabled'"
+                    - message: "peerSecretRef has no use with peer: Disabled; remove one of the two"
+                      rule: "!has(self.peerSecretRef) || self.peer != 'Disabled'"
+                  version:
+                    description: >-
+                      The etcd release, such as 3.5.30. It has to be 3.5 or later, and moves up one
+                      minor version at a time.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: version must be a full etcd release of 3.5 or later, such as 3.5.30
+                      rule: self.matches('^v?3[.]([5-9]|[1-9][0-9])[.][0-9]{1,4}(-[a-z0-9.]+)?$')
+                required:
+                - version
+                type: object
+                x-kubernetes-validations:
+                - message: "replicas: 0 would lose the data of ephemeral storage; delete the cluster instead"
+                  rule: self.replicas > 0 || !self.storage.ephemeral
+                - message: bootstrap needs a claim to prepare; remove it, or storage.ephemeral
+                  rule: "!has(self.bootstrap) || !self.storage.ephemeral"
               ownerId:
                 description: >-
                   Marks tenants in etcd as belonging to this Kubernetes cluster. The default is
@@ -112,7 +1407,7 @@ spec:
                   caSecretRef:
                     description: >-
                       A Secret with the tls.crt and tls.key of a CA that etcd trusts for clients, and
-                      not for peers.
+                      not for peers. A managed cluster has a CA of its own.
                     nullable: true
                     properties:
                       name:
@@ -132,6 +1427,9 @@ spec:
                     - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
                       rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
                 type: object
+                x-kubernetes-validations:
+                - message: duration must be 5s or longer
+                  rule: duration(self.duration) >= duration('5s')
               tenantOverrides:
                 description: Prefixes and quotas for single tenants.
                 items:
@@ -158,7 +1456,7 @@ spec:
                       maxLength: 32
                       minimum: 1.0
                       nullable: true
-                      pattern: ^[0-9]+([.][0-9]+)?([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                      pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
                       x-kubernetes-int-or-string: true
                   required:
                   - name
@@ -186,13 +1484,19 @@ spec:
                     maxLength: 32
                     minimum: 1.0
                     nullable: true
-                    pattern: ^[0-9]+([.][0-9]+)?([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                    pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
                     x-kubernetes-int-or-string: true
                 type: object
             type: object
             x-kubernetes-validations:
-            - message: give both endpoints and authSecretRef
-              rule: has(self.endpoints) && has(self.authSecretRef)
+            - message: give either both endpoints and authSecretRef, or managed
+              rule: >-
+                has(self.endpoints) != has(self.managed) && has(self.authSecretRef) !=
+                has(self.managed)
+            - message: managed cannot be added or removed; make a new cluster, and migrate the tenants
+              rule: has(self.managed) == has(oldSelf.managed)
+            - message: "tenantCertificates needs managed.tls.client: Mutual"
+              rule: "!has(self.managed) || !has(self.tenantCertificates) || self.managed.tls.client == 'Mutual'"
           status:
             description: What the operator last saw of the etcd.
             nullable: true
@@ -277,6 +1581,114 @@ spec:
                 description: The name of the leading member.
                 nullable: true
                 type: string
+              managed:
+                description: What the operator has decided about a managed cluster. Never edit it.
+                nullable: true
+                properties:
+                  domain:
+                    description: The DNS domain in the members' URLs.
+                    type: string
+                  members:
+                    description: The members, from before they join until nothing is left of them.
+                    items:
+                      properties:
+                        lost:
+                          description: Whether its data is gone or damaged.
+                          type: boolean
+                        name:
+                          description: The name of the member, and of its EtcdMember, StatefulSet, ConfigMap and claim.
+                          type: string
+                        stage:
+                          description: Where the member is in its life.
+                          enum:
+                          - Seeding
+                          - Restoring
+                          - Restored
+                          - Joining
+                          - Learning
+                          - Promoting
+                          - Voting
+                          - Leaving
+                          - Removed
+                          - Fenced
+                          - Surviving
+                          - Forcing
+                          - Settling
+                          type: string
+                        trouble:
+                          description: Why it last failed to run. Absent once it runs again.
+                          nullable: true
+                          type: string
+                        volumeUid:
+                          description: The UID of its claim, or with ephemeral storage of its pod. It runs on no other.
+                          nullable: true
+                          type: string
+                      required:
+                      - name
+                      - stage
+                      type: object
+                    type: array
+                  named:
+                    description: How many members have been named. No name is used twice.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  namespaceDeleted:
+                    description: Whether the namespace is being deleted, so that tenants may go without etcd.
+                    type: boolean
+                  origin:
+                    description: A digest of what the first member starts from.
+                    type: string
+                  phase:
+                    description: How far the bootstrap has come. It never goes back.
+                    enum:
+                    - Seeding
+                    - Securing
+                    - Growing
+                    - Running
+                    type: string
+                  recoveryToken:
+                    description: >-
+                      The token for the annotation etcdetcetc.io/recover-from. It lasts for one loss
+                      of quorum.
+                    nullable: true
+                    type: string
+                  rotation:
+                    description: The value of the annotation etcdetcetc.io/rotate that the present CAs answer.
+                    nullable: true
+                    type: string
+                  target:
+                    description: What the operator works toward.
+                    properties:
+                      replicas:
+                        description: The number of voters. It follows the spec once it has been met, or is overdue.
+                        format: uint8
+                        maximum: 255.0
+                        minimum: 0.0
+                        type: integer
+                      revision:
+                        description: A digest of what each member is to run.
+                        type: string
+                      since:
+                        description: When the work began. Absent while there is none.
+                        format: date-time
+                        nullable: true
+                        type: string
+                    required:
+                    - replicas
+                    - revision
+                    type: object
+                  version:
+                    description: The oldest etcd version that ran when every voter last answered.
+                    nullable: true
+                    type: string
+                required:
+                - domain
+                - named
+                - origin
+                - phase
+                - target
+                type: object
               members:
                 description: The members, as etcd lists them.
                 items:
@@ -309,6 +1721,20 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              readyReplicas:
+                description: How many of them answer.
+                format: int32
+                nullable: true
+                type: integer
+              replicas:
+                description: How many members of a managed cluster vote.
+                format: int32
+                nullable: true
+                type: integer
+              selector:
+                description: The label selector of a managed cluster's pods.
+                nullable: true
+                type: string
               storeId:
                 description: >-
                   A random ID kept in etcd and pinned at first contact, which tells this store
@@ -328,6 +1754,202 @@ spec:
         required:
         - spec
         title: EtcdCluster
+        type: object
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.managed.replicas
+        statusReplicasPath: .status.replicas
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdmembers.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdMember
+    plural: etcdmembers
+    shortNames:
+    - etcdm
+    singular: etcdmember
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.clusterName
+      name: Cluster
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.version
+      name: Version
+      type: string
+    - jsonPath: .status.id
+      name: ID
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          One member of a managed EtcdCluster. The operator writes it; deleting it has
+          the member replaced.
+        properties:
+          spec:
+            description: What the member runs. The operator writes it.
+            properties:
+              clusterName:
+                description: The EtcdCluster in the same namespace.
+                type: string
+              template:
+                description: The cluster's settings as of this member's last turn in a rolling change.
+                properties:
+                  authTokens:
+                    description: The kind of token that a login gives.
+                    enum:
+                    - Simple
+                    - JWT
+                    type: string
+                  ephemeralBytes:
+                    description: The limit on an emptyDir, in bytes.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  image:
+                    description: The image, with its tag.
+                    type: string
+                  options:
+                    additionalProperties:
+                      type: string
+                    description: The cluster's options, and the backend quota.
+                    type: object
+                  pod:
+                    description: A copy of the cluster's spec.managed.pod.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  trust:
+                    description: >-
+                      A digest of the CAs that the member trusts, which etcd reads only when it
+                      starts.
+                    type: string
+                  version:
+                    description: The etcd release.
+                    type: string
+                required:
+                - authTokens
+                - image
+                - options
+                - pod
+                - trust
+                - version
+                type: object
+            required:
+            - clusterName
+            - template
+            type: object
+          status:
+            description: What the operator last saw of the member.
+            nullable: true
+            properties:
+              conditions:
+                description: "Ready: whether it votes and answers."
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              id:
+                description: The member's ID in etcd, in hex.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              stage:
+                description: Where the member is in its life.
+                enum:
+                - Seeding
+                - Restoring
+                - Restored
+                - Joining
+                - Learning
+                - Promoting
+                - Voting
+                - Leaving
+                - Removed
+                - Fenced
+                - Surviving
+                - Forcing
+                - Settling
+                - null
+                nullable: true
+                type: string
+              version:
+                description: The etcd version that it last reported.
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: EtcdMember
         type: object
     served: true
     storage: true
