@@ -63,8 +63,12 @@ fn no_owned_flags() -> String {
 }
 
 fn no_smaller_size() -> String {
-    let size =
-        |of| format!("quantity(has({of}.size) ? string({of}.size) : '{DEFAULT_VOLUME_SIZE}')");
+    // The API server cannot bound the cost of `string(size)`, and would refuse the CRD.
+    let size = |of: &str| {
+        format!(
+            "(!has({of}.size) ? quantity('{DEFAULT_VOLUME_SIZE}') : type({of}.size) == int ? quantity('0').add(int({of}.size)) : quantity({of}.size))"
+        )
+    };
     format!("self.ephemeral || !{}.isLessThan({})", size("self"), size("oldSelf"))
 }
 
@@ -139,7 +143,7 @@ fn default_progress_deadline() -> DurationText {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
-#[x_kube(validation = Rule::new("self.ephemeral == oldSelf.ephemeral && self.?storageClassName == oldSelf.?storageClassName")
+#[x_kube(validation = Rule::new("self.ephemeral == oldSelf.ephemeral && has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName == oldSelf.storageClassName)")
     .message("of storage only size may change; make a new cluster, and migrate the tenants"))]
 #[x_kube(validation = Rule::new(no_smaller_size())
     .message("storage.size cannot shrink; make a new cluster, and migrate the tenants"))]

@@ -1272,10 +1272,11 @@ spec:
                     x-kubernetes-validations:
                     - message: of storage only size may change; make a new cluster, and migrate the tenants
                       rule: >-
-                        self.ephemeral == oldSelf.ephemeral && self.?storageClassName ==
-                        oldSelf.?storageClassName
+                        self.ephemeral == oldSelf.ephemeral && has(self.storageClassName) ==
+                        has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName ==
+                        oldSelf.storageClassName)
                     - message: storage.size cannot shrink; make a new cluster, and migrate the tenants
-                      rule: "self.ephemeral || !quantity(has(self.size) ? string(self.size) : '10Gi').isLessThan(quantity(has(oldSelf.size) ? string(oldSelf.size) : '10Gi'))"
+                      rule: "self.ephemeral || !(!has(self.size) ? quantity('10Gi') : type(self.size) == int ? quantity('0').add(int(self.size)) : quantity(self.size)).isLessThan((!has(oldSelf.size) ? quantity('10Gi') : type(oldSelf.size) == int ? quantity('0').add(int(oldSelf.size)) : quantity(oldSelf.size)))"
                     - message: ephemeral storage has no storageClassName; remove one of the two
                       rule: "!self.ephemeral || !has(self.storageClassName)"
                   tls:

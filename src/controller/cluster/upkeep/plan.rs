@@ -62,7 +62,8 @@ impl Planner {
         // Deletes that trickle into a full etcd must neither starve a round nor start one each.
         let is_resting = self.rescued_at.is_some_and(|last| facts.now - last < RESCUE_INTERVAL);
         let is_round_owed = is_full && maintenance.defragment && self.is_compacted_for_rescue;
-        if let Some(revision) = compaction.filter(|_| !(is_full && is_resting) && !is_round_owed) {
+        let must_wait = is_round_owed || (is_full && is_resting);
+        if let Some(revision) = compaction.filter(|_| !must_wait) {
             self.is_compacted_for_rescue = is_full;
             return Some(Chore::Compact(revision));
         }
