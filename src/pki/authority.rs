@@ -49,7 +49,7 @@ impl Authority {
         params.not_after = certificate_time(now + lifetime)?;
         params.is_ca = IsCa::Ca(rcgen::BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let pem = params.self_signed(&key)?.pem();
         Self::new(Identity::from_pem(pem.as_bytes(), key.serialize_pem().as_bytes())?)
     }
@@ -87,7 +87,7 @@ impl Authority {
             params.insert_extended_key_usage(ExtendedKeyUsagePurpose::ServerAuth);
         }
 
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let issuer = Issuer::from_ca_cert_der(self.0.leaf().der(), CaKey::of(&self.0)?)?;
         let leaf = Certificate::from_der(params.signed_by(&key, &issuer)?.into())?;
         if !leaf.is_signed_by(self.0.leaf()) {
@@ -127,7 +127,12 @@ impl Authority {
 
 /// A private key on the curve P-256, as PEM.
 pub fn generate_key() -> Result<String, Error> {
-    Ok(KeyPair::generate()?.serialize_pem())
+    Ok(new_key()?.serialize_pem())
+}
+
+/// rcgen's default is P-384, which is far slower in a handshake and cannot sign an ES256 token.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn subject(common_name: Option<&str>) -> DistinguishedName {
@@ -198,6 +203,12 @@ mod tests {
 
     fn start() -> Timestamp {
         Timestamp::from_second(1_800_000_000).unwrap()
+    }
+
+    #[test]
+    fn keys_are_on_the_curve_p256() {
+        let key = KeyPair::from_pem(&generate_key().unwrap()).unwrap();
+        assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
     }
 
     fn authority(lifetime: Duration) -> Authority {
