@@ -26,15 +26,10 @@ k8s_yaml(helm(
 ))
 k8s_resource('etcdetcetc', port_forwards=8080)
 
-etcd = str(read_file('dev/tilt/etcd.yaml'))
-k8s_yaml(blob(etcd.replace('ETCD_IMAGE', '%s:v%s' % (etcd_repository, etcd_version))))
-local_resource('etcd-auth', 'dev/tilt/enable-auth', resource_deps=['etcd'])
-
-examples = read_yaml_stream('dev/examples/cluster.yaml') + read_yaml_stream('dev/examples/tenants.yaml')
+examples = read_yaml_stream('dev/examples/managed.yaml') + read_yaml_stream('dev/examples/tenants.yaml')
 for example in examples:
     if example['kind'] == 'EtcdCluster':
-        # By name, since addresses change when the cluster restarts.
-        example['spec']['endpoints'] = ['http://etcd.etcd-system.svc:2379']
+        example['spec']['managed'].update(imageRepository=etcd_repository, version=etcd_version)
 k8s_yaml(encode_yaml_stream(examples))
 k8s_resource(
     new_name='examples',
@@ -43,7 +38,7 @@ k8s_resource(
         for example in examples
         if example['kind'] != 'Namespace'
     ],
-    resource_deps=['etcdetcetc', 'etcd-auth'],
+    resource_deps=['etcdetcetc'],
 )
 local_resource(
     'examples-ready',

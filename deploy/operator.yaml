@@ -62,13 +62,6 @@ rules:
     verbs:
     - patch
   - apiGroups:
-    - etcdetcetc.io
-    resources:
-    - etcdclusters/finalizers
-    - etcdtenants/finalizers
-    verbs:
-    - update
-  - apiGroups:
     - ""
     resources:
     - secrets
@@ -185,12 +178,6 @@ rules:
     - etcdtenantmigrations/status
     verbs:
     - patch
-  - apiGroups:
-    - etcdetcetc.io
-    resources:
-    - etcdtenantmigrations/finalizers
-    verbs:
-    - update
   - apiGroups:
     - ""
     resourceNames:

@@ -192,7 +192,9 @@ pub struct Key {
 impl Key {
     pub fn generate(kind: KeyKind) -> Result<Self> {
         let pkcs8 = match kind {
-            KeyKind::EcdsaPkcs8 | KeyKind::EcdsaSec1 => KeyPair::generate()?.serialize_pem(),
+            KeyKind::EcdsaPkcs8 | KeyKind::EcdsaSec1 => {
+                KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?.serialize_pem()
+            }
             KeyKind::RsaPkcs8 | KeyKind::RsaPkcs1 => {
                 openssl(&["genpkey", "-algorithm", "RSA", "-pkeyopt", "rsa_keygen_bits:2048"])?
             }

@@ -1,5 +1,6 @@
 //! `spec.managed`: an etcd that the operator runs.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
@@ -7,7 +8,7 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::KubeSchema;
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
 use super::reference::NAME_PATTERN;
@@ -113,7 +114,7 @@ pub struct ManagedSpec {
     #[serde(default)]
     pub pod: PodSettings,
 
-    /// Further etcd flags, by name. Those that the operator owns are refused.
+    /// Further etcd flags, by name, with true and false in quotes. Those that the operator owns are refused.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 100))]
     #[x_kube(validation = Rule::new(no_owned_flags())
@@ -288,11 +289,32 @@ pub struct PodSettings {
 pub struct Resources {
     /// What the container needs, such as cpu: 500m.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub requests: BTreeMap<String, IntOrString>,
+    pub requests: BTreeMap<String, Amount>,
 
     /// What the container may use at most.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub limits: BTreeMap<String, IntOrString>,
+    pub limits: BTreeMap<String, Amount>,
+}
+
+/// A quantity as a pod takes it: 500m, 2 or 0.5.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(untagged, expecting = "a quantity, such as 500m or 1Gi")]
+pub enum Amount {
+    #[strum(to_string = "{0}")]
+    Number(serde_json::Number),
+    #[strum(to_string = "{0}")]
+    Text(String),
+}
+
+impl JsonSchema for Amount {
+    fn schema_name() -> Cow<'static, str> {
+        "Amount".into()
+    }
+
+    // No schema that Kubernetes takes allows both a fraction and a string.
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -22,6 +22,7 @@ mod on_a_node;
 mod reach_the_limits;
 mod read_the_manual;
 mod refuse_a_move;
+mod refuse_managed_specs;
 mod repair_drift;
 mod rotate_passwords;
 mod run_replicas;

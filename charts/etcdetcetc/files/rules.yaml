@@ -8,10 +8,6 @@ namespaced:
   - apiGroups: [etcdetcetc.io]
     resources: [etcdclusters/status, etcdmembers/status, etcdtenants/status]
     verbs: [patch]
-  # Some clusters demand this of whoever sets blockOwnerDeletion.
-  - apiGroups: [etcdetcetc.io]
-    resources: [etcdclusters/finalizers, etcdtenants/finalizers]
-    verbs: [update]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch, create, update, patch, delete]
@@ -53,9 +49,6 @@ cluster:
   - apiGroups: [etcdetcetc.io]
     resources: [etcdtenantmigrations/status]
     verbs: [patch]
-  - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenantmigrations/finalizers]
-    verbs: [update]
   # Its UID is the default ownerId.
   - apiGroups: [""]
     resources: [namespaces]

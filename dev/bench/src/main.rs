@@ -4,6 +4,7 @@ mod bystander;
 mod cycles;
 mod fleet;
 mod floor;
+mod managed;
 mod migration;
 mod one_more;
 mod provision;
@@ -62,6 +63,8 @@ enum Name {
     Cycles,
     /// The copy and the pause of a migration, beside `etcdctl make-mirror`
     Migration,
+    /// A managed cluster from apply to three voters, beside a plain StatefulSet (needs root)
+    Managed,
 }
 
 /// What every benchmark is given.
@@ -105,6 +108,7 @@ impl Bench {
             Name::Frozen => one_more::beside_a_frozen_cluster(self).await,
             Name::Cycles => cycles::run(self).await,
             Name::Migration => migration::run(self).await,
+            Name::Managed => managed::run(self).await,
         }
     }
 }

@@ -52,7 +52,8 @@ pub fn of_pod(pod: &Pod, claim: Option<&PersistentVolumeClaim>) -> Option<Sympto
         let cause = refusal.message.as_deref().unwrap_or_default();
         let cause =
             cause.split(" preemption:").next().unwrap_or_default().trim_end_matches(['.', ',']);
-        let unbound = claim.filter(|claim| !is_bound(claim) && cause.contains("laim"));
+        let is_about_volumes = cause.to_lowercase().contains("volume");
+        let unbound = claim.filter(|claim| !is_bound(claim) && is_about_volumes);
         return Some(plain(match unbound.and_then(|claim| claim.spec.as_ref()) {
             Some(claim) => format!(
                 "its claim is not bound; check the StorageClass {:?} ({cause})",

@@ -60,7 +60,7 @@ fn volume_size(spec: &ManagedSpec) -> Result<Option<u64>, Problem> {
     bytes.map_err(|fault| Problem::invalid_field("spec.managed.storage.size", fault))
 }
 
-pub fn text(value: &IntOrString) -> String {
+fn text(value: &IntOrString) -> String {
     match value {
         IntOrString::Int(number) => number.to_string(),
         IntOrString::String(text) => text.clone(),
@@ -156,6 +156,6 @@ mod tests {
     fn the_revision_of_a_spec_never_changes() {
         let pod = json!({"tolerations": [{"key": "a"}], "resources": {"limits": {"cpu": 1}}});
         let template = read(json!({"version": "3.5.30", "pod": pod}), "", None).unwrap();
-        assert_eq!(template.revision(), "GOLDEN");
+        assert_eq!(template.revision(), "0fbe3a21fdea96e1");
     }
 }

@@ -1,7 +1,11 @@
 //! Tests that need real pods, and so Linux and root. Start at `support::on_node`.
 
 mod alone;
+mod crash_beside_managed_clusters;
+mod heal_managed_clusters;
+mod restore_managed_clusters;
+mod rotate_managed_certificates;
 mod run_managed_clusters;
 mod run_the_image;
-mod tend_managed_clusters;
 mod trust_the_node;
+mod update_managed_clusters;

@@ -213,21 +213,7 @@ async fn server_only_tls_with_jwt_goes_up_and_straight_down_again() -> Result<()
         }
         hub.delete().await?;
         hub.gone().await?;
-        for kind in [
-            "PersistentVolumeClaim",
-            "Pod",
-            "StatefulSet",
-            "EtcdMember",
-            "Service",
-            "Secret",
-            "ConfigMap",
-        ] {
-            eventually(kind, async || {
-                hub.parts(kind).await?.is_empty().then_some(()).context("it stays")
-            })
-            .await?;
-        }
-        Ok(())
+        hub.ensure_nothing_is_left().await
     })
     .await
 }
@@ -300,7 +286,7 @@ async fn what_keeps_a_member_from_starting_shows_in_the_cluster() -> Result<()> 
         hub.settled().await?;
 
         hub.edit(json!({"replicas": 3, "pod": {"nodeSelector": {"disk": "none"}}})).await?;
-        hub.progressing("Updating", &["cannot be scheduled", "selector"]).await?;
+        hub.progressing("Scaling", &["cannot be scheduled", "selector"]).await?;
         assert_eq!(budget(&hub).await?, 2);
         hub.edit(json!({"replicas": 1})).await?;
         hub.ready().await?;

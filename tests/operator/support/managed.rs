@@ -19,7 +19,7 @@ pub fn managed_spec(extra: Value) -> Value {
         "version": Version::V3_5.number().expect("an installed etcd"),
         "imageRepository": ETCD_REPOSITORY,
         "options": {"unsafe-no-fsync": "true", "bcrypt-cost": 4},
-        "pod": {"resources": {"requests": {"cpu": "5m"}}},
+        "pod": {"resources": {"requests": {"cpu": 0.005}}},
     });
     with_fields(light, &extra)
 }
@@ -143,6 +143,17 @@ impl Managed {
         for kind in ["EtcdMember", "StatefulSet", "Pod", "ConfigMap"] {
             let found = self.members_with(kind).await?;
             ensure!(found == voters, "etcd has {voters:?}, and there is a {kind} of {found:?}");
+        }
+        Ok(())
+    }
+
+    /// Waits until all that carries the label of the deleted cluster has gone.
+    pub async fn ensure_nothing_is_left(&self) -> Result<()> {
+        let of_members = ["PersistentVolumeClaim", "Pod", "StatefulSet", "EtcdMember", "ConfigMap"];
+        for kind in of_members.into_iter().chain(["Service", "Secret", "PodDisruptionBudget"]) {
+            let is_gone =
+                async || self.parts(kind).await?.is_empty().then_some(()).context("it stays");
+            eventually(kind, is_gone).await?;
         }
         Ok(())
     }

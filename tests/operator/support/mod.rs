@@ -29,7 +29,7 @@ use tokio::sync::OnceCell;
 
 pub use self::{
     cluster::Cluster,
-    managed::{Managed, managed_spec},
+    managed::Managed,
     moving::{Moving, Side, cut_over, migrate},
     node::*,
     scene::{Namespaces, Scene},
@@ -44,6 +44,7 @@ pub const OPERATOR: &str = env!("CARGO_BIN_EXE_etcdetcetc");
 pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
 pub const ROTATE: &str = "etcdetcetc.io/rotate";
+pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
 pub const ABANDON: &str = "etcdetcetc.io/abandon";
 
 /// Long enough for a whole resync to come and go.

@@ -13,10 +13,9 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use crate::api::{AuthTokens, ClientTls, PeerTls, Resources, Seat, Stage, Template, names};
+use crate::api::{Amount, AuthTokens, ClientTls, PeerTls, Resources, Seat, Stage, Template, names};
 use crate::controller::managed::keys::files;
 use crate::controller::managed::layout::{CLIENT_PORT, Layout, METRICS_PORT, PEER_PORT};
-use crate::controller::managed::template::text;
 use crate::etcd::Version;
 
 pub const CONTAINER: &str = "etcd";
@@ -206,11 +205,16 @@ pub(super) fn container(
 
 fn resources(chosen: Option<&Resources>) -> ResourceRequirements {
     let modest = [("cpu", "50m"), ("memory", "128Mi")];
-    let modest = modest.map(|(name, amount)| (name.to_owned(), IntOrString::String(amount.into())));
+    let modest = modest.map(|(name, amount)| (name.to_owned(), Amount::Text(amount.into())));
     let default = Resources { requests: modest.into(), limits: BTreeMap::new() };
     let Resources { requests, limits } = chosen.unwrap_or(&default);
-    let quantities = |amounts: &BTreeMap<String, IntOrString>| {
-        Some(amounts.iter().map(|(name, amount)| (name.clone(), Quantity(text(amount)))).collect())
+    let quantities = |amounts: &BTreeMap<String, Amount>| {
+        Some(
+            amounts
+                .iter()
+                .map(|(name, amount)| (name.clone(), Quantity(amount.to_string())))
+                .collect(),
+        )
     };
     ResourceRequirements {
         requests: quantities(requests),

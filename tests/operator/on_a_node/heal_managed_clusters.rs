@@ -1,0 +1,98 @@
+//! Members that lose their data or their peers, and clusters that lose their quorum.
+
+use std::fs;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_member_without_its_data_is_replaced_and_one_that_is_cut_off_is_not() -> Result<()> {
+    on_node(async |node| {
+        let scene = Scene::start().await?;
+        let hub = scene.managed("hub", json!({})).await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let (ticker, id) = (Ticker::start(&app).await?, hub.text("/status/clusterId").await?);
+
+        let (pods, leader) = (hub.pod_uids().await?, hub.members().await?.remove(2));
+        let partition = node.partition(&[address_of(&hub.pod(&leader)).await?], &[])?;
+        assert!(hub.wait_condition("Degraded", "True").await?.says(&[&leader]));
+        hub.wait_field("/status/readyReplicas", json!(2)).await?;
+        scene.tenant(&hub, "newcomer", json!({})).await?.works().await?;
+        ticker.goes_on().await?;
+        drop(partition);
+        hub.wait_condition("Degraded", "False").await?;
+        hub.settled().await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+
+        // The first member is the one that once had the right to start a cluster.
+        let seed = hub.text("/status/managed/members/0/name").await?;
+        let data = hub.data_of(node, &seed).await?;
+        fs::rename(&data, data.with_file_name("elsewhere"))?;
+        hub.pod(&seed).delete().await?;
+        hub.settled_without(&seed).await?;
+
+        let damaged = hub.members().await?.remove(0);
+        let database = hub.data_of(node, &damaged).await?.join("member/snap/db");
+        let permissions = fs::metadata(&database)?.permissions();
+        fs::remove_file(&database)?;
+        fs::write(&database, vec![0x55; 1 << 16])?;
+        fs::set_permissions(&database, permissions)?;
+        hub.pod(&damaged).delete().await?;
+        hub.settled_without(&damaged).await?;
+
+        let losses = hub.notes("DataLost").await?;
+        assert!(losses.len() == 2 && losses[1].contains("invalid database"), "{losses:?}");
+        assert_eq!(hub.text("/status/clusterId").await?, id);
+        ticker.finish_unhindered().await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage() -> Result<()> {
+    on_node(async |node| {
+        let scene = Scene::start().await?;
+        let hub = scene.managed("hub", json!({})).await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let (ticker, pods) = (Ticker::start(&app).await?, hub.pod_uids().await?);
+        // The leader survives, since only it is sure to have every acknowledged write.
+        let break_up = async || {
+            let (members, mut partitions) = (hub.members().await?, Vec::new());
+            for member in &members[..2] {
+                partitions.push(node.partition(&[address_of(&hub.pod(member)).await?], &[])?);
+            }
+            let account = format!("{} runs, at raft index", members[2]);
+            let told = hub.not_ready_saying("NoQuorum", &[&account]).await?;
+            let token = hub.text("/status/managed/recoveryToken").await?;
+            ensure!(told.says(&[&token]), "{told:?}");
+            Ok((partitions, members, token))
+        };
+
+        let (partitions, members, earlier) = break_up().await?;
+        app.not_ready("ClusterNotReady").await?;
+        drop(partitions);
+        hub.settled().await?;
+        hub.annotate(RECOVER_FROM, &format!("{}/{earlier}", members[2])).await?;
+
+        let (partitions, members, token) = break_up().await?;
+        let survivor = &members[2];
+        hub.not_ready_saying("NoQuorum", &["its token is not that of this outage"]).await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+        hub.annotate(RECOVER_FROM, &format!("{survivor}/{token}")).await?;
+        hub.wait_event("MemberFenced").await?;
+        drop(partitions);
+        hub.settled_without(&members[0]).await?;
+
+        let rebuilt = hub.members().await?;
+        assert!(rebuilt.contains(survivor) && !rebuilt.contains(&members[1]));
+        for fenced in &members[..2] {
+            assert!(hub.data_of(node, fenced).await?.join("member/wal").exists());
+        }
+        for pod in hub.parts("Pod").await? {
+            assert!(!pod["spec"].to_string().contains("force-new-cluster"));
+        }
+        assert_eq!(hub.notes("MemberFenced").await?.len(), 2);
+        app.works().await?;
+        ticker.finish().await.map(drop)
+    })
+    .await
+}

@@ -1,0 +1,132 @@
+//! Starting a managed cluster from data, or at a high revision.
+
+use std::fs;
+
+use etcd_client::WatchOptions;
+use testbed::node::ETCD_REPOSITORY;
+
+use crate::support::*;
+
+async fn revision(access: &Access, key: &str) -> Result<i64> {
+    let reply = access.call(async |client| client.get(key, None).await).await?;
+    Ok(reply.header().context("no header")?.revision())
+}
+
+async fn ensure_watch_fails_loudly(access: &Access, key: &str, from: i64) -> Result<()> {
+    let options = WatchOptions::new().with_start_revision(from);
+    let mut client = access.connect().await?;
+    let mut watch = client.watch(key, Some(options)).await?;
+    for _ in 0..2 {
+        let reply = tokio::time::timeout(Duration::from_secs(20), watch.message()).await??;
+        if reply.context("the watch ended")?.compact_revision() > from {
+            return Ok(());
+        }
+    }
+    anyhow::bail!("the watch was not told to start anew")
+}
+
+/// Takes a snapshot of `hub` as the manual says, and returns the claim that holds it.
+async fn back_up(scene: &Scene) -> Result<Object> {
+    let example = include_str!("../../../dev/examples/backup.yaml")
+        .replace("etcd-system", &scene.platform)
+        .replace("gcr.io/etcd-development/etcd", ETCD_REPOSITORY);
+    scene.kube.apply_yaml(&example).await?;
+    let start =
+        ["create", "job", "now", "--from=cronjob/hub-backup", "--namespace", &scene.platform];
+    scene.kube.kubectl(&start).await?;
+    let job = scene.kube.object("batch/v1", "Job", &scene.platform, "now");
+    job.wait_field("/status/succeeded", json!(1)).await?;
+    Ok(scene.kube.object("v1", "PersistentVolumeClaim", &scene.platform, "backups"))
+}
+
+/// Deletes both, and keeps the claims.
+async fn take_down(app: &Tenant, hub: &Managed) -> Result<()> {
+    hub.delete().await?;
+    app.delete().await?;
+    hub.gone().await?;
+    hub.eventually("the pods to go", async || {
+        hub.parts("Pod").await?.is_empty().then_some(()).context("they stay")
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Result<()> {
+    on_node(async |node| {
+        let scene = Scene::start().await?;
+        let from = |snapshot: Value| json!({"replicas": 1, "bootstrap": {"snapshot": snapshot}});
+        let old = scene.managed("hub", json!({"replicas": 1})).await?;
+        let app = scene.tenant(&old, "app", tls_mode()).await?;
+        let (access, key) = (app.works().await?, app.key("precious"));
+        access.put(&key, "saved").await?;
+
+        let file = node.files_of(&back_up(&scene).await?).await?.join("hub.db");
+        let whole = fs::read(&file)?;
+        fs::write(file.with_file_name("short.db"), &whole[..whole.len() / 2])?;
+        access.put(&key, "too late").await?;
+        let seen = revision(&access, &key).await?;
+        take_down(&app, &old).await?;
+
+        let spec = from(json!({"claimName": "backups", "path": "typo.db"}));
+        let hub = scene.apply_managed("hub", spec).await?;
+        hub.not_ready_saying("RestoreFailed", &["typo.db"]).await?;
+        hub.edit(from(json!({"path": "short.db"}))).await?;
+        hub.eventually("the second failure", async || {
+            let ready = hub.condition("Ready").await?;
+            ensure!(ready.reason == "RestoreFailed" && !ready.says(&["typo.db"]), "{ready:?}");
+            Ok(())
+        })
+        .await?;
+        assert!(hub.parts("StatefulSet").await?.is_empty());
+        hub.edit(json!({"replicas": 2, "bootstrap": {"snapshot": {"path": "hub.db"}}})).await?;
+        hub.settled().await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let access = app.works().await?;
+        assert_eq!(access.get(&key).await?.as_deref(), Some("saved"));
+        assert!(revision(&access, &key).await? > seen + 1_000_000);
+        ensure_watch_fails_loudly(&access, &key, seen + 1).await?;
+
+        access.put(&key, "on the claim").await?;
+        let claim = hub.members().await?.remove(1);
+        take_down(&app, &hub).await?;
+        let hub = scene.apply_managed("hub", json!({"replicas": 1})).await?;
+        hub.not_ready_saying("DataExists", &[&claim, "bootstrap.snapshot.claimName"]).await?;
+        assert!(hub.parts("StatefulSet").await?.is_empty());
+        hub.edit(from(json!({"claimName": claim}))).await?;
+        hub.settled().await?;
+        let access = scene.tenant(&hub, "app", json!({})).await?.works().await?;
+        assert_eq!(access.get(&key).await?.as_deref(), Some("on the claim"));
+        assert!(hub.claim(&claim).exists().await?);
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_tenant_at_a_high_revision_moves_into_a_cluster_that_starts_higher() -> Result<()> {
+    on_node(async |node| {
+        let scene = Scene::start().await?;
+        let at = |revision: i64| json!({"replicas": 1, "bootstrap": {"minRevision": revision}});
+        let high = scene.apply_managed("high", at(1_000_000_000)).await?;
+        let higher = scene.apply_managed("higher", at(2_000_000_000)).await?;
+        let existing = node.etcd().start().await?;
+        let hub = scene.hub(&existing).await?;
+        let app = scene.tenant(&hub, "app", json!({})).await?;
+        let (ticker, key) = (Ticker::start(&app).await?, app.key("any"));
+        high.settled().await?;
+        higher.settled().await?;
+
+        migrate(&app, "in", &hub, &high, json!({"deleteSourceAfter": "1s"})).await?.ready().await?;
+        ticker.goes_on().await?;
+        assert!(revision(&app.works().await?, &key).await? >= 1_000_000_000);
+
+        let back = migrate(&app, "back", &high, &hub, json!({})).await?;
+        back.not_ready_saying("RevisionGapTooLarge", &["bootstrap.minRevision"]).await?;
+        back.delete().await?;
+        back.gone().await?;
+        migrate(&app, "on", &high, &higher, json!({})).await?.ready().await?;
+        assert!(revision(&app.works().await?, &key).await? >= 2_000_000_000);
+        ticker.finish().await.map(drop)
+    })
+    .await
+}

@@ -1,0 +1,80 @@
+//! A managed cluster's certificates and CAs, over the years.
+
+use crate::support::*;
+
+fn count_certificates(pem: Option<&String>) -> usize {
+    pem.map_or(0, |pem| pem.matches("BEGIN CERTIFICATE").count())
+}
+
+#[tokio::test]
+async fn a_new_ca_comes_in_stages_and_the_old_one_ends() -> Result<()> {
+    on_node(async |_| {
+        let scene = Scene::start().await?;
+        let hub = scene.managed("hub", json!({})).await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let (before, root) = (app.works().await?, hub.root().await?);
+        let (ticker, members) = (Ticker::start(&app).await?, hub.members_with("EtcdMember").await?);
+
+        hub.annotate(ROTATE, "1").await?;
+        app.eventually("both CAs, and the old certificate", async || {
+            let now = app.access().await?;
+            ensure!(count_certificates(now.ca.as_ref()) == 2 && now.identity == before.identity);
+            Ok(())
+        })
+        .await?;
+        hub.in_time("the old CA to go", async || {
+            ensure!(!hub.notes("CADropped").await?.is_empty(), "it is still trusted");
+            hub.ensure_settled().await
+        })
+        .await?;
+
+        let after = app.works().await?;
+        assert!(count_certificates(after.ca.as_ref()) == 1 && after.ca != before.ca);
+        assert_ne!(after.identity, before.identity);
+        let stale = Access { ca: after.ca, ..root.clone() };
+        assert!(stale.get("key").await.is_err(), "the old admin certificate still works");
+        assert_eq!(hub.root().await?.login, root.login);
+        assert_eq!(hub.members_with("EtcdMember").await?, members);
+        ticker.finish_unhindered().await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn certificates_are_renewed_without_a_restart_and_lost_cas_are_not_replaced_unasked()
+-> Result<()> {
+    on_node(async |_| {
+        let scene = Scene::start().await?;
+        let tls = json!({"certificateDuration": "1m"});
+        let hub = scene.managed("hub", json!({"replicas": 1, "tls": tls})).await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let (ticker, pods) = (Ticker::start(&app).await?, hub.pod_uids().await?);
+
+        let first = Summary::of(&hub.part("Secret", "hub-members").data().await?["server.crt"])?;
+        hub.in_time("the first certificate to be long expired", async || {
+            ensure!(std::time::SystemTime::now() > first.not_after + A_RESYNC, "it is not");
+            Ok(())
+        })
+        .await?;
+        app.ensure_works().await?;
+        hub.ensure_settled().await?;
+        hub.wait_event("CertificatesRenewed").await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+        assert_eq!(hub.parts("Pod").await?[0]["status"]["containerStatuses"][0]["restartCount"], 0);
+
+        hub.edit(json!({"tls": {"certificateDuration": "24h"}})).await?;
+        let vault = hub.part("Secret", "hub-keys");
+        vault.delete().await?;
+        hub.not_ready_saying("SecretNotFound", &["hub-keys", ROTATE]).await?;
+        assert!(!vault.exists().await?);
+        hub.annotate(ROTATE, "lost").await?;
+        hub.in_time("new CAs", async || {
+            ensure!(!hub.notes("CADropped").await?.is_empty(), "the old one is still trusted");
+            hub.ensure_settled().await
+        })
+        .await?;
+        app.works().await?;
+        ticker.finish_unhindered().await
+    })
+    .await
+}

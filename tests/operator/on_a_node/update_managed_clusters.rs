@@ -1,0 +1,125 @@
+//! Changing what a managed cluster runs, and how much room it has.
+
+use testbed::node::FIXED_CLASS;
+
+use crate::support::*;
+
+/// Waits until it has settled, and fails if two members are ever down together.
+async fn roll(hub: &Managed) -> Result<()> {
+    hub.in_time("the change to roll through", async || {
+        let pods = hub.parts("Pod").await?;
+        let is_up = |pod: &&Value| {
+            pod["status"]["containerStatuses"][0]["ready"] == true
+                && pod["metadata"]["deletionTimestamp"].is_null()
+        };
+        assert!(pods.iter().filter(is_up).count() >= 2, "two members are down: {pods:#?}");
+        hub.ensure_settled().await
+    })
+    .await
+}
+
+async fn quota(hub: &Managed) -> Result<Value> {
+    let members = hub.parts("EtcdMember").await?;
+    Ok(members[0]["spec"]["template"]["options"]["quota-backend-bytes"].clone())
+}
+
+#[tokio::test]
+async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -> Result<()> {
+    on_node(async |_| {
+        let scene = Scene::start().await?;
+        let (old, new) = (Version::Early3_5.number()?, Version::V3_5.number()?);
+        let hub = scene.managed("hub", json!({"version": old})).await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let (ticker, members) = (Ticker::start(&app).await?, hub.members().await?);
+        assert_eq!(hub.text("/status/version").await?, old);
+
+        let pods = hub.pod_uids().await?;
+        for (version, mend) in [("3.7.1", "latest 3.6 first"), ("3.6.14", "3.5.26")] {
+            hub.edit(json!({"version": version})).await?;
+            hub.not_ready_saying("InvalidSpec", &["spec.managed.version", mend]).await?;
+        }
+        app.ensure_works().await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+
+        hub.edit(json!({"version": new})).await?;
+        roll(&hub).await?;
+        for member in &members {
+            assert_eq!(hub.part("EtcdMember", member).text("/status/version").await?, new);
+        }
+        let restarts = hub.notes("MemberRestarted").await?;
+        assert!(restarts.len() == 3 && restarts[2].ends_with(&members[2]), "{restarts:?}");
+        assert_eq!(hub.notes("LeaderMoved").await?.len(), 1);
+
+        let pods = hub.pod_uids().await?;
+        hub.edit(json!({"options": {"heartbeat-interval": "soon"}})).await?;
+        hub.progressing("Updating", &["heartbeat-interval"]).await?;
+        hub.wait_condition("Degraded", "True").await?;
+        hub.throughout(A_RESYNC, "two members stay as they were", async || {
+            ensure!(
+                hub.pod_uids().await?.intersection(&pods).count() == 2 && hub.is_ready().await?
+            );
+            Ok(())
+        })
+        .await?;
+        hub.edit(json!({"options": {"heartbeat-interval": null}})).await?;
+        roll(&hub).await?;
+        assert_eq!(hub.pod_uids().await?.intersection(&pods).count(), 2);
+
+        // The backend quota follows the volumes, and that takes one more round.
+        assert_eq!(quota(&hub).await?, (4u64 << 30).to_string());
+        hub.edit(json!({"storage": {"size": "15Gi"}})).await?;
+        for member in &members {
+            hub.claim(member).wait_field("/status/capacity/storage", json!("15Gi")).await?;
+            let flag = "/spec/template/options/quota-backend-bytes";
+            hub.part("EtcdMember", member)
+                .wait_field(flag, json!((6u64 << 30).to_string()))
+                .await?;
+        }
+        roll(&hub).await?;
+        assert_eq!(hub.members_with("EtcdMember").await?, members.into_iter().collect());
+        ticker.finish_unhindered().await
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_full_cluster_frees_itself_and_a_claim_that_cannot_grow_is_reported() -> Result<()> {
+    on_node(async |_| {
+        let scene = Scene::start().await?;
+        let storage = json!({"size": "20Mi", "storageClassName": FIXED_CLASS});
+        let hub = scene.managed("hub", json!({"replicas": 1, "storage": storage})).await?;
+        let app = scene.tenant(&hub, "app", tls_mode()).await?;
+        let (access, pods) = (app.works().await?, hub.pod_uids().await?);
+
+        let mut client = access.connect().await?;
+        let refusal = eventually("etcd to be full", async || {
+            let put = client.put(app.key("churn"), vec![0; 500_000], None).await;
+            put.err().context("it has room")
+        });
+        assert!(refusal.await?.to_string().contains("space exceeded"));
+        hub.eventually("room again", async || access.put(&app.key("after"), "").await).await?;
+        hub.settled().await?;
+        assert_eq!(access.get(&app.key("churn")).await?.map(|value| value.len()), Some(500_000));
+
+        hub.edit(json!({"storage": {"size": "1Gi"}})).await?;
+        hub.eventually("the refusal", async || {
+            let resized = hub.condition("Resized").await?;
+            ensure!(resized.reason == "NotExpandable" && resized.says(&["allowVolumeExpansion"]));
+            Ok(())
+        })
+        .await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+
+        // The other way that the condition names.
+        let (ticker, small) = (Ticker::start(&app).await?, hub.members().await?.remove(0));
+        hub.part("EtcdMember", &small).delete().await?;
+        hub.in_time("a member with the larger quota", async || {
+            ensure!(quota(&hub).await? == ((1u64 << 30) / 5 * 2).to_string());
+            ensure!(hub.condition("Resized").await.is_err(), "it still lacks room");
+            hub.ensure_settled().await
+        })
+        .await?;
+        ticker.finish_unhindered().await
+    })
+    .await
+}

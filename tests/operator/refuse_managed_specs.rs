@@ -1,0 +1,64 @@
+//! What `kubectl apply` refuses of `spec.managed`, and what it takes.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_spec_that_cannot_work_is_refused_at_apply() -> Result<()> {
+    let scene = Scene::start().await?;
+    let named = json!({"name": "mine"});
+    for (managed, field) in [
+        (json!({"version": "3.4.23"}), "3.5 or later"),
+        (json!({"version": "3.5"}), "full etcd release"),
+        (json!({"version": "latest"}), "full etcd release"),
+        (json!({"replicas": 10}), "replicas"),
+        (json!({"imageRepository": "localhost:5000/etcd:v3.5.30"}), "no tag"),
+        (json!({"options": {"data-dir": "/tmp"}}), "operator owns"),
+        (json!({"options": {"--force-new-cluster": "true"}}), "operator owns"),
+        (json!({"replicas": 0, "storage": {"ephemeral": true}}), "would lose the data"),
+        (json!({"storage": {"ephemeral": true, "storageClassName": "a"}}), "storageClassName"),
+        (json!({"storage": {"ephemeral": true}, "bootstrap": {"minRevision": 5}}), "bootstrap"),
+        (json!({"storage": {"size": "10 GB"}}), "size"),
+        (json!({"tls": {"client": "Disabled", "serverSecretRef": named}}), "serverSecretRef"),
+        (json!({"tls": {"peer": "Disabled", "peerSecretRef": named}}), "peerSecretRef"),
+        (json!({"options": {"enable-pprof": true}}), "enable-pprof"),
+        (json!({"progressDeadline": "soon"}), "progressDeadline"),
+    ] {
+        let applied = scene.apply_managed("hub", managed.clone()).await;
+        ensure_refused(applied, field).with_context(|| managed.to_string())?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_edit_that_would_lose_data_is_refused_and_others_are_taken() -> Result<()> {
+    let scene = Scene::start().await?;
+    let hub = scene.apply_managed("hub", json!({"replicas": 0})).await?;
+    hub.not_ready("Paused").await?;
+    for (managed, field) in [
+        (json!({"storage": {"size": "9Gi"}}), "cannot shrink"),
+        (json!({"storage": {"size": 1000}}), "cannot shrink"),
+        (json!({"storage": {"storageClassName": "fast"}}), "only size may change"),
+        (json!({"replicas": 1, "storage": {"ephemeral": true}}), "only size may change"),
+        (json!({"tls": {"client": "Disabled"}}), "immutable"),
+        (json!({"tls": {"peer": "Disabled"}}), "immutable"),
+    ] {
+        ensure_refused(hub.edit(managed.clone()).await, field)
+            .with_context(|| managed.to_string())?;
+    }
+    let existing = json!({"managed": null, "endpoints": ["a:1"], "authSecretRef": {"name": "a"}});
+    ensure_refused(hub.patch_spec(existing).await, "cannot be added or removed")?;
+
+    for managed in [
+        json!({"storage": {"size": 20_000_000_000_u64}}),
+        json!({"storage": {"size": "1.5Ti"}, "version": "v3.5.30"}),
+        json!({"imageRepository": "localhost:5000/mirror/etcd"}),
+        json!({"options": {"--snapshot-count": 10000, "enable-pprof": "true"}}),
+        json!({"pod": {"resources": {"limits": {"cpu": 0.5, "memory": "1Gi"}}}}),
+    ] {
+        hub.edit(managed.clone()).await.with_context(|| managed.to_string())?;
+        hub.not_ready("Paused").await.with_context(|| managed.to_string())?;
+    }
+    hub.edit(json!({"pod": {"resources": {"limits": {"cpu": [1]}}}})).await?;
+    hub.not_ready_saying("InvalidSpec", &["quantity"]).await?;
+    ensure_refused(hub.edit(json!({"storage": null})).await, "cannot shrink")
+}
