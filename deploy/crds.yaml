@@ -170,7 +170,9 @@ spec:
                         YAML marshalling and unmarshalling, it produces or consumes the inner type. 
                         This allows you to have, for example, a JSON field that can accept a name or number.
                       x-kubernetes-int-or-string: true
-                    description: Further etcd flags, by name. Those that the operator owns are refused.
+                    description: >-
+                      Further etcd flags, by name, with true and false in quotes. Those that the
+                      operator owns are refused.
                     maxProperties: 100
                     type: object
                     x-kubernetes-validations:
@@ -1061,20 +1063,12 @@ spec:
                         properties:
                           limits:
                             additionalProperties:
-                              description: >-
-                                IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                                YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                                This allows you to have, for example, a JSON field that can accept a name or number.
-                              x-kubernetes-int-or-string: true
+                              x-kubernetes-preserve-unknown-fields: true
                             description: What the container may use at most.
                             type: object
                           requests:
                             additionalProperties:
-                              description: >-
-                                IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                                YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                                This allows you to have, for example, a JSON field that can accept a name or number.
-                              x-kubernetes-int-or-string: true
+                              x-kubernetes-preserve-unknown-fields: true
                             description: "What the container needs, such as cpu: 500m."
                             type: object
                         type: object

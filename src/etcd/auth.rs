@@ -103,10 +103,16 @@ impl Connection {
 
     /// Applies `changes` in order, leaving other clients their turn.
     pub async fn change_auth(&self, changes: &[Change]) -> Result<()> {
-        for change in changes {
-            self.pacer.pace(self.change_auth_now(change)).await?;
+        if changes.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let apply = async {
+            for change in changes {
+                self.change_auth_now(change).await?;
+            }
+            Ok(())
+        };
+        self.pacer.change(apply).await
     }
 
     /// Applies `change` ahead of all paced ones, for when a client is waiting on it.

@@ -2,71 +2,170 @@
 //!
 //! etcd starts a login over whenever a user or role changes during its password check, so an
 //! unbroken run of changes would lock out every client. Changes come in bursts, with gaps between.
+//! The operator's own logins use the gaps too, so that no password is checked twice.
 
 use std::time::Duration;
 
-use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{Instant, timeout_at};
 
-const BURST: Duration = Duration::from_millis(400);
+const BURST: Duration = Duration::from_millis(250);
 /// Room for the rest of one spoilt password check, and the whole of the next.
 const GAP: Duration = Duration::from_millis(250);
-/// Hashing a password takes a core of the server's.
-const CONCURRENT_CHANGES: u32 = 4;
+/// Hashing or checking a password takes a core of the server's.
+const CONCURRENT_CHANGES: usize = 4;
+const CONCURRENT_LOGINS: usize = 2;
 
 pub(super) struct Pacer {
-    running: Semaphore,
-    burst_start: Mutex<Instant>,
-    last_change: parking_lot::Mutex<Instant>,
+    changes: Semaphore,
+    logins: Semaphore,
+    state: watch::Sender<State>,
 }
+
+struct State {
+    burst_start: Instant,
+    last_change: Instant,
+    /// How many there are in each `Stage`.
+    counts: [usize; 3],
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    AwaitingBurst,
+    Changing,
+    LoggingIn,
+}
+
+/// Counts one call in a stage until it is dropped, so that one that is cancelled holds up nobody.
+struct Presence<'a>(&'a Pacer, Stage);
 
 impl Default for Pacer {
     fn default() -> Self {
+        let now = Instant::now();
         Self {
-            running: Semaphore::new(CONCURRENT_CHANGES as usize),
-            burst_start: Mutex::new(Instant::now()),
-            last_change: parking_lot::Mutex::new(Instant::now()),
+            changes: Semaphore::new(CONCURRENT_CHANGES),
+            logins: Semaphore::new(CONCURRENT_LOGINS),
+            state: watch::Sender::new(State { burst_start: now, last_change: now, counts: [0; 3] }),
         }
     }
 }
 
 impl Pacer {
-    pub(super) async fn pace<T>(&self, change: impl Future<Output = T>) -> T {
-        let mut burst_start = self.burst_start.lock().await;
-        let idle = self.running.available_permits() == CONCURRENT_CHANGES as usize;
-        if burst_start.elapsed() >= BURST || (idle && self.last_change.lock().elapsed() >= GAP) {
-            let _all_done = self.running.acquire_many(CONCURRENT_CHANGES).await;
-            let gap_end = *self.last_change.lock() + GAP;
-            sleep_until(gap_end).await;
-            *burst_start = Instant::now();
+    /// Runs `changes` within a burst, which may run over by as long as they take.
+    pub(super) async fn change<T>(&self, changes: impl Future<Output = T>) -> T {
+        let _slot = self.changes.acquire().await;
+        let waiting = self.enter(Stage::AwaitingBurst).await;
+        let _running = self.enter(Stage::Changing).await;
+        drop(waiting);
+        changes.await
+    }
+
+    /// Runs `login` while no paced change is under way.
+    pub(super) async fn log_in<T>(&self, login: impl Future<Output = T>) -> T {
+        let _slot = self.logins.acquire().await;
+        let _running = self.enter(Stage::LoggingIn).await;
+        login.await
+    }
+
+    async fn enter(&self, stage: Stage) -> Presence<'_> {
+        let mut news = self.state.subscribe();
+        loop {
+            let now = Instant::now();
+            if self.state.send_if_modified(|state| state.admit(stage, now)) {
+                return Presence(self, stage);
+            }
+            let gap_end = self.state.borrow().last_change + GAP;
+            if now < gap_end {
+                let _ = timeout_at(gap_end, news.changed()).await;
+            } else {
+                let _ = news.changed().await;
+            }
         }
-        let _running = self.running.acquire().await;
-        drop(burst_start);
-        let outcome = change.await;
-        *self.last_change.lock() = Instant::now();
-        outcome
+    }
+}
+
+impl State {
+    fn has(&self, stage: Stage) -> bool {
+        self.counts[stage as usize] > 0
+    }
+
+    fn admit(&mut self, stage: Stage, now: Instant) -> bool {
+        let is_gap_over = !self.has(Stage::Changing) && now >= self.last_change + GAP;
+        let is_time_to_change = is_gap_over || now < self.burst_start + BURST;
+        let is_admitted = match stage {
+            Stage::AwaitingBurst => true,
+            Stage::Changing => is_time_to_change && !self.has(Stage::LoggingIn),
+            Stage::LoggingIn => {
+                !(self.has(Stage::Changing) || is_time_to_change && self.has(Stage::AwaitingBurst))
+            }
+        };
+        if is_admitted && is_gap_over && matches!(stage, Stage::Changing) {
+            self.burst_start = now;
+        }
+        self.counts[stage as usize] += usize::from(is_admitted);
+        is_admitted
+    }
+}
+
+impl Drop for Presence<'_> {
+    fn drop(&mut self) {
+        self.0.state.send_modify(|state| {
+            state.counts[self.1 as usize] -= 1;
+            if matches!(self.1, Stage::Changing) {
+                state.last_change = Instant::now();
+            }
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures::future::join_all;
+    use tokio::time::{sleep, timeout};
+
     use super::*;
+
+    const CALL: Duration = Duration::from_millis(10);
+
+    /// Says when it began and ended.
+    async fn call() -> (Instant, Instant) {
+        let start = Instant::now();
+        sleep(CALL).await;
+        (start, Instant::now())
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_long_run_of_changes_leaves_gaps() {
         let pacer = Pacer::default();
-        let change = || {
-            pacer.pace(async {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-                Instant::now()
-            })
-        };
-        let mut ends = futures::future::join_all((0..1000).map(|_| change())).await;
-        ends.sort();
-        let bursts: Vec<_> = ends.chunk_by(|a, b| *b - *a < GAP).collect();
+        let mut changes = join_all((0..1000).map(|_| pacer.change(call()))).await;
+        changes.sort();
+        let bursts: Vec<_> = changes.chunk_by(|a, b| b.0 - a.1 < GAP).collect();
         assert!(bursts.len() > 3);
         for burst in bursts {
-            assert!(burst[burst.len() - 1] - burst[0] <= BURST + Duration::from_millis(20));
+            assert!(burst[burst.len() - 1].1 - burst[0].0 <= BURST + CALL);
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn logins_and_changes_take_turns() {
+        let pacer = Pacer::default();
+        let (changes, logins) = tokio::join!(
+            join_all((0..500).map(|_| pacer.change(call()))),
+            join_all((0..500).map(|_| pacer.log_in(call()))),
+        );
+        for login in &logins {
+            assert!(changes.iter().all(|change| change.1 <= login.0 || login.1 <= change.0));
+        }
+        assert!(logins.iter().min() < changes.iter().max());
+        assert!(changes.iter().skip(250).min() < logins.iter().max());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lone_tenant_does_not_wait_even_after_a_cancelled_call() {
+        let pacer = Pacer::default();
+        timeout(CALL / 2, pacer.log_in(call())).await.unwrap_err();
+        let start = Instant::now();
+        pacer.change(call()).await;
+        assert_eq!(pacer.log_in(call()).await.1 - start, 2 * CALL);
     }
 }

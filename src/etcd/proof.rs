@@ -21,15 +21,18 @@ pub struct Reach {
 
 impl Connection {
     /// Connects afresh with `identity`, logs in if there is a `login`, and reads inside and outside `prefix`.
+    ///
+    /// A login waits for a gap between changes to users, unless a client is waiting on it.
     pub async fn try_as(
         &self,
         identity: Option<&Identity>,
         login: Option<&Login>,
         prefix: &Prefix,
+        is_urgent: bool,
     ) -> Result<Reach> {
         let tls = self.target.tls.as_ref().map(|tls| tls.presenting(identity));
         let tls = tls.as_ref();
-        self.on_any_link(|admin| async move {
+        let attempt = Box::pin(self.on_any_link(|admin| async move {
             let link = Link::new(&admin.endpoint, tls, None)?;
             match timeout(CALL_TIMEOUT, reach(&link, login, prefix)).await? {
                 Err(error @ Error::Unreachable(_)) => {
@@ -37,8 +40,8 @@ impl Connection {
                 }
                 outcome => outcome,
             }
-        })
-        .await
+        }));
+        if login.is_none() || is_urgent { attempt.await } else { self.pacer.log_in(attempt).await }
     }
 
     /// Whether `token` still reads `prefix`. etcd ends a user's tokens when its password changes.

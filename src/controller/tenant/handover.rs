@@ -81,7 +81,9 @@ pub async fn rehearse(
             &account.changes(&Grant::on(&at_source.prefix, Access::Read), Some(&credentials)),
         )
         .await?;
-    proof::establish(&store, &target.slot.role, &at_source.prefix, &credentials).await.map(drop)
+    proof::establish(&store, &target.slot.role, &at_source.prefix, &credentials, false)
+        .await
+        .map(drop)
 }
 
 /// Whether the tenant's users have `access` to its prefix, and no other right.

@@ -47,6 +47,12 @@ pub fn topic(tenant: &ObjectKey) -> Topic {
     Topic::object::<EtcdTenant>(tenant)
 }
 
+/// Whether it may be fenced, or have just moved, so that its clients are waiting.
+fn is_urgent(tenant: &EtcdTenant) -> bool {
+    let status = tenant.status.as_ref();
+    status.is_some_and(|status| status.conditions.is(ConditionType::Migrating, Truth::True))
+}
+
 impl Kind for EtcdTenant {
     const NAME: &'static str = "EtcdTenant";
 
@@ -85,12 +91,8 @@ impl Reconcile for Reconciler {
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {
-        // It may be fenced, or have just moved, and then its clients are waiting.
-        let is_urgent = tenant
-            .status
-            .as_ref()
-            .is_some_and(|status| status.conditions.is(ConditionType::Migrating, Truth::True));
-        (!is_urgent).then(|| tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))
+        (!is_urgent(tenant))
+            .then(|| tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))
     }
 
     async fn reconcile(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {

@@ -20,6 +20,7 @@ pub async fn establish(
     role: &str,
     prefix: &Prefix,
     credentials: &Credentials,
+    is_urgent: bool,
 ) -> Outcome<Proof> {
     let connection = &store.connection;
     let login = credentials.login();
@@ -50,7 +51,7 @@ pub async fn establish(
         .into_iter();
     let mut did_set_password = false;
     loop {
-        let error = match connection.try_as(identity, login.as_ref(), prefix).await {
+        let error = match connection.try_as(identity, login.as_ref(), prefix, is_urgent).await {
             Ok(Reach { inside: true, outside: false, token }) => {
                 return Ok(Proof { token, did_set_password });
             }

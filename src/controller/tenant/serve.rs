@@ -11,7 +11,7 @@ use super::credentials::{self, Credentials, Inputs};
 use super::locate::{self, Home};
 use super::outputs::{self, Outputs};
 use super::quota::Standing;
-use super::{Reconciler, TenantPass, claim, proof, report};
+use super::{Reconciler, TenantPass, claim, is_urgent, proof, report};
 use crate::api::{EtcdCluster, Reason, Usage};
 use crate::controller::migration;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
@@ -143,7 +143,8 @@ impl Reconciler {
         };
         let mut did_set_password = false;
         if !holds {
-            let proof = proof::establish(&home.store, &home.slot.role, prefix, credentials).await?;
+            let (role, is_urgent) = (&home.slot.role, is_urgent(&pass.object));
+            let proof = proof::establish(&home.store, role, prefix, credentials, is_urgent).await?;
             (self.token, did_set_password) = (proof.token, proof.did_set_password);
         }
         self.proven = Some((home.store.id.clone(), credentials.clone()));
