@@ -176,8 +176,8 @@ spec:
                     maxProperties: 100
                     type: object
                     x-kubernetes-validations:
-                    - message: "options holds a flag that the operator owns: those for the name, folders, URLs, membership, certificates and auth-token; remove it"
-                      rule: "[\"name\", \"data-dir\", \"wal-dir\", \"config-file\", \"version\", \"listen-client-urls\", \"listen-client-http-urls\", \"listen-peer-urls\", \"listen-metrics-urls\", \"advertise-client-urls\", \"initial-advertise-peer-urls\", \"initial-cluster\", \"initial-cluster-state\", \"initial-cluster-token\", \"force-new-cluster\", \"strict-reconfig-check\", \"discovery\", \"discovery-srv\", \"discovery-token\", \"discovery-endpoints\", \"proxy\", \"auth-token\", \"auto-tls\", \"cert-file\", \"key-file\", \"client-cert-file\", \"client-key-file\", \"client-cert-auth\", \"trusted-ca-file\", \"peer-auto-tls\", \"peer-cert-file\", \"peer-key-file\", \"peer-client-cert-file\", \"peer-client-key-file\", \"peer-client-cert-auth\", \"peer-trusted-ca-file\", \"peer-skip-client-san-verification\", \"experimental-peer-skip-client-san-verification\", \"help\"].all(flag, !(flag in self) && !('--' + flag in self))"
+                    - message: "options holds a flag that the operator owns: those for the name, folders, URLs, membership, certificates, auth-token and the log's format and outputs; remove it"
+                      rule: "[\"name\", \"data-dir\", \"wal-dir\", \"config-file\", \"version\", \"listen-client-urls\", \"listen-client-http-urls\", \"listen-peer-urls\", \"listen-metrics-urls\", \"advertise-client-urls\", \"initial-advertise-peer-urls\", \"initial-cluster\", \"initial-cluster-state\", \"initial-cluster-token\", \"force-new-cluster\", \"strict-reconfig-check\", \"discovery\", \"discovery-srv\", \"discovery-token\", \"discovery-endpoints\", \"proxy\", \"auth-token\", \"auto-tls\", \"cert-file\", \"key-file\", \"client-cert-file\", \"client-key-file\", \"client-cert-auth\", \"trusted-ca-file\", \"peer-auto-tls\", \"peer-cert-file\", \"peer-key-file\", \"peer-client-cert-file\", \"peer-client-key-file\", \"peer-client-cert-auth\", \"peer-trusted-ca-file\", \"peer-skip-client-san-verification\", \"experimental-peer-skip-client-san-verification\", \"help\", \"log-format\", \"log-outputs\"].all(flag, !(flag in self) && !('--' + flag in self))"
                   pod:
                     default: {}
                     description: Settings of the members' pods. A change restarts one member at a time.
@@ -1270,7 +1270,7 @@ spec:
                         has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName ==
                         oldSelf.storageClassName)
                     - message: storage.size cannot shrink; make a new cluster, and migrate the tenants
-                      rule: "self.ephemeral || !(!has(self.size) ? quantity('10Gi') : type(self.size) == int ? quantity('0').add(int(self.size)) : quantity(self.size)).isLessThan((!has(oldSelf.size) ? quantity('10Gi') : type(oldSelf.size) == int ? quantity('0').add(int(oldSelf.size)) : quantity(oldSelf.size)))"
+                      rule: "(self.ephemeral && !(has(self.size) && has(oldSelf.size))) || !(!has(self.size) ? quantity('10Gi') : type(self.size) == int ? quantity('0').add(int(self.size)) : quantity(self.size)).isLessThan((!has(oldSelf.size) ? quantity('10Gi') : type(oldSelf.size) == int ? quantity('0').add(int(oldSelf.size)) : quantity(oldSelf.size)))"
                     - message: ephemeral storage has no storageClassName; remove one of the two
                       rule: "!self.ephemeral || !has(self.storageClassName)"
                   tls:
@@ -1669,6 +1669,11 @@ spec:
                         format: date-time
                         nullable: true
                         type: string
+                      unproven:
+                        description: >-
+                          Whether no healthy member ran that revision when there last was a quorum. It
+                          then does not spread in an outage.
+                        type: boolean
                     required:
                     - replicas
                     - revision

@@ -9,11 +9,13 @@ use tokio_util::sync::CancellationToken;
 
 use crate::leader::Election;
 use crate::telemetry::{self, Telemetry};
-use crate::{Error, Settings, controller};
+use crate::{Error, Settings, controller, etcd};
 
 /// Runs the operator until SIGTERM or SIGINT. It sets up logging, and blocks the calling thread.
 pub fn run(settings: Settings) -> Result<(), Error> {
     telemetry::start_logging(settings.log_format);
+    // For the API server. A program that has chosen a provider already keeps it.
+    let _ = etcd::transport::provider().install_default();
     // A runtime apart from the reconcilers', so that no load of theirs delays the Lease or a probe.
     runtime(&mut Builder::new_current_thread())?.block_on(supervise(settings))
 }

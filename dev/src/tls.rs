@@ -57,5 +57,8 @@ fn roots(pem: &str) -> Result<Arc<RootCertStore>> {
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is the one provider here")]
 fn ring() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    // Key exchange on P-384 is slow, and would be its first choice.
+    provider.kx_groups.retain(|group| group.name() != rustls::NamedGroup::secp384r1);
+    Arc::new(provider)
 }

@@ -64,6 +64,10 @@ pub struct Goal {
     /// A digest of what each member is to run.
     pub revision: String,
 
+    /// Whether no healthy member ran that revision when there last was a quorum. It then does not spread in an outage.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unproven: bool,
+
     /// When the work began. Absent while there is none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub since: Option<Time>,

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use super::reference::NAME_PATTERN;
 use super::{DeletionPolicy, DurationText, SecretRef, Size, default_certificate_duration};
 
-/// The etcd flags that decide identity, membership, addresses and security.
-pub const OWNED_FLAGS: [&str; 39] = [
+/// The etcd flags that decide identity, membership, addresses and security, and the form of the log that the operator reads.
+pub const OWNED_FLAGS: [&str; 41] = [
     "name",
     "data-dir",
     "wal-dir",
@@ -55,6 +55,8 @@ pub const OWNED_FLAGS: [&str; 39] = [
     "peer-skip-client-san-verification",
     "experimental-peer-skip-client-san-verification",
     "help",
+    "log-format",
+    "log-outputs",
 ];
 
 pub const DEFAULT_VOLUME_SIZE: &str = "10Gi";
@@ -70,7 +72,11 @@ fn no_smaller_size() -> String {
             "(!has({of}.size) ? quantity('{DEFAULT_VOLUME_SIZE}') : type({of}.size) == int ? quantity('0').add(int({of}.size)) : quantity({of}.size))"
         )
     };
-    format!("self.ephemeral || !{}.isLessThan({})", size("self"), size("oldSelf"))
+    format!(
+        "(self.ephemeral && !(has(self.size) && has(oldSelf.size))) || !{}.isLessThan({})",
+        size("self"),
+        size("oldSelf")
+    )
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -118,7 +124,7 @@ pub struct ManagedSpec {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 100))]
     #[x_kube(validation = Rule::new(no_owned_flags())
-        .message("options holds a flag that the operator owns: those for the name, folders, URLs, membership, certificates and auth-token; remove it"))]
+        .message("options holds a flag that the operator owns: those for the name, folders, URLs, membership, certificates, auth-token and the log's format and outputs; remove it"))]
     pub options: BTreeMap<String, IntOrString>,
 
     /// How long a change may take before it is reported as stuck, and a later edit of replicas takes its place.

@@ -1,6 +1,6 @@
 //! Changes to a cluster's membership and leadership, and its first steps into auth.
 
-use etcd_client::{AlarmAction, AlarmOptions, AlarmType, MemberAddOptions};
+use etcd_client::MemberAddOptions;
 use tokio::time::timeout;
 
 use super::auth::Change;
@@ -35,16 +35,6 @@ impl Link {
         self.call(CALL_TIMEOUT, |mut etcd| async move { etcd.move_leader(to).await })
             .await
             .map(drop)
-    }
-
-    /// Removing a member leaves its alarm raised.
-    pub async fn disarm_corrupt(&self, id: u64) -> Result<()> {
-        let disarm = |mut etcd: etcd_client::Client| async move {
-            let mut options = AlarmOptions::new();
-            options.with_member(id);
-            etcd.alarm(AlarmAction::Deactivate, AlarmType::Corrupt, Some(options)).await
-        };
-        self.call(CALL_TIMEOUT, disarm).await.map(drop)
     }
 
     /// Whether `login` works. With auth off, nothing does.

@@ -44,11 +44,14 @@ impl Progress {
     pub async fn ask(port: &Endpoint) -> Option<Self> {
         const PATIENCE: Duration = Duration::from_secs(1);
         let ask = |name| timeout(PATIENCE, gauge(port, None, name));
-        let (revision, raft_index) = tokio::join!(
+        let (revision, committed, applied) = tokio::join!(
             ask("etcd_debugging_mvcc_current_revision"),
             ask("etcd_server_proposals_committed_total"),
+            ask("etcd_server_proposals_applied_total"),
         );
-        Some(Self { revision: revision.ok()??, raft_index: raft_index.ok()?? })
+        // A member that has restarted without a quorum counts nothing as committed.
+        let raft_index = committed.ok()??.max(applied.ok()??);
+        Some(Self { revision: revision.ok()??, raft_index })
     }
 }
 

@@ -48,8 +48,11 @@ impl Tls {
 }
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is the one provider here")]
-pub(super) fn provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    let mut provider = rustls::crypto::ring::default_provider();
+    // Its first choice is P-384, which costs several times the rest of a handshake.
+    provider.kx_groups.sort_by_key(|group| group.name() == rustls::NamedGroup::secp384r1);
+    provider
 }
 
 pub(super) fn config_builder() -> Result<rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier>>

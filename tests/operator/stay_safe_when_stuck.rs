@@ -109,7 +109,8 @@ async fn credentials_that_reach_beyond_the_prefix_are_never_published() -> Resul
     etcd.ctl(&["auth", "disable"]).await?;
     let tenant = scene.apply_tenant(&hub, "app", tls_mode()).await?;
     tenant.not_ready("ClusterNotReady").await?;
-    assert!(!tenant.accounts(&etcd).await?.is_empty() && !tenant.secret().exists().await?);
+    assert!(etcd.ctl(&["role", "list"]).await?.contains(&tenant.identity()));
+    assert!(!tenant.secret().exists().await?);
     Ok(())
 }
 

@@ -82,7 +82,8 @@ pub fn identify(cluster: &EtcdCluster, health: &Health) -> Result<Option<String>
 pub fn alarm(health: &Health, maintenance: &Maintenance, is_managed: bool) -> Option<Problem> {
     let is_tended = maintenance.compact_after.is_some() && maintenance.defragment;
     let message = if health.has_alarm(Alarm::Corrupt) && is_managed {
-        "etcd has raised CORRUPT; the operator replaces the member that it names. If `etcdctl alarm list` names none, restore from a snapshot"
+        "etcd has raised CORRUPT, and may blame the wrong member; find the one that differs with `etcdctl endpoint hashkv --cluster`, \
+         delete its claim and its pod, then run `etcdctl alarm disarm`"
     } else if health.has_alarm(Alarm::Corrupt) {
         "etcd has raised CORRUPT; replace the member that `etcdctl alarm list` names, then run `etcdctl alarm disarm`"
     } else if !health.has_alarm(Alarm::NoSpace) {

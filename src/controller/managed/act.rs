@@ -69,10 +69,6 @@ impl Actor<'_> {
                 leader.move_leader(*id).await?;
                 ("LeaderMoved", format!("{} leads", name(id)))
             }
-            Action::DisarmCorrupt(id) => {
-                leader.disarm_corrupt(*id).await?;
-                ("AlarmDisarmed", "the corrupt member is gone, so CORRUPT was disarmed".to_owned())
-            }
             Action::Update(_) | Action::Restart(_) => return Ok(None),
         };
         Ok(Some(Note::normal(reason, message)))

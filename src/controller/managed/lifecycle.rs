@@ -28,7 +28,7 @@ pub fn check_vacant(layout: &Layout, spec: &ManagedSpec, found: &Inventory) -> R
         return Ok(());
     }
     exists(format!(
-        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name one in spec.managed.bootstrap.snapshot.claimName; to start empty, delete them or choose another name",
+        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name that of a member that ran to the end in spec.managed.bootstrap.snapshot.claimName (one that a recovery left out is stale); to start empty, delete them or choose another name",
         claims.join(", ")
     ))
 }

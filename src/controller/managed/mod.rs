@@ -10,6 +10,7 @@ mod keys;
 mod layout;
 mod lifecycle;
 mod objects;
+mod observe;
 mod plan;
 mod report;
 mod storage;
@@ -20,7 +21,6 @@ mod template;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kube::ResourceExt;
 use tokio::time::Instant;
 
 use self::act::Actor;
@@ -31,15 +31,14 @@ use self::keep::Keeper;
 use self::keys::{Keyring, Keys, Situation};
 use self::layout::Layout;
 pub use self::lifecycle::tear_down;
-use self::plan::{Action, Wish, Work, World};
+use self::observe::Observed;
+use self::plan::{Action, Work};
 use self::report::Reporter;
 use self::storage::Growth;
 use self::survey::{Finding, Survey, Surveyor};
 use super::cluster::{ClusterPass, Site};
-use super::runtime::{Note, Outcome, Setback, is_terminating};
-use crate::api::{
-    ClusterPhase, Goal, Ledger, ManagedSpec, Problem, Reason, Stage, Template, names,
-};
+use super::runtime::{Note, Outcome, Setback};
+use crate::api::{ClusterPhase, Goal, Ledger, ManagedSpec, Reason, Stage};
 use crate::etcd::auth::Change;
 use crate::etcd::health::Health;
 use crate::etcd::{Connection, Login, Version, transport};
@@ -87,7 +86,13 @@ impl Manager {
             lifecycle::check_vacant(&layout, spec, &inventory)?;
         }
         let situation = Situation { layout: &layout, spec, inventory: &inventory };
-        let mut keyring = self.keys.tend(pass, &mut ledger, &situation).await?;
+        let mut keyring = match self.keys.tend(pass, &mut ledger, &situation).await {
+            Ok(keyring) => keyring,
+            Err(setback) => {
+                report::describe_pods(pass, &ledger, &inventory).await?;
+                return Err(setback);
+            }
+        };
         let (target, cluster_id) = (keyring.target(&layout), pass.status.cluster_id.as_deref());
         let survey = self.surveyor.survey(target, &layout, &ledger, &inventory, cluster_id).await?;
 
@@ -95,7 +100,8 @@ impl Manager {
         let running = ledger.version.as_deref().and_then(Version::parse);
         let capacity = storage::smallest_capacity(&ledger, &inventory);
         let wanted = template::wanted(spec, running, capacity, keyring.trust_digest(&layout));
-        let world = world(pass, &situation, &ledger, &survey, wanted.as_ref().ok(), is_busy)?;
+        let world = Observed { situation: &situation, ledger: &ledger, survey: &survey, is_busy };
+        let world = world.world(&pass.object, wanted.as_ref().ok()).await?;
         let work = plan::plan(&mut ledger, &world);
         self.store(pass, &ledger, &survey).await?;
 
@@ -304,45 +310,4 @@ fn note_version(ledger: &mut Ledger, survey: &Survey) {
     if let Some(version) = survey.health().filter(is_heard).and_then(Health::oldest_version) {
         ledger.version = Some(version.to_string());
     }
-}
-
-fn world(
-    pass: &ClusterPass<'_>,
-    Situation { layout, spec, inventory }: &Situation<'_>,
-    ledger: &Ledger,
-    survey: &Survey,
-    wanted: Option<&Template>,
-    is_busy: bool,
-) -> Result<World, Problem> {
-    let now = crate::api::now().0;
-    let deadline = spec.progress_deadline.parse();
-    let recover_from = pass.object.annotations().get(names::RECOVER_FROM).map(|text| {
-        let (member, token) = text.trim().split_once('/').unwrap_or((text, ""));
-        (member.to_owned(), token.to_owned())
-    });
-    let sightings = ledger.members.iter().map(|seat| {
-        let report = survey.member(layout, &seat.name).and_then(|member| member.report());
-        let mut seen = inventory.sighting(seat, layout, report.map(|report| report.version), now);
-        // Deleting the whole category takes the members along with the cluster.
-        seen.is_dismissed &= !is_terminating(&*pass.object);
-        (seat.name.clone(), seen)
-    });
-    Ok(World {
-        wish: Wish {
-            replicas: replicas(spec),
-            revision: wanted.map(Template::revision),
-            origin: names::fingerprint(&(&spec.bootstrap, &ledger.domain)),
-            restores: spec.bootstrap.as_ref().is_some_and(|from| *from != Default::default()),
-            is_ephemeral: layout.is_ephemeral,
-            deadline: deadline
-                .map_err(|it| Problem::invalid_field("spec.managed.progressDeadline", it))?,
-            recover_from,
-        },
-        sightings: sightings.collect(),
-        contact: survey.contact(layout),
-        next_name: layout.member_name(ledger.named),
-        next_token: format!("{:08x}", rand::random::<u32>()),
-        is_busy,
-        now,
-    })
 }

@@ -3,13 +3,13 @@
 use futures::future::join_all;
 use kube::ResourceExt;
 
-use super::inventory::{Inventory, running_since};
+use super::inventory::{Inventory, is_ready, running_since};
 use super::layout::{Layout, restore_pod_name};
 use super::plan::{self, Activity, Restore, Work, World};
 use super::survey::{Finding, Survey};
 use crate::api::{
-    ClusterPhase, ConditionType, EtcdMember, Ledger, Problem, Reason, Seat, Stage, Truth, Verdict,
-    names,
+    ClusterPhase, ConditionType, EtcdMember, Ledger, MemberStatus, Problem, Reason, Seat, Stage,
+    Truth, Verdict, names,
 };
 use crate::controller::cluster::ClusterPass;
 use crate::controller::runtime::{Kubernetes, Note, Outcome, Setback};
@@ -165,13 +165,7 @@ impl Reporter<'_> {
             status.id = listed.map(|listed| format!("{:016x}", listed.id)).or(status.id);
             status.version = version.map(|version| version.to_string()).or(status.version);
             status.conditions.set(ConditionType::Ready, self.readiness(seat, member), generation);
-            if member.status.as_ref() != Some(&status) {
-                match kube.write_status::<EtcdMember, EtcdMember>(&member.metadata, &status).await {
-                    // It has changed, and that brings another pass.
-                    Ok(_) | Err(Setback::Stale) => {}
-                    Err(setback) => return Err(setback),
-                }
-            }
+            write_status(kube, member, &status).await?;
         }
         Ok(())
     }
@@ -192,5 +186,39 @@ impl Reporter<'_> {
             _ => "Joining",
         };
         Truth::False.because(reason, trouble())
+    }
+}
+
+/// For a pass that cannot ask etcd: a member whose pod is not ready no longer counts as ready.
+pub async fn describe_pods(
+    pass: &mut ClusterPass<'_>,
+    ledger: &Ledger,
+    inventory: &Inventory,
+) -> Outcome<()> {
+    let voters = ledger.members.iter().filter(|seat| seat.stage == Stage::Voting);
+    let (up, down): (Vec<&Seat>, Vec<&Seat>) =
+        voters.partition(|seat| inventory.pod(&seat.name).is_some_and(is_ready));
+    pass.status.ready_replicas = pass.status.ready_replicas.and(Some(up.len() as i32));
+    for member in down.iter().filter_map(|seat| inventory.members.get(&seat.name)) {
+        let mut status = member.status.clone().unwrap_or_default();
+        let verdict = Truth::False.because("Down", "its pod is not ready");
+        status.conditions.set(ConditionType::Ready, verdict, member.metadata.generation);
+        write_status(&pass.context.kube, member, &status).await?;
+    }
+    Ok(())
+}
+
+async fn write_status(
+    kube: &Kubernetes,
+    member: &EtcdMember,
+    status: &MemberStatus,
+) -> Outcome<()> {
+    if member.status.as_ref() == Some(status) {
+        return Ok(());
+    }
+    match kube.write_status::<EtcdMember, EtcdMember>(&member.metadata, status).await {
+        // It has changed, and that brings another pass.
+        Ok(_) | Err(Setback::Stale) => Ok(()),
+        Err(setback) => Err(setback),
     }
 }

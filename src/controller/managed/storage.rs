@@ -40,8 +40,13 @@ fn claims<'a>(ledger: &Ledger, inventory: &'a Inventory) -> Vec<&'a PersistentVo
     seats.filter_map(|seat| inventory.claim(seat)).filter(|claim| is_bound(claim)).collect()
 }
 
+/// Of the members that are to stay, so that a successor starts with the room that it has.
 pub fn smallest_capacity(ledger: &Ledger, inventory: &Inventory) -> Option<u64> {
-    claims(ledger, inventory).into_iter().filter_map(capacity).min()
+    let is_staying = |claim: &&PersistentVolumeClaim| {
+        !is_terminating(*claim)
+            && !inventory.members.get(&claim.name_any()).is_some_and(is_terminating)
+    };
+    claims(ledger, inventory).into_iter().filter(is_staying).filter_map(capacity).min()
 }
 
 impl Growth {

@@ -108,7 +108,7 @@ fn explain(silence: &Silence, layout: &Layout, are_most_ready: bool) -> Finding 
     let refusal = errors.clone().find_map(|(host, error)| match error {
         Error::Tls(_) | Error::CertificateRequired | Error::CertificateRefused(_) => {
             Some(Reason::TlsFailed.because(format!(
-                "{host} does not take the certificates in the Secret {}; if they have just changed, this passes once the pods have them",
+                "{host} does not take the certificates in the Secret {}; if they have just changed, this passes once the pods have them. If a CA had expired, set replicas to 0 and back, so that the members load the new one",
                 layout.keys_secret()
             )))
         }
@@ -144,6 +144,8 @@ impl Survey {
 
     pub fn contact(&self, layout: &Layout) -> Contact {
         let health = match &self.finding {
+            // etcd can blame the wrong member, so nothing is changed until a person has looked.
+            Finding::Quorum(health) if health.has_alarm(Alarm::Corrupt) => return Contact::Unknown,
             Finding::Quorum(health) => health,
             Finding::NoQuorum => return Contact::NoQuorum,
             Finding::ShutOut(_) => return Contact::Unknown,
@@ -154,12 +156,11 @@ impl Survey {
             is_learner: member.learner,
             has_started: !member.name.is_empty(),
         };
-        let corrupt = health.alarms.iter().filter(|(alarm, _)| *alarm == Alarm::Corrupt);
+
         Contact::Quorum(Quorum {
             members: health.members.iter().map(listed).collect(),
             leader: health.first.leader_id,
             has_auth: health.auth_enabled,
-            corrupt: corrupt.map(|(_, id)| *id).collect(),
         })
     }
 }

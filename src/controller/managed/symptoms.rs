@@ -12,8 +12,8 @@ use super::plan::{DataState, Symptom};
 const LONGEST_CAUSE: usize = 400;
 /// What etcd says when it has no log, and is told to join a cluster that it cannot find.
 const NO_DATA: &str = "cannot fetch cluster info from peer urls";
-/// What etcd, its log, raft and bbolt say of data that they cannot use.
-const DAMAGE: [&str; 17] = [
+/// What etcd, its log, raft and bbolt say of data that they cannot use. That it differs from a peer's proves nothing.
+const DAMAGE: [&str; 16] = [
     "crc mismatch",
     "wal: file not found",
     "wal: snapshot not found",
@@ -24,7 +24,6 @@ const DAMAGE: [&str; 17] = [
     "failed to read WAL",
     "of the backend is missing",
     "failed to recover v3 backend from snapshot",
-    "found data inconsistency",
     "Was the raft log corrupted",
     "invalid database",
     "checksum error",

@@ -94,12 +94,12 @@ fn check_version(spec: &ManagedSpec, running: Option<Version>) -> Result<(), Str
             "the cluster runs {running}, and a minor version cannot be undone in place; set it back, and to get to {wanted} make a new cluster and migrate the tenants"
         )),
         Some(running) if wanted.minor > running.minor + 1 => Err(format!(
-            "the cluster runs {running}, and etcd cannot skip a minor version; go to the latest 3.{} first, and wait until Progressing is False",
+            "the cluster runs {running}, and etcd cannot skip a minor version; go to the latest 3.{} first, and wait until Progressing is Settled",
             running.minor + 1
         )),
         Some(running) if wanted.minor > running.minor && running < LAST_STOP_BEFORE_3_6 => {
             Err(format!(
-                "the cluster runs {running}, from which 3.6 may not start; go to {LAST_STOP_BEFORE_3_6} or a later 3.5 first, and wait until Progressing is False"
+                "the cluster runs {running}, from which 3.6 may not start; go to {LAST_STOP_BEFORE_3_6} or a later 3.5 first, and wait until Progressing is Settled"
             ))
         }
         _ => Ok(()),

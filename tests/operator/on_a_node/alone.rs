@@ -102,6 +102,18 @@ async fn tilt_builds_the_operator_and_brings_the_examples_to_ready() -> Result<(
 }
 
 #[tokio::test]
+async fn a_short_run_of_chaos_loses_nothing() -> Result<()> {
+    on_own_node(async |_| {
+        let duration = Duration::from_secs(45);
+        let plan = chaos::Plan { seed: 1, duration, break_fence: false, operator: OPERATOR.into() };
+        let tally = Box::pin(chaos::run(&plan)).await?;
+        assert!(tally.actions > 0 && tally.comparisons > tally.tenants, "{tally}");
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
 async fn a_node_with_a_running_pod_leaves_nothing_behind_after_sigkill() -> Result<()> {
     let temp = Folder::new("node")?;
     let script = r#"

@@ -101,6 +101,8 @@ async fn restoring_recovering_and_rotating_survive_a_crash_after_every_write() -
             hub.pod(&members[0]).gone().await?;
             drop(partition);
             ensure_no_orphan(&hub, 1).await?;
+            // Its writes change the status, and each crash starts a stage's grace over.
+            ticker.finish().await?;
 
             // A single member is replaced at each stage, so this also covers replacing.
             let before = app.works().await?.ca.context("no CA")?;
@@ -111,7 +113,8 @@ async fn restoring_recovering_and_rotating_survive_a_crash_after_every_write() -
             })
             .await?;
             ensure_no_orphan(&hub, 1).await?;
-            ticker.finish().await.map(drop)
+            ensure!(!app.works().await?.list(&app.prefix()).await?.is_empty(), "the keys are lost");
+            Ok(())
         })
         .await
     })

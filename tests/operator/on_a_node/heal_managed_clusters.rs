@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
+
 use crate::support::*;
 
 #[tokio::test]
@@ -42,7 +44,28 @@ async fn a_member_without_its_data_is_replaced_and_one_that_is_cut_off_is_not() 
         let losses = hub.notes("DataLost").await?;
         assert!(losses.len() == 2 && losses[1].contains("invalid database"), "{losses:?}");
         assert_eq!(hub.text("/status/clusterId").await?, id);
-        ticker.finish_unhindered().await
+        ticker.finish_unhindered().await?;
+
+        // etcd can blame the wrong member, so that is for a person to judge.
+        let (pods, blamed) = (hub.pod_uids().await?, hub.members().await?.remove(0));
+        let id =
+            u64::from_str_radix(&hub.part("EtcdMember", &blamed).text("/status/id").await?, 16)?;
+        let url = format!("https://{blamed}-0.hub-peer.{}.svc.cluster.local:2379", hub.namespace);
+        let root = hub.root().await?.without_login().at([url]);
+        let alarm = async |action| {
+            let mut options = AlarmOptions::new();
+            options.with_member(id);
+            anyhow::Ok(
+                root.connect().await?.alarm(action, AlarmType::Corrupt, Some(options)).await?,
+            )
+        };
+        alarm(AlarmAction::Activate).await?;
+        hub.wait_field("/status/readyReplicas", json!(0)).await?;
+        hub.not_ready_saying("AlarmActive", &["CORRUPT", "hashkv"]).await?;
+        alarm(AlarmAction::Deactivate).await?;
+        hub.settled().await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+        Ok(())
     })
     .await
 }
@@ -77,6 +100,26 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
         let survivor = &members[2];
         hub.not_ready_saying("NoQuorum", &["its token is not that of this outage"]).await?;
         assert_eq!(hub.pod_uids().await?, pods);
+        // Without a quorum, etcd counts what a restarted member has in another way.
+        let (pod, account) = (hub.pod(survivor), format!("{survivor} runs, at raft index "));
+        let index = async || {
+            let told = hub.condition("Ready").await?.message;
+            let (_, rest) = told.split_once(&account).context("it does not answer")?;
+            Ok(rest.split(' ').next().unwrap_or_default().parse::<u64>()?)
+        };
+        let (before, uid) =
+            (hub.eventually("its index", index).await?, pod.text("/metadata/uid").await?);
+        pod.delete().await?;
+        hub.eventually("its index after a restart", async || {
+            pod.text("/status/containerStatuses/0/state/running/startedAt").await?;
+            ensure!(pod.text("/metadata/uid").await? != uid, "it has not restarted");
+            hub.throughout(A_RESYNC, "it has all that it had", async || {
+                ensure!(index().await? >= before);
+                Ok(())
+            })
+            .await
+        })
+        .await?;
         hub.annotate(RECOVER_FROM, &format!("{survivor}/{token}")).await?;
         hub.wait_event("MemberFenced").await?;
         drop(partitions);

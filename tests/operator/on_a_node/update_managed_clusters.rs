@@ -37,6 +37,7 @@ async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -
         for (version, mend) in [("3.7.1", "latest 3.6 first"), ("3.6.14", "3.5.26")] {
             hub.edit(json!({"version": version})).await?;
             hub.not_ready_saying("InvalidSpec", &["spec.managed.version", mend]).await?;
+            hub.progressing("Updating", &["corrected"]).await?;
         }
         app.ensure_works().await?;
         assert_eq!(hub.pod_uids().await?, pods);

@@ -147,7 +147,7 @@ impl Keys {
             return Pace::Wait;
         };
         // Tenants hear of a new CA only while their cluster serves them.
-        if pass.context.views.latest_store(pass.key).is_none() {
+        if pass.context.views.latest_store(pass.key).is_none_or(|store| store.alarm.is_some()) {
             *since = Instant::now();
             return Pace::Wait;
         }

@@ -79,6 +79,12 @@ impl Order<'_> {
             (vault.trust, vault.previous_cas) = (wanted, None);
         }
         vault.leaves = self.leaves(&vault)?;
+        // No stage can end around an expired certificate, and nothing works with it.
+        let Leaves { server, peer, admin } = &vault.leaves;
+        let has_expired = [server, peer, admin].iter().any(|it| it.leaf().not_after <= self.now);
+        if has_expired && vault.established.is_some() {
+            return self.advance(vault, Pace::AllAtOnce);
+        }
         self.check_separation(&vault)?;
         Ok(vault)
     }
@@ -237,6 +243,23 @@ mod tests {
             assert_eq!(vault.cas == first.cas, step < 40, "{step}");
         }
         assert!(!vault.trust.client.covers(&first.cas.client.anchor()));
+    }
+
+    #[test]
+    fn an_expired_certificate_gives_way_at_once_to_one_from_a_new_ca() {
+        let (layout, _) = example("hub", json!({"version": "3.5.30"}));
+        let (start, mut supplied) = (Timestamp::now(), Supplied::default());
+        let [request, ..] = order(&layout, &supplied, start).requests();
+        let own = |now| {
+            let ca = Authority::generate("own", 300 * HOUR, now).unwrap();
+            Some((ca.issue(&request, now).unwrap(), ca.anchor()))
+        };
+        supplied.server = own(start);
+        let vault = order(&layout, &supplied, start).new_vault().unwrap();
+        let later = start + 31 * HOUR;
+        supplied.server = own(later);
+        let vault = order(&layout, &supplied, later).advance(vault, Pace::Wait).unwrap();
+        assert!(works_with(&vault.leaves, &vault.trust, later));
     }
 
     proptest! {

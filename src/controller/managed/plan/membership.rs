@@ -87,12 +87,6 @@ fn clear_up(ledger: &Ledger, quorum: &Quorum) -> Option<Work> {
             )),
         });
     }
-    // Zero means that etcd cannot tell which member is corrupt.
-    let is_gone = |id: &&u64| **id != 0 && quorum.members.iter().all(|listed| listed.id != **id);
-    if let Some(id) = quorum.corrupt.iter().find(is_gone) {
-        let message = "disarming the alarm of a member that was removed";
-        return Some(Activity::Replacing.doing(Action::DisarmCorrupt(*id), message));
-    }
     let removed = ledger.members.iter().find(|seat| seat.stage.is_over())?;
     Some(Activity::Scaling.waiting(format!("deleting {}", removed.name)))
 }

@@ -56,6 +56,12 @@ fn aim(ledger: &mut Ledger, world: &World) {
     }
     if let Some(revision) = wish.revision.as_ref().filter(|wanted| **wanted != target.revision) {
         (target.revision, target.since) = (revision.clone(), Some(Time(world.now)));
+        target.unproven = false;
+    }
+    if world.quorum().is_some() && ledger.phase == ClusterPhase::Running {
+        let runs_it = |name: &str| world.pod(name).is_some_and(|it| it.revision == target.revision);
+        let proves_it = |seat: &Seat| world.is_healthy(&seat.name) && runs_it(&seat.name);
+        target.unproven = !ledger.members.iter().any(proves_it);
     }
 }
 
@@ -84,11 +90,11 @@ fn decide(ledger: &mut Ledger, world: &World) -> Option<Work> {
 
 /// Work that has begun ends only when every member is seen to run as it should.
 fn unfinished(ledger: &Ledger, world: &World) -> Option<Work> {
-    if ledger.target.since.is_none() && ledger.phase == ClusterPhase::Running {
-        return None;
-    }
     if world.wish.revision.is_none() {
         return Some(Activity::Updating.waiting("waiting for the spec to be corrected"));
+    }
+    if ledger.target.since.is_none() && ledger.phase == ClusterPhase::Running {
+        return None;
     }
     let is_done = |seat: &&Seat| {
         seat.stage == Stage::Voting

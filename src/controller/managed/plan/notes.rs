@@ -8,7 +8,7 @@ pub fn take(ledger: &mut Ledger, world: &World) {
     for seat in ledger.members.iter_mut().filter(|seat| !seat.stage.is_over()) {
         let seen = world.sightings.get(&seat.name).unwrap_or(&nothing);
         let is_first = matches!(seat.stage, Stage::Seeding | Stage::Restored);
-        note_trouble(seat, seen, world);
+        note_trouble(seat, seen);
         seat.stage = next_stage(seat, seen, world, ledger.origin == world.wish.origin);
         if is_first && seat.stage == Stage::Voting {
             ledger.phase = ClusterPhase::Securing;
@@ -24,7 +24,7 @@ pub fn take(ledger: &mut Ledger, world: &World) {
 }
 
 /// A symptom is kept until the member runs, since a pod that keeps crashing shows it only at times.
-fn note_trouble(seat: &mut Seat, seen: &Sighting, world: &World) {
+fn note_trouble(seat: &mut Seat, seen: &Sighting) {
     if seat.stage == Stage::Restoring && seen.restore.is_none() && seat.trouble.is_some() {
         // Deleting the pod asks for another try, and that needs an empty claim.
         seat.lost = true;
@@ -39,10 +39,6 @@ fn note_trouble(seat: &mut Seat, seen: &Sighting, world: &World) {
         || seen.restore == Some(Restore::Succeeded)
     {
         (seat.trouble, seat.lost) = (None, false);
-    }
-    let id = world.listed(&seat.name).map(|listed| listed.id);
-    if world.quorum().zip(id).is_some_and(|(quorum, id)| quorum.corrupt.contains(&id)) {
-        (seat.trouble, seat.lost) = (Some("etcd reports its data as corrupt".to_owned()), true);
     }
 }
 

@@ -37,6 +37,7 @@ pub fn objection_to_recovery(ledger: &Ledger, world: &World) -> Option<&'static 
             Some("that member or its claim has been deleted")
         }
         Some(seat) if seat.lost => Some("that member has lost its data"),
+        Some(_) if !world.is_nominee_heard => Some("that member does not answer"),
         Some(_) => None,
     }
 }
@@ -81,6 +82,8 @@ fn go_on(ledger: &mut Ledger, world: &World) -> Option<Work> {
         let is_stuck = seat.trouble.is_some() && world.is_outdated(&name);
         is_stuck.then(|| Action::Update(name.clone()))
     };
-    let message = format!("rebuilding the cluster from {name}");
+    let way_out = "; if it cannot start, restore a new cluster from one of the claims";
+    let way_out = seat.trouble.as_ref().map_or("", |_| way_out);
+    let message = format!("rebuilding the cluster from {name}{way_out}");
     Some(Work { action, ..Activity::Recovering.waiting(message) })
 }

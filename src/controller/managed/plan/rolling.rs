@@ -40,7 +40,7 @@ pub fn without_quorum(ledger: &Ledger, world: &World) -> Option<Work> {
     });
     let names: Vec<&str> = seats.map(|seat| &*seat.name).collect();
     let is_ready = |name: &&str| world.pod(name).is_some_and(|pod| pod.is_ready);
-    if world.wish.is_ephemeral || names.iter().any(is_ready) {
+    if world.wish.is_ephemeral || ledger.target.unproven || names.iter().any(is_ready) {
         return None;
     }
     let is_steady = |name: &str| world.pod(name).is_some_and(|pod| pod.is_steady);

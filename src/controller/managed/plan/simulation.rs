@@ -10,7 +10,10 @@ use super::*;
 use crate::api::{EmptyStart, Goal};
 use crate::testing::seeded;
 
+/// etcd exits on this revision.
 const BAD: &str = "bad";
+/// etcd runs on this one, and reaches no other member.
+const DEAF: &str = "deaf";
 
 #[derive(Clone, Copy, Debug)]
 enum Event {
@@ -24,6 +27,10 @@ enum Event {
     KillPod(usize),
     Wipe(usize),
     Cut(usize),
+    /// A defragmentation begins.
+    Busy,
+    /// The operator cannot get in.
+    ShutOut,
     Heal,
     Dismiss(usize),
     Recover(usize),
@@ -33,21 +40,22 @@ enum Event {
 fn events() -> impl Strategy<Value = Vec<Event>> {
     let member = || 0..9usize;
     let event = prop_oneof![
-        30 => Just(Event::Pass),
-        25 => Just(Event::Tick),
-        10 => (0..4usize).prop_map(Event::Crash),
-        2 => prop::sample::select(&[0, 1, 2, 3, 3, 4, 5, 5]).prop_map(Event::Scale),
-        2 => prop::sample::select(&["one", "two", "three", BAD]).prop_map(Event::Edit),
-        2 => prop_oneof![
-            member().prop_map(Event::KillPod),
-            member().prop_map(Event::Wipe),
-            member().prop_map(Event::Cut),
-            member().prop_map(Event::Dismiss),
-        ],
-        1 => Just(Event::Heal),
-        1 => member().prop_map(Event::Recover),
-        1 => Just(Event::MissDeadline),
-    ];
+            30 => Just(Event::Pass),
+            25 => Just(Event::Tick),
+            10 => (0..4usize).prop_map(Event::Crash),
+            2 => prop::sample::select(&[0, 1, 2, 3, 3, 4, 5, 5]).prop_map(Event::Scale),
+            2 => prop::sample::select(&["one", "two", "three", BAD]).prop_map(Event::Edit),
+            2 => prop_oneof![
+                member().prop_map(Event::KillPod),
+                member().prop_map(Event::Wipe),
+                member().prop_map(Event::Cut),
+                member().prop_map(Event::Dismiss),
+            ],
+            1 => prop::sample::select(&[Event::Busy, Event::ShutOut]),
+    2 => Just(Event::Heal),
+            1 => member().prop_map(Event::Recover),
+            1 => Just(Event::MissDeadline),
+        ];
     prop::collection::vec(event, 50..400)
 }
 
@@ -81,6 +89,8 @@ struct Model {
     machines: BTreeMap<String, Machine>,
     etcd: Quorum,
     counter: u32,
+    is_busy: bool,
+    is_shut_out: bool,
 }
 
 impl Model {
@@ -100,6 +110,8 @@ impl Model {
             machines: BTreeMap::new(),
             etcd: Quorum::default(),
             counter: 0,
+            is_busy: false,
+            is_shut_out: false,
         }
     }
 
@@ -110,7 +122,8 @@ impl Model {
     fn is_up(&self, name: &str) -> bool {
         let machine = self.machines.get(name).filter(|machine| !machine.is_cut);
         let pod = machine.and_then(|machine| machine.pod.as_ref());
-        pod.is_some_and(|pod| pod.is_running && !pod.is_terminating) && self.listed(name).is_some()
+        pod.is_some_and(|pod| pod.is_running && !pod.is_terminating && pod.revision != DEAF)
+            && self.listed(name).is_some()
     }
 
     fn voters(&self) -> Vec<(u64, String)> {
@@ -163,12 +176,19 @@ impl Model {
             now: self.now,
             wish: self.wish.clone(),
             sightings: self.machines.iter().map(sighting).collect(),
-            contact: if self.has_quorum() {
+            contact: if self.is_shut_out {
+                Contact::Unknown
+            } else if self.has_quorum() {
                 Contact::Quorum(self.etcd.clone())
             } else {
                 Contact::NoQuorum
             },
-            is_busy: false,
+            is_busy: self.is_busy,
+            is_nominee_heard: self
+                .wish
+                .recover_from
+                .as_ref()
+                .is_some_and(|(name, _)| self.is_up(name)),
             next_name: format!("m{}", self.ledger.named),
             next_token: format!("t{}", self.counter),
         }
@@ -251,7 +271,7 @@ impl Model {
                 self.etcd.members.retain(|listed| listed.id != id);
             }
             Action::MoveLeader(id) => self.etcd.leader = id,
-            Action::DisarmCorrupt(_) => unreachable!(),
+
             Action::Update(ref name) | Action::Restart(ref name) => {
                 let is_update = matches!(action, Action::Update(_));
                 let was_up = self.is_up(name) && self.has_quorum();
@@ -344,7 +364,12 @@ impl Model {
                 self.wish.replicas = replicas.max(self.wish.is_ephemeral.into())
             }
             Event::Edit(revision) => self.wish.revision = Some(revision.to_owned()),
-            Event::Heal => self.machines.values_mut().for_each(|machine| machine.is_cut = false),
+            Event::Busy => self.is_busy = true,
+            Event::ShutOut => self.is_shut_out = true,
+            Event::Heal => {
+                (self.is_busy, self.is_shut_out) = (false, false);
+                self.machines.values_mut().for_each(|machine| machine.is_cut = false);
+            }
             Event::MissDeadline => self.now += self.wish.deadline,
             Event::Recover(index) => {
                 self.wish.recover_from = self.pick(index).map(|(name, _)| name.clone()).zip(token);
@@ -429,17 +454,23 @@ proptest! {
     fn a_bad_edit_stops_at_the_first_member_and_reverting_repairs_it(
         replicas in 1..6u8,
         is_ephemeral in any::<bool>(),
+        bad in prop::sample::select(&[BAD, DEAF]),
         events in events(),
     ) {
         let mut model = Model::new(replicas, is_ephemeral, false);
         model.settle();
-        model.suffer(Event::Edit(BAD));
+        model.suffer(Event::Edit(bad));
+        model.suffer(Event::Pass);
+        let mut is_calm = true;
         for event in events {
-            if matches!(event, Event::Pass | Event::Crash(_) | Event::Tick | Event::MissDeadline) {
-                model.suffer(event);
-                prop_assert!(model.has_quorum());
-                prop_assert!(model.machines.values().filter(|it| it.assigned == BAD).count() <= 1);
+            match event {
+                Event::Pass | Event::Crash(_) | Event::Tick | Event::MissDeadline => {}
+                Event::KillPod(_) if !is_ephemeral => is_calm = false,
+                _ => continue,
             }
+            model.suffer(event);
+            prop_assert!(model.has_quorum() || !is_calm);
+            prop_assert!(model.machines.values().filter(|it| it.assigned == bad).count() <= 1);
         }
         model.suffer(Event::Edit("one"));
         model.settle();

@@ -14,6 +14,8 @@ pub struct World {
     pub contact: Contact,
     /// A member is being defragmented, so it is neither healthy nor to be touched.
     pub is_busy: bool,
+    /// Whether the member that a recovery is to start from answers on its metrics port.
+    pub is_nominee_heard: bool,
     /// The name for the next member, should one be needed.
     pub next_name: String,
     /// The token for an outage, should one begin.
@@ -99,8 +101,6 @@ pub struct Quorum {
     pub members: Vec<Listed>,
     pub leader: u64,
     pub has_auth: bool,
-    /// The members that a CORRUPT alarm names.
-    pub corrupt: Vec<u64>,
 }
 
 /// A member as etcd lists it.
@@ -121,7 +121,7 @@ pub enum Action {
     Promote(u64),
     Remove(u64),
     MoveLeader(u64),
-    DisarmCorrupt(u64),
+
     /// Gives the member the wanted revision, and restarts it unless it runs that already.
     Update(String),
     Restart(String),
@@ -181,10 +181,7 @@ impl World {
 
     /// Whether it serves, and nothing known is about to stop it.
     pub fn is_healthy(&self, name: &str) -> bool {
-        // That alarm fails the probes of all members.
-        let is_excused = self.quorum().is_some_and(|quorum| !quorum.corrupt.is_empty());
-        self.pod(name)
-            .is_some_and(|pod| pod.answers && (pod.is_ready || is_excused) && !pod.is_terminating)
+        self.pod(name).is_some_and(|pod| pod.answers && pod.is_ready && !pod.is_terminating)
     }
 
     /// Whether its next pod would run something other than the spec says.
