@@ -1,7 +1,7 @@
 //! Root access to one etcd, through whichever endpoint answers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use etcd_client::{Client, GetOptions};
@@ -30,6 +30,8 @@ pub struct Connection {
     pub target: Target,
     links: parking_lot::RwLock<Arc<[Arc<Link>]>>,
     preferred: AtomicUsize,
+    /// Whether each voter was last seen to answer on a link of its own.
+    pub(super) reaches_every_voter: AtomicBool,
     pub(super) pacer: Pacer,
     pub(super) surveyor: Surveyor,
 }
@@ -51,6 +53,7 @@ impl Connection {
             links: target.endpoints.iter().map(link).collect::<Result<Arc<_>>>()?.into(),
             target,
             preferred: AtomicUsize::new(0),
+            reaches_every_voter: AtomicBool::new(false),
             pacer: Pacer::default(),
             surveyor: Surveyor::default(),
         })

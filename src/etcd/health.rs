@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use etcd_client::{AlarmAction, AlarmType};
@@ -171,6 +172,11 @@ impl Examiner {
         let stranger = round.answers.iter().find(|(_, report)| !is_same_store(report));
         let stranger = stranger.map(|(link, _)| link.endpoint.clone());
 
+        let is_heard =
+            |it: &etcd_client::Member| it.is_learner() || round.contact(it.id()).is_some();
+        connection
+            .reaches_every_voter
+            .store(listed.members().iter().all(is_heard), Ordering::Relaxed);
         let unheard: Vec<&String> = listed
             .members()
             .iter()

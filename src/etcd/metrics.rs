@@ -1,7 +1,9 @@
-//! What only a member's metrics tell: its quota before 3.6, and how much it has while there is no quorum.
+//! What only a member's metrics tell: its quota before 3.6, its logins, and how much it has while there is no quorum.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 
@@ -26,9 +28,19 @@ impl Connection {
         let (links, tls) = (self.links(), self.target.tls.as_ref());
         let readings =
             links.iter().map(|link| timeout(CALL_TIMEOUT, gauge(&link.endpoint, tls, QUOTA)));
-        let quotas = futures::future::join_all(readings).await.into_iter().flatten().flatten();
+        let quotas = join_all(readings).await.into_iter().flatten().flatten();
         // A quota that is turned off shows as negative.
         quotas.filter(|quota| *quota != 0).map(|it| if it < 0 { i64::MAX } else { it }).min()
+    }
+
+    /// True only if every voter says so.
+    pub(super) async fn is_nobody_logging_in(&self) -> bool {
+        if !self.reaches_every_voter.load(Ordering::Relaxed) {
+            return false;
+        }
+        let (links, tls) = (self.links(), self.target.tls.as_ref());
+        let counts = join_all(links.iter().map(|link| logins_under_way(&link.endpoint, tls))).await;
+        counts.iter().all(|count| *count == Some(0))
     }
 }
 
@@ -56,6 +68,36 @@ impl Progress {
 }
 
 async fn gauge(endpoint: &Endpoint, tls: Option<&Tls>, name: &str) -> Option<i64> {
+    let mut value = None;
+    scrape(endpoint, tls, |series, sample| {
+        value = Some(sample).filter(|_| series == name);
+        value.is_none()
+    })
+    .await?;
+    value
+}
+
+async fn logins_under_way(endpoint: &Endpoint, tls: Option<&Tls>) -> Option<i64> {
+    let (mut started, mut handled) = (None, 0_i64);
+    scrape(endpoint, tls, |series, sample| {
+        match series.split_once('{').filter(|(_, labels)| labels.contains("\"Authenticate\"")) {
+            Some(("grpc_server_handled_total", _)) => handled = handled.saturating_add(sample),
+            Some(("grpc_server_started_total", _)) => started = Some(sample),
+            _ => {}
+        }
+        // The series come sorted by name.
+        started.is_none()
+    })
+    .await?;
+    started?.checked_sub(handled)
+}
+
+/// Gives each sample to `take`, and succeeds once that wants no more.
+async fn scrape(
+    endpoint: &Endpoint,
+    tls: Option<&Tls>,
+    mut take: impl FnMut(&str, i64) -> bool,
+) -> Option<()> {
     let tls = tls.map(|tls| tls.config(b"http/1.1")).transpose().ok()?;
     let mut socket = dial(endpoint, tls).await.ok()?;
     let request = format!("GET /metrics HTTP/1.0\r\nHost: {}\r\n\r\n", endpoint.authority());
@@ -63,8 +105,11 @@ async fn gauge(endpoint: &Endpoint, tls: Option<&Tls>, name: &str) -> Option<i64
     let mut lines = BufReader::new(socket.take(METRICS_LIMIT)).lines();
     loop {
         let line = lines.next_line().await.ok()??;
-        if let Some((_, value)) = line.split_once(' ').filter(|(metric, _)| *metric == name) {
-            return value.parse::<f64>().ok().map(|value| value as i64);
+        if let Some((series, value)) = line.rsplit_once(' ')
+            && let Ok(value) = value.parse::<f64>()
+            && !take(series, value as i64)
+        {
+            return Some(());
         }
     }
 }

@@ -2,16 +2,19 @@
 //!
 //! etcd starts a login over whenever a user or role changes during its password check, so an
 //! unbroken run of changes would lock out every client. Changes come in bursts, with gaps between.
-//! The operator's own logins use the gaps too, so that no password is checked twice.
+//! The operator's own logins use the gaps too, so that no password is checked twice. A gap ends
+//! early once nobody is seen to be logging in.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::time::{Instant, sleep, timeout_at};
 
-const BURST: Duration = Duration::from_millis(250);
-/// Room for the rest of one spoilt password check, and the whole of the next.
-const GAP: Duration = Duration::from_millis(250);
+const BURST: Duration = Duration::from_millis(200);
+/// Room for the rest of one spoilt password check, and the whole of the next, on a busy server.
+const GAP: Duration = Duration::from_millis(600);
+const LOOK_AGAIN: Duration = Duration::from_millis(40);
 /// Hashing or checking a password takes a core of the server's.
 const CONCURRENT_CHANGES: usize = 4;
 const CONCURRENT_LOGINS: usize = 2;
@@ -19,12 +22,14 @@ const CONCURRENT_LOGINS: usize = 2;
 pub(super) struct Pacer {
     changes: Semaphore,
     logins: Semaphore,
+    /// Held by the one change that looks for the end of the gap.
+    lookout: Mutex<()>,
     state: watch::Sender<State>,
 }
 
 struct State {
     burst_start: Instant,
-    last_change: Instant,
+    gap_end: Instant,
     /// How many there are in each `Stage`.
     counts: [usize; 3],
 }
@@ -45,17 +50,28 @@ impl Default for Pacer {
         Self {
             changes: Semaphore::new(CONCURRENT_CHANGES),
             logins: Semaphore::new(CONCURRENT_LOGINS),
-            state: watch::Sender::new(State { burst_start: now, last_change: now, counts: [0; 3] }),
+            lookout: Mutex::new(()),
+            state: watch::Sender::new(State { burst_start: now, gap_end: now, counts: [0; 3] }),
         }
     }
 }
 
 impl Pacer {
     /// Runs `changes` within a burst, which may run over by as long as they take.
-    pub(super) async fn change<T>(&self, changes: impl Future<Output = T>) -> T {
+    ///
+    /// `is_quiet` says whether it is certain that no client is logging in.
+    pub(super) async fn change<T, F: Future<Output = bool>>(
+        &self,
+        changes: impl Future<Output = T>,
+        is_quiet: impl Fn() -> F,
+    ) -> T {
         let _slot = self.changes.acquire().await;
         let waiting = self.enter(Stage::AwaitingBurst).await;
-        let _running = self.enter(Stage::Changing).await;
+        let _running = tokio::select! {
+            biased;
+            presence = self.enter(Stage::Changing) => presence,
+            never = Box::pin(self.cut_gap_short(is_quiet)) => match never {},
+        };
         drop(waiting);
         changes.await
     }
@@ -67,6 +83,20 @@ impl Pacer {
         login.await
     }
 
+    async fn cut_gap_short<F: Future<Output = bool>>(
+        &self,
+        is_quiet: impl Fn() -> F,
+    ) -> Infallible {
+        let (_lookout, mut news) = (self.lookout.lock().await, self.state.subscribe());
+        loop {
+            let _ = news.wait_for(|it| !it.has(Stage::Changing) && !it.has(Stage::LoggingIn)).await;
+            if is_quiet().await {
+                self.state.send_modify(|state| state.gap_end = Instant::now());
+            }
+            sleep(LOOK_AGAIN).await;
+        }
+    }
+
     async fn enter(&self, stage: Stage) -> Presence<'_> {
         let mut news = self.state.subscribe();
         loop {
@@ -74,7 +104,7 @@ impl Pacer {
             if self.state.send_if_modified(|state| state.admit(stage, now)) {
                 return Presence(self, stage);
             }
-            let gap_end = self.state.borrow().last_change + GAP;
+            let gap_end = self.state.borrow().gap_end;
             if now < gap_end {
                 let _ = timeout_at(gap_end, news.changed()).await;
             } else {
@@ -90,7 +120,7 @@ impl State {
     }
 
     fn admit(&mut self, stage: Stage, now: Instant) -> bool {
-        let is_gap_over = !self.has(Stage::Changing) && now >= self.last_change + GAP;
+        let is_gap_over = !self.has(Stage::Changing) && now >= self.gap_end;
         let is_time_to_change = is_gap_over || now < self.burst_start + BURST;
         let is_admitted = match stage {
             Stage::AwaitingBurst => true,
@@ -112,7 +142,7 @@ impl Drop for Presence<'_> {
         self.0.state.send_modify(|state| {
             state.counts[self.1 as usize] -= 1;
             if matches!(self.1, Stage::Changing) {
-                state.last_change = Instant::now();
+                state.gap_end = Instant::now() + GAP;
             }
         });
     }
@@ -121,7 +151,7 @@ impl Drop for Presence<'_> {
 #[cfg(test)]
 mod tests {
     use futures::future::join_all;
-    use tokio::time::{sleep, timeout};
+    use tokio::time::timeout;
 
     use super::*;
 
@@ -137,7 +167,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_long_run_of_changes_leaves_gaps() {
         let pacer = Pacer::default();
-        let mut changes = join_all((0..1000).map(|_| pacer.change(call()))).await;
+        let mut changes = join_all((0..1000).map(|_| pacer.change(call(), unknown))).await;
         changes.sort();
         let bursts: Vec<_> = changes.chunk_by(|a, b| b.0 - a.1 < GAP).collect();
         assert!(bursts.len() > 3);
@@ -146,11 +176,29 @@ mod tests {
         }
     }
 
+    async fn unknown() -> bool {
+        false
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_gap_lasts_only_while_someone_logs_in() {
+        let (pacer, start) = (Pacer::default(), Instant::now());
+        let login_end = start + BURST + GAP / 2;
+        let is_quiet = || async { Instant::now() >= login_end };
+        let mut changes = join_all((0..1000).map(|_| pacer.change(call(), is_quiet))).await;
+        changes.sort();
+        let resumed = changes.windows(2).filter(|pair| pair[1].0 > pair[0].1).map(|pair| pair[1].0);
+        let [resumed] = resumed.collect::<Vec<_>>()[..] else {
+            panic!("there is not just one gap")
+        };
+        assert!((login_end..=login_end + LOOK_AGAIN).contains(&resumed));
+    }
+
     #[tokio::test(start_paused = true)]
     async fn logins_and_changes_take_turns() {
         let pacer = Pacer::default();
         let (changes, logins) = tokio::join!(
-            join_all((0..500).map(|_| pacer.change(call()))),
+            join_all((0..500).map(|_| pacer.change(call(), unknown))),
             join_all((0..500).map(|_| pacer.log_in(call()))),
         );
         for login in &logins {
@@ -165,7 +213,7 @@ mod tests {
         let pacer = Pacer::default();
         timeout(CALL / 2, pacer.log_in(call())).await.unwrap_err();
         let start = Instant::now();
-        pacer.change(call()).await;
+        pacer.change(call(), unknown).await;
         assert_eq!(pacer.log_in(call()).await.1 - start, 2 * CALL);
     }
 }

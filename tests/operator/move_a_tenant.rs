@@ -431,3 +431,18 @@ async fn the_ninth_migration_waits_its_turn_and_synced_ones_write_nothing() -> R
     running[0].delete().await?;
     ninth.ready().await.map(drop)
 }
+
+#[tokio::test]
+async fn tenants_that_swap_clusters_take_turns_instead_of_outbidding_each_others_revisions()
+-> Result<()> {
+    let moving = Moving::start().await?;
+    let (here, there) = (&moving.source.cluster, &moving.target.cluster);
+    let out = moving.sync(&moving.tenant("app", json!({})).await?, json!({})).await?;
+    let other = moving.scene.tenant(there, "other", json!({})).await?;
+    let back = migrate(&other, "back", there, here, json!({"reconnectWindow": "1s"})).await?;
+    back.not_ready_saying("InProgress", &["queued", &out.name]).await?;
+
+    out.patch_spec(json!({"cutover": "Automatic"})).await?;
+    out.ready().await?;
+    back.ready().await.map(drop)
+}

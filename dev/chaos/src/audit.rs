@@ -32,6 +32,10 @@ pub async fn converge(world: &World, roster: &mut Roster<'_>) -> Result<()> {
 async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> {
     roster.apply_missing().await?;
     for (migration, status) in migrations(world).await? {
+        if status["unfinished"] == true {
+            // A loaded machine may never fit a cutover into the shortest pause.
+            migration.patch_spec(json!({"maxPause": "10s"})).await?;
+        }
         let reason = condition(&status, "Ready")["reason"].as_str();
         // The last two were overtaken by another migration, or by the tenant's deletion.
         let has_ended = matches!(reason, Some("Ready" | "WrongSource" | "TenantNotFound"));

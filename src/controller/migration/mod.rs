@@ -8,16 +8,18 @@ mod cutover;
 mod ending;
 mod mover;
 mod terms;
+mod traffic;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use kube::ResourceExt;
-use tokio::sync::{RwLock, Semaphore};
 
 use self::admission::Parties;
 use self::mover::{Clearance, End, Mover};
 use self::terms::Terms;
+use self::traffic::Route;
+pub use self::traffic::Traffic;
 use super::runtime::{Cache, Kind, Note, Outcome, Pass, Reconcile, Setback, Topic, is_terminating};
 use super::tenant::Home;
 use super::{Context, tenant};
@@ -27,32 +29,10 @@ use crate::api::{
 };
 use crate::etcd::record::{MigrationId, State};
 
-/// Each holds a few pages of keys in memory, and loads two etcds.
-const MOST_AT_ONCE: usize = 8;
 /// Bounds the writes to the status.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 type MigrationPass<'a> = Pass<'a, EtcdTenantMigration>;
-
-/// What all migrations share.
-pub struct Traffic {
-    places: Arc<Semaphore>,
-    /// Held for reading during a cutover.
-    cutovers: RwLock<()>,
-}
-
-impl Default for Traffic {
-    fn default() -> Self {
-        Self { places: Arc::new(Semaphore::new(MOST_AT_ONCE)), cutovers: RwLock::new(()) }
-    }
-}
-
-impl Traffic {
-    /// Waits for the cutovers under way, so that a stop leaves no tenant fenced. None begins afterwards.
-    pub async fn halt(&self) {
-        std::mem::forget(self.cutovers.write().await);
-    }
-}
 
 impl Kind for EtcdTenantMigration {
     const NAME: &'static str = "EtcdTenantMigration";
@@ -167,11 +147,17 @@ impl Reconciler {
         let mut parties = Parties::admit(pass, &tenant, source).await?;
 
         pass.follow(queue_topic());
-        let Ok(place) = Arc::clone(&pass.context.traffic.places).try_acquire_owned() else {
-            return Err(in_progress(format!(
-                "queued: {MOST_AT_ONCE} migrations are running, which is the most at once"
-            )));
+        let route = Route {
+            migration: migration.name_any(),
+            from: parties.source.store.id.clone(),
+            to: parties.target.store.id.clone(),
+            raises: terms.preserves_revisions,
         };
+        let place = pass
+            .context
+            .traffic
+            .admit(route)
+            .map_err(|cause| in_progress(format!("queued: {cause}")))?;
         if !pass.status.unfinished {
             parties.check_room(&terms).await?;
         }

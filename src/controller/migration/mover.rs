@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, watch};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use super::admission::{self, Parties};
 use super::cutover::{Attempt, Cutover};
 use super::terms::Terms;
+use super::traffic::Place;
 use super::{MigrationPass, enter, id, in_progress, queue_topic};
 use crate::api::{ConditionType, ObjectKey, Phase, Problem, Truth};
 use crate::controller::Context;
@@ -73,7 +74,7 @@ impl Mover {
         pass: &MigrationPass<'_>,
         parties: Parties,
         terms: &Terms,
-        place: OwnedSemaphorePermit,
+        place: Place,
     ) -> Outcome<Self> {
         let Parties { source, target, prefix, .. } = parties;
         let (context, status) = (Arc::clone(pass.context), &pass.status);

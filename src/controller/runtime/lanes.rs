@@ -8,7 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::api::ObjectKey;
 
-const WIDTH: usize = 16;
+/// Enough that some passes talk to Kubernetes while others wait for their turn in etcd.
+const WIDTH: usize = 64;
 
 #[derive(Default)]
 pub struct Lanes(Mutex<HashMap<ObjectKey, Weak<Semaphore>>>);

@@ -71,7 +71,7 @@ async fn certificates_are_renewed_without_a_restart_and_lost_cas_are_not_replace
         let member = hub.part("EtcdMember", &hub.text("/status/managed/members/0/name").await?);
         hub.pod(&member.name).delete().await?;
         member.not_ready("Down").await?;
-        let ticker = Ticker::start(&app).await?;
+        let ticker = app.eventually("etcd to be back", async || Ticker::start(&app).await).await?;
         hub.annotate(ROTATE, "lost").await?;
         hub.in_time("new CAs", async || {
             ensure!(!hub.notes("CADropped").await?.is_empty(), "the old one is still trusted");
