@@ -259,3 +259,26 @@ async fn a_headroom_that_would_fill_the_target_is_refused() -> Result<()> {
     assert!(moving.target.etcd.revision().await? < 1000);
     tenant.works().await.map(drop)
 }
+
+#[tokio::test]
+async fn a_migration_that_lost_the_race_for_its_tenant_holds_nothing() -> Result<()> {
+    let moving = Moving::start().await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let winner = moving.sync(&tenant, json!({})).await?;
+    let (source, target) = (&moving.source.cluster, &moving.target.cluster);
+    let loser = migrate(&tenant, "rival", source, target, json!({})).await?;
+    loser.not_ready("AlreadyMigrating").await?;
+
+    // What it has written by the time that it finds the tenant's record taken.
+    let begun = json!({"status": {"phase": "Copying", "unfinished": true}}).to_string();
+    let patch =
+        ["patch", "etcdtenantmigration", &loser.name, "--subresource=status", "--type=merge"];
+    loser.kube().kubectl(&[&patch[..], &["--patch", &begun]].concat()).await?;
+    loser.wait_field("/status/phase", json!("Pending")).await?;
+    assert_ne!(loser.get().await?["status"]["unfinished"], true);
+
+    let load = moving.load(&tenant);
+    winner.patch_spec(json!({"cutover": "Automatic"})).await?;
+    moving.ensure_arrives(&winner, &tenant, load).await?;
+    loser.not_ready("WrongSource").await.map(drop)
+}

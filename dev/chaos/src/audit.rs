@@ -36,10 +36,7 @@ async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> 
             // A loaded machine may never fit a cutover into the shortest pause.
             migration.patch_spec(json!({"maxPause": "10s"})).await?;
         }
-        let reason = condition(&status, "Ready")["reason"].as_str();
-        // The last two were overtaken by another migration, or by the tenant's deletion.
-        let has_ended = matches!(reason, Some("Ready" | "WrongSource" | "TenantNotFound"));
-        ensure!(has_ended && status["unfinished"] != true, "{migration} has the status {status:#}");
+        ensure!(has_ended(&status), "{migration} has the status {status:#}");
     }
     for cluster in world.clusters() {
         let object = cluster.get().await?;
@@ -55,6 +52,13 @@ async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> 
         Some(cluster) => managed::ensure_settled(cluster).await,
         None => Ok(()),
     }
+}
+
+/// Whether a migration has completed, or was overtaken by another or by its tenant's deletion.
+pub fn has_ended(status: &Value) -> bool {
+    let reason = condition(status, "Ready")["reason"].as_str();
+    matches!(reason, Some("Ready" | "WrongSource" | "TenantNotFound"))
+        && status["unfinished"] != true
 }
 
 fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {

@@ -14,12 +14,15 @@ use tokio::time::timeout;
 
 use crate::{
     Tally,
+    audit::has_ended,
     client::{Client, Prefixes},
     world::{API_VERSION, TEAM, World, manifest},
 };
 
 const MOST_TENANTS: usize = 16;
 const FEWEST_TENANTS: usize = 6;
+/// A longer queue would only make the run take longer to converge.
+const MOST_MIGRATIONS: usize = 6;
 const LAST_COMPARISON_LIMIT: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +74,10 @@ impl<'a> Roster<'a> {
                 format!("rotate {}", object.name)
             }
             (Chore::Migrate, Some(tenant)) => {
+                let all = migrations(world).await?;
+                if all.iter().filter(|(_, status)| !has_ended(status)).count() >= MOST_MIGRATIONS {
+                    return Ok(None);
+                }
                 migrate(world, &tenant.object, serial, random).await?
             }
             (Chore::Withdraw, _) => {

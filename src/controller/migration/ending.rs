@@ -151,6 +151,25 @@ impl Reconciler {
         Setback::Stalled(problem)
     }
 
+    /// Two migrations of one tenant can begin at once. The one that loses must hold nothing.
+    pub(super) async fn yield_to_rival(
+        &mut self,
+        pass: &mut MigrationPass<'_>,
+        refusal: Setback,
+    ) -> Outcome<()> {
+        let reason = refusal.problem().map(|problem| problem.reason);
+        if pass.status.unfinished
+            && matches!(reason, Some(Reason::AlreadyMigrating | Reason::WrongSource))
+        {
+            self.undo(pass, false).await?;
+            if pass.status.phase == Phase::Completed {
+                return Ok(());
+            }
+            enter(pass, Phase::Pending);
+        }
+        Err(refusal)
+    }
+
     /// The pass over a migration that is being deleted.
     pub(super) async fn withdraw(&mut self, pass: &mut MigrationPass<'_>) -> Outcome<String> {
         match self.undo(pass, false).await {

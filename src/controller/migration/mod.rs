@@ -144,7 +144,10 @@ impl Reconciler {
             tenant => tenant?,
         };
         let terms = Terms::new(&migration.spec)?;
-        let mut parties = Parties::admit(pass, &tenant, source).await?;
+        let mut parties = match Parties::admit(pass, &tenant, source).await {
+            Ok(parties) => parties,
+            Err(setback) => return self.yield_to_rival(pass, setback).await,
+        };
 
         pass.follow(queue_topic());
         let route = Route {
