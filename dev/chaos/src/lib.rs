@@ -126,6 +126,10 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
         outages.heal_due()?;
         if deck.is_empty() {
             deck.extend(DECK.iter().flat_map(|(action, count)| [*action].repeat(*count)));
+            // Only a move has a fence to break, and faults would hold it up.
+            deck.retain(|it| {
+                !plan.break_fence || matches!(it, Action::Chore(Chore::Migrate) | Action::Rest)
+            });
             deck.shuffle(&mut random);
         }
         // One draw for each step, so that what one action finds does not change the later ones.
