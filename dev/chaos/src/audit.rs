@@ -31,11 +31,12 @@ pub async fn converge(world: &World, roster: &mut Roster<'_>) -> Result<()> {
 
 async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> {
     roster.apply_missing().await?;
-    for (migration, status) in migrations(world).await? {
-        if status["unfinished"] == true {
-            // A loaded machine may never fit a cutover into the shortest pause.
-            migration.patch_spec(json!({"maxPause": "10s"})).await?;
-        }
+    let migrations = migrations(world).await?;
+    // A loaded machine may never fit a cutover into the shortest pause.
+    for (migration, _) in migrations.iter().filter(|(_, status)| !has_ended(status)) {
+        migration.patch_spec(json!({"maxPause": "10s"})).await?;
+    }
+    for (migration, status) in migrations {
         ensure!(has_ended(&status), "{migration} has the status {status:#}");
     }
     for cluster in world.clusters() {
