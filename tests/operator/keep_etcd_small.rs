@@ -95,6 +95,8 @@ async fn an_etcd_full_of_live_keys_keeps_its_alarm() -> Result<()> {
             break;
         }
     }
+    // Rewritten pages leave free ones behind, and how many depends on when etcd commits.
+    etcd.ctl(&["defrag"]).await?;
     let upkeep = json!({"maintenance": {"compactAfter": "1s", "defragment": true}});
     let hub = scene.apply_cluster("hub", &etcd.root(), upkeep).await?;
     hub.not_ready_saying("AlarmActive", &["NOSPACE"]).await?;
