@@ -90,12 +90,13 @@ async fn a_full_etcd_is_left_alone_without_maintenance_and_recovers_with_it() ->
 async fn an_etcd_full_of_live_keys_keeps_its_alarm() -> Result<()> {
     let etcd = Etcd::builder().flag(&format!("--quota-backend-bytes={}", 8 * MIB)).start().await?;
     let scene = Scene::start().await?;
-    for number in 0..32 {
-        if churn(&etcd.root(), &format!("live-{number}"), 1).await.is_err() {
+    // Small values, since each rewrite of a large one leaves its size free in the file.
+    let mut client = etcd.root().connect().await?;
+    for number in 0..2000 {
+        if client.put(format!("live-{number:04}"), vec![0; 16 << 10], None).await.is_err() {
             break;
         }
     }
-    // Rewritten pages leave free ones behind, and how many depends on when etcd commits.
     etcd.ctl(&["defrag"]).await?;
     let upkeep = json!({"maintenance": {"compactAfter": "1s", "defragment": true}});
     let hub = scene.apply_cluster("hub", &etcd.root(), upkeep).await?;

@@ -21,6 +21,9 @@ const NODE_TESTS: &str = "on_a_node::";
 /// The one of them that runs cargo, which a kind node lacks.
 const TILT_TEST: &str = "on_a_node::alone::tilt_";
 
+/// It needs the machine to itself: starved, its operators lose their Lease faster than they finish a move.
+const CHAOS_TEST: &str = "on_a_node::alone::a_short_run_of_chaos_loses_nothing";
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Options {
     pub arguments: Vec<OsString>,
@@ -58,7 +61,12 @@ pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options
         false => system::check_node().err().map(|error| error.to_string()),
     };
     let skip = obstacle.iter().flat_map(|_| ["--skip", NODE_TESTS]);
+    let later = (arguments.is_empty() && obstacle.is_none()).then_some(CHAOS_TEST);
+    let skip = skip.chain(later.iter().flat_map(|name| ["--skip", name]));
     let mut passed = passes(cargo_test(&[])?.args(arguments).args(skip))?;
+    if let Some(name) = later {
+        passed &= passes(cargo_test(&["--test=operator"])?.args(["--exact", name]))?;
+    }
 
     if let Some(obstacle) = obstacle {
         let mut list = cargo_test(&["--test=operator"])?;

@@ -188,7 +188,8 @@ async fn migrate(
         "target": target.reference(),
         "maxPause": if random.random_ratio(1, 4) { "500ms" } else { "5s" },
         "revisions": if random.random_ratio(1, 4) { "Reset" } else { "Preserve" },
-        "reconnectWindow": "5s",
+        // Otherwise each move takes the revisions that others raise for a neighbour's writes.
+    "reconnectWindow": "0s",
     });
     if random.random() {
         spec["deleteSourceAfter"] = "2s".into();
