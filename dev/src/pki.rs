@@ -35,6 +35,7 @@ pub struct Profile {
     organization: Option<String>,
     hosts: Vec<String>,
     key: KeyKind,
+    is_for_clients: bool,
     not_before: OffsetDateTime,
     not_after: OffsetDateTime,
 }
@@ -52,6 +53,7 @@ impl Profile {
             organization: None,
             hosts: Vec::new(),
             key: KeyKind::EcdsaPkcs8,
+            is_for_clients: true,
             not_before: now - HOUR,
             not_after: now + HOUR * 24 * 365,
         }
@@ -78,8 +80,18 @@ impl Profile {
         self
     }
 
+    pub fn only_for_servers(mut self) -> Self {
+        self.is_for_clients = false;
+        self
+    }
+
     pub fn expires_in(mut self, lifetime: Duration) -> Self {
         self.not_after = OffsetDateTime::now_utc() + lifetime;
+        self
+    }
+
+    pub fn aged(mut self, age: Duration) -> Self {
+        self.not_before = OffsetDateTime::now_utc() - age;
         self
     }
 
@@ -149,6 +161,17 @@ impl Authority {
         Ok(Self { root, intermediates: String::new(), key })
     }
 
+    /// A root that somebody else has made, with its key in PKCS#8.
+    pub fn from_pem(root: &str, key: &str) -> Self {
+        let key = Key { pkcs8: key.to_owned(), written: key.to_owned() };
+        Self { root: root.to_owned(), intermediates: String::new(), key }
+    }
+
+    /// Another root certificate for the same key.
+    pub fn reissue(&self, profile: Profile) -> Result<String> {
+        Ok(profile.authority_params()?.self_signed(&self.key.pair()?)?.pem())
+    }
+
     pub fn intermediate(&self, profile: Profile) -> Result<Self> {
         let key = Key::generate(profile.key)?;
         let intermediates = self.sign(profile.authority_params()?, &key)?;
@@ -159,8 +182,10 @@ impl Authority {
     pub fn issue(&self, profile: Profile) -> Result<Identity> {
         let key = Key::generate(profile.key)?;
         let mut params = profile.params()?;
-        params.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ClientAuth, ExtendedKeyUsagePurpose::ServerAuth];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params
+            .extended_key_usages
+            .extend(profile.is_for_clients.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         Ok(Identity { cert: self.sign(params, &key)?, key: key.written })
     }
 

@@ -1,6 +1,6 @@
 //! Both ends of a TLS connection, from PEM.
 
-use std::sync::Arc;
+use std::{net::Ipv4Addr, sync::Arc};
 
 use anyhow::Result;
 use rustls::{
@@ -28,7 +28,7 @@ pub(crate) fn acceptor(identity: &Identity, client_cas: Option<&str>) -> Result<
     Ok(Arc::new(config).into())
 }
 
-/// Shakes hands with a server whose certificate is for its IP address.
+/// Shakes hands with a server whose certificate covers `127.0.0.1`.
 pub(crate) async fn connect(
     server: TcpStream,
     ca: &str,
@@ -43,7 +43,7 @@ pub(crate) async fn connect(
         None => builder.with_no_client_auth(),
     };
     config.alpn_protocols = vec![protocol.into()];
-    let name = server.peer_addr()?.ip().into();
+    let name = Ipv4Addr::LOCALHOST.into();
     Ok(TlsConnector::from(Arc::new(config)).connect(name, server).await?)
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use kube::api::DeleteParams;
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
-use testbed::{Operator, Proxy, etcd::Member, node::Partition};
+use testbed::{Operator, Proxy, etcd::Member, node::Rules};
 
 use crate::{
     managed,
@@ -15,7 +15,7 @@ use crate::{
 /// From less than an election to more than a call's deadline.
 const OUTAGE_MILLISECONDS: std::ops::Range<u64> = 500..8000;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     KillLeader,
     KillOperators,
@@ -32,7 +32,7 @@ enum Outage<'a> {
     Killed(&'a Member),
     Frozen(&'a Member),
     CutOff(&'a Proxy),
-    Partitioned(Partition),
+    Partitioned(Rules),
 }
 
 pub struct Outages<'a> {

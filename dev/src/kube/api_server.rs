@@ -52,8 +52,7 @@ impl ApiServer {
         let folder = Folder::new("kube-apiserver")?;
         let port = Port::reserve()?;
         let authority = Authority::new("Kubernetes CA")?;
-        let serving = authority
-            .issue(Profile::loopback_server().host("10.96.0.1").host("kubernetes.default.svc"))?;
+        let serving = authority.issue(api_server_profile())?;
         let token_key = Key::generate(KeyKind::EcdsaPkcs8)?;
 
         let mut command = sandbox::command(tools::program("kube-apiserver")?)?;
@@ -142,6 +141,11 @@ impl ApiEndpoint {
     pub fn url(&self) -> String {
         format!("https://{}", self.address)
     }
+}
+
+/// For clients on loopback and in pods.
+pub(crate) fn api_server_profile() -> Profile {
+    Profile::loopback_server().host("10.96.0.1").host("kubernetes.default.svc")
 }
 
 pub(super) fn kubeconfig(url: &str, authority: &Authority, user: Value) -> String {

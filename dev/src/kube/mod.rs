@@ -5,6 +5,7 @@ mod client;
 mod control_plane;
 mod object;
 
+pub(crate) use self::api_server::api_server_profile;
 pub use self::{
     api_server::{ApiEndpoint, ApiServer},
     client::{Kube, config_map, secret},

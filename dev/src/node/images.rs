@@ -19,7 +19,7 @@ pub const BUSYBOX: &str = "localhost/busybox:1";
 
 pub(super) const PAUSE: &str = "localhost/pause:1";
 
-const HOST_BUSYBOX: &str = "/bin/busybox";
+pub(super) const HOST_BUSYBOX: &str = "/bin/busybox";
 
 pub(super) async fn preload() -> Result<()> {
     eventually("containerd", async || process::run(ctr(&["version"])?).await).await?;
@@ -72,6 +72,10 @@ pub(super) async fn import(archive: &Path) -> Result<()> {
     let mut command = ctr(&["images", "import"])?;
     command.arg(archive);
     process::run(command).await.map(drop)
+}
+
+pub(super) async fn tag(name: &str, alias: &str) -> Result<()> {
+    process::run(ctr(&["images", "tag", "--force", name, alias])?).await.map(drop)
 }
 
 fn ctr(args: &[&str]) -> Result<std::process::Command> {

@@ -6,15 +6,15 @@
 
 mod boot;
 mod cgroups;
+mod firewall;
 mod host;
 mod images;
-mod partition;
 mod volumes;
 
 use std::{
     env, fs,
     io::Write,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, SocketAddrV4},
     path::{Path, PathBuf},
     sync::{LazyLock, Mutex},
 };
@@ -25,12 +25,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     boot::boot,
+    firewall::Rules,
     host::Host,
     images::{BUSYBOX, ETCD_REPOSITORY},
-    partition::Partition,
     volumes::{EXPANDABLE_CLASS, FIXED_CLASS},
 };
-use crate::{ControlPlane, Etcd, Object, etcd, process::lock};
+use crate::{ControlPlane, Etcd, Object, Port, etcd, process::lock};
 
 /// Names the node's folder to every process inside.
 const FOLDER_VARIABLE: &str = "TESTBED_NODE";
@@ -102,13 +102,29 @@ impl Node {
 
     /// Gives the kubelet the operator's image, under the chart's default name, if it lacks it.
     pub async fn load_operator_image(&self) -> Result<()> {
-        let marker = fs::File::options()
-            .create(true)
-            .append(true)
-            .open(self.folder.join("operator-image"))?;
+        self.load_image_once(Image::operator(self.plane.operator_program.clone())).await
+    }
+
+    /// Like [`Node::load_operator_image`], with busybox beside it and `script` for its entry point.
+    pub async fn load_wrapped_operator(&self, repository: &str, script: &str) -> Result<()> {
+        let mut image = Image::operator(self.plane.operator_program.clone());
+        image.name = format!("{repository}:{}", env!("CARGO_PKG_VERSION"));
+        image.programs.push(images::HOST_BUSYBOX.into());
+        image.entrypoint = ["busybox", "sh", "-c", script, "sh"].map(Into::into).into();
+        self.load_image_once(image).await
+    }
+
+    /// Gives an image that the kubelet has a second name.
+    pub async fn tag_image(&self, name: &str, alias: &str) -> Result<()> {
+        images::tag(name, alias).await
+    }
+
+    async fn load_image_once(&self, image: Image) -> Result<()> {
+        let marker = self.folder.join(image.name.replace('/', "-"));
+        let marker = fs::File::options().create(true).append(true).open(marker)?;
         let mut marker = tokio::task::spawn_blocking(|| marker.lock().map(|()| marker)).await??;
         if marker.metadata()?.len() == 0 {
-            images::load(Image::operator(self.plane.operator_program.clone())).await?;
+            images::load(image).await?;
             marker.write_all(b"loaded")?;
         }
         Ok(())
@@ -129,8 +145,13 @@ impl Node {
     ///
     /// Processes on the node, the kubelet with its probes among them, lose only the TCP ports
     /// in `closed_to_us`.
-    pub fn partition(&self, side: &[Ipv4Addr], closed_to_us: &[u16]) -> Result<Partition> {
-        Partition::new(side, closed_to_us)
+    pub fn partition(&self, side: &[Ipv4Addr], closed_to_us: &[u16]) -> Result<Rules> {
+        Rules::partition(side, closed_to_us)
+    }
+
+    /// Sends a pod's new connections to TCP `port`, on whatever host, to a port of the node.
+    pub fn divert(&self, pod: Ipv4Addr, port: u16, to: &Port) -> Result<Rules> {
+        Rules::diversion(pod, port, SocketAddrV4::new(self.address, to.number()))
     }
 
     /// Has the API server killed and started again within a second. Every test on the node notices.

@@ -1,17 +1,14 @@
 //! The counter that a group of proxies shares, and the fault that waits on it.
 
 use std::{
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use tokio::time::Instant;
 
-use crate::{
-    Operator, eventually,
-    process::{Process, lock},
-};
+use crate::{Operator, eventually, process::lock};
 
 /// What goes wrong once the server has carried out a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,10 +22,10 @@ pub enum Fault {
 /// Counts the writes through all of its proxies, in the order in which they were answered.
 ///
 /// A call is named by method and path, such as `POST /etcdserverpb.Auth/UserAdd`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Faults(Arc<Mutex<State>>);
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct State {
     writes: Vec<String>,
     last_write: Option<Instant>,
@@ -39,12 +36,13 @@ struct State {
     refused: Option<String>,
 }
 
-#[derive(Debug)]
+type Trigger = Box<dyn Fn(&[String]) -> bool + Send>;
+
 struct Armed {
-    fault: Fault,
-    after: usize,
-    part: String,
-    operator: Weak<Process>,
+    /// Given the writes so far, says whether the fault strikes at the last.
+    is_due: Trigger,
+    /// Runs before the reply is dropped.
+    strike: Box<dyn FnOnce() + Send>,
 }
 
 impl Faults {
@@ -64,12 +62,22 @@ impl Faults {
 
     /// Like [`Faults::arm`], counting only the writes whose name ends in `part`, or has it before a slash.
     pub fn arm_among(&self, part: &str, fault: Fault, after: usize, operator: &Operator) {
-        let armed = Armed {
-            fault,
-            after,
-            part: part.to_owned(),
-            operator: Arc::downgrade(&operator.process),
-        };
+        let (part, operator) = (part.to_owned(), Arc::downgrade(&operator.process));
+        self.arm_with(
+            move |writes| writes.iter().filter(|write| is_among(&part, write)).count() == after,
+            move || {
+                operator.upgrade().iter().filter(|_| fault == Fault::Kill).for_each(|it| it.kill())
+            },
+        );
+    }
+
+    /// Resets, then runs `strike` and drops the reply once the writes so far make it due.
+    pub fn arm_with(
+        &self,
+        is_due: impl Fn(&[String]) -> bool + Send + 'static,
+        strike: impl FnOnce() + Send + 'static,
+    ) {
+        let armed = Armed { is_due: Box::new(is_due), strike: Box::new(strike) };
         *lock(&self.0) = State { armed: Some(armed), ..State::default() };
     }
 
@@ -137,15 +145,10 @@ impl Faults {
         state.writes.push(call.clone());
         state.last_write = Some(Instant::now());
         let State { armed, writes, .. } = &mut *state;
-        let is_due = |armed: &mut Armed| {
-            writes.iter().filter(|write| is_among(&armed.part, write)).count() == armed.after
-        };
-        let Some(armed) = armed.take_if(is_due) else {
+        let Some(armed) = armed.take_if(|armed| (armed.is_due)(writes)) else {
             return true;
         };
-        if let (Fault::Kill, Some(operator)) = (armed.fault, armed.operator.upgrade()) {
-            operator.kill();
-        }
+        (armed.strike)();
         state.struck = Some(call);
         false
     }

@@ -6,7 +6,10 @@ mod faults;
 mod relay;
 mod tls;
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use tokio::{
@@ -16,8 +19,17 @@ use tokio::{
 };
 
 pub use self::faults::{Fault, Faults};
-use self::{calls::Protocol, relay::Relay, tls::Tls};
-use crate::{Etcd, Port, etcd::Clients, kube::ApiEndpoint};
+use self::{
+    calls::Protocol,
+    relay::{Relay, Upstream},
+    tls::Tls,
+};
+use crate::{
+    Etcd, Node, Port,
+    etcd::Clients,
+    kube::{ApiEndpoint, api_server_profile},
+    pki::{Authority, Profile},
+};
 
 /// A proxy before one server. It runs on the current runtime until it is dropped.
 #[derive(Debug)]
@@ -38,8 +50,30 @@ enum Line {
 impl Faults {
     /// A proxy before the API server. Bearer tokens pass through it; client certificates do not.
     pub async fn before_api_server(&self, server: &ApiEndpoint) -> Result<Proxy> {
-        let tls = Tls::new(&server.authority, None)?;
-        self.proxy(Protocol::Kubernetes, server.address, Some(tls)).await
+        let tls = Tls::new(&server.authority, Profile::loopback_server(), None)?;
+        self.on_loopback(Protocol::Kubernetes, Upstream::Tls(server.address, tls)).await
+    }
+
+    /// Takes the calls to the API server that [`Node::divert`] sends to `port`.
+    pub async fn before_api_service(&self, node: &Node, port: Port) -> Result<Proxy> {
+        let server = &node.plane.api_server;
+        let tls = Tls::new(&server.authority, api_server_profile(), None)?;
+        self.proxy(Protocol::Kubernetes, Upstream::Tls(server.address, tls), node.address, port)
+            .await
+    }
+
+    /// Takes the calls to a managed cluster that [`Node::divert`] sends to `port`.
+    ///
+    /// `authority` signs its servers and clients, and `profile` has the names of its members and its Service.
+    pub async fn before_managed_etcd(
+        &self,
+        node: &Node,
+        port: Port,
+        authority: &Authority,
+        profile: Profile,
+    ) -> Result<Proxy> {
+        let tls = Tls::new(authority, profile, Some((authority.root(), authority)))?;
+        self.proxy(Protocol::Etcd, Upstream::AsNamed(2379, tls), node.address, port).await
     }
 
     /// A proxy before the first member of `etcd`.
@@ -49,30 +83,37 @@ impl Faults {
 
     /// A proxy before one member. It dials etcd under the common name that its client presents.
     pub async fn before_member(&self, etcd: &Etcd, index: usize) -> Result<Proxy> {
-        let tls = match etcd.clients {
-            Clients::Plain => None,
-            Clients::Tls => Some(Tls::new(&etcd.server_ca, None)?),
+        let address = etcd.members[index].client_port.address();
+        let tls = |clients| Tls::new(&etcd.server_ca, Profile::loopback_server(), clients);
+        let upstream = match etcd.clients {
+            Clients::Plain => Upstream::Plain(address),
+            Clients::Tls => Upstream::Tls(address, tls(None)?),
             Clients::MutualTls => {
-                Some(Tls::new(&etcd.server_ca, Some((&etcd.trusted, &etcd.client_ca)))?)
+                Upstream::Tls(address, tls(Some((&etcd.trusted, &etcd.client_ca)))?)
             }
         };
-        self.proxy(Protocol::Etcd, etcd.members[index].client_port.address(), tls).await
+        self.on_loopback(Protocol::Etcd, upstream).await
+    }
+
+    async fn on_loopback(&self, protocol: Protocol, upstream: Upstream) -> Result<Proxy> {
+        self.proxy(protocol, upstream, Ipv4Addr::LOCALHOST, Port::reserve()?).await
     }
 
     async fn proxy(
         &self,
         protocol: Protocol,
-        upstream: SocketAddr,
-        tls: Option<Tls>,
+        upstream: Upstream,
+        host: Ipv4Addr,
+        port: Port,
     ) -> Result<Proxy> {
-        let port = Port::reserve()?;
+        let address = SocketAddr::from((host, port.number()));
         // A child that another thread is starting can hold the reservation's trial socket for a moment.
-        let listener = crate::eventually("the proxy's port", async || {
-            Ok(TcpListener::bind(port.address()).await?)
-        })
-        .await?;
-        let url = port.url(if tls.is_some() { "https" } else { "http" });
-        let relay = Arc::new(Relay { protocol, upstream, tls, faults: self.clone() });
+        let listener =
+            crate::eventually("the proxy's port", async || Ok(TcpListener::bind(address).await?))
+                .await?;
+        let scheme = if matches!(upstream, Upstream::Plain(_)) { "http" } else { "https" };
+        let url = format!("{scheme}://{address}");
+        let relay = Arc::new(Relay { protocol, upstream, faults: self.clone() });
         let (line, state) = watch::channel(Line::Open);
         let task = tokio::spawn(accept(listener, relay, state)).abort_handle();
         Ok(Proxy { url, line, task, _port: port })

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use http::{Request, Response, Uri, Version, header::HOST};
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use hyper::{
@@ -16,7 +16,7 @@ use hyper_util::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpStream, ToSocketAddrs},
 };
 
 use super::{
@@ -27,26 +27,40 @@ use super::{
 
 type Body = UnsyncBoxBody<Bytes, hyper::Error>;
 
+pub(super) enum Upstream {
+    Plain(SocketAddr),
+    Tls(SocketAddr, Tls),
+    /// This port of the host that the client names in its handshake.
+    AsNamed(u16, Tls),
+}
+
 pub(super) struct Relay {
     pub protocol: Protocol,
-    pub upstream: SocketAddr,
-    pub tls: Option<Tls>,
+    pub upstream: Upstream,
     pub faults: Faults,
+}
+
+async fn dial(address: impl ToSocketAddrs) -> Result<TcpStream> {
+    let server = TcpStream::connect(address).await?;
+    server.set_nodelay(true)?;
+    Ok(server)
 }
 
 impl Relay {
     /// Returns when either side closes.
     pub async fn serve(self: Arc<Self>, client: TcpStream) -> Result<()> {
-        let server = TcpStream::connect(self.upstream).await?;
         client.set_nodelay(true)?;
-        server.set_nodelay(true)?;
-        match &self.tls {
-            Some(tls) => {
-                let (client, server) = tls.bridge(client, server).await?;
-                self.relay(client, server).await
+        let (tls, server, client) = match &self.upstream {
+            &Upstream::Plain(address) => return self.relay(client, dial(address).await?).await,
+            Upstream::Tls(address, tls) => (tls, dial(address).await?, tls.accept(client).await?),
+            Upstream::AsNamed(port, tls) => {
+                let client = tls.accept(client).await?;
+                let host = client.get_ref().1.server_name().context("it names no host")?.to_owned();
+                (tls, dial((host, *port)).await?, client)
             }
-            None => self.relay(client, server).await,
-        }
+        };
+        let server = tls.connect_for(&client, server).await?;
+        self.relay(client, server).await
     }
 
     async fn relay(
@@ -87,8 +101,8 @@ impl Relay {
             body.boxed_unsync()
         };
         head.uri = Uri::builder()
-            .scheme(if self.tls.is_some() { "https" } else { "http" })
-            .authority(self.upstream.to_string())
+            .scheme(if matches!(self.upstream, Upstream::Plain(_)) { "http" } else { "https" })
+            .authority("127.0.0.1")
             .path_and_query(head.uri.path_and_query().map_or("/", |path| path.as_str()))
             .build()?;
         head.version = Version::HTTP_2;

@@ -18,21 +18,28 @@ pub(super) struct Tls {
 
 impl Tls {
     /// `clients` is the bundle that client certificates must chain to, and the CA for stand-ins.
-    pub fn new(server_ca: &Authority, clients: Option<(&str, &Authority)>) -> Result<Self> {
+    pub fn new(
+        server_ca: &Authority,
+        profile: Profile,
+        clients: Option<(&str, &Authority)>,
+    ) -> Result<Self> {
         let (trusted, client_ca) = clients.unzip();
         Ok(Self {
-            acceptor: tls::acceptor(&server_ca.issue(Profile::loopback_server())?, trusted)?,
+            acceptor: tls::acceptor(&server_ca.issue(profile)?, trusted)?,
             server_ca: server_ca.root().to_owned(),
             client_ca: client_ca.cloned(),
         })
     }
 
-    pub async fn bridge(
+    pub async fn accept(&self, client: TcpStream) -> Result<server::TlsStream<TcpStream>> {
+        Ok(self.acceptor.accept(client).await?)
+    }
+
+    pub async fn connect_for(
         &self,
-        client: TcpStream,
+        client: &server::TlsStream<TcpStream>,
         server: TcpStream,
-    ) -> Result<(server::TlsStream<TcpStream>, client::TlsStream<TcpStream>)> {
-        let client = self.acceptor.accept(client).await?;
+    ) -> Result<client::TlsStream<TcpStream>> {
         let presented = client.get_ref().1.peer_certificates().and_then(<[_]>::first);
         let stand_in = match self.client_ca.as_ref().zip(presented) {
             Some((authority, certificate)) => {
@@ -44,6 +51,6 @@ impl Tls {
             }
             None => None,
         };
-        Ok((client, tls::connect(server, &self.server_ca, stand_in.as_ref(), "h2").await?))
+        tls::connect(server, &self.server_ca, stand_in.as_ref(), "h2").await
     }
 }
