@@ -1,6 +1,6 @@
 //! Asks every member how it is.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -61,7 +61,7 @@ pub struct Health {
     /// The report of the first endpoint that gave one.
     pub first: Report,
     pub members: Vec<Member>,
-    pub alarms: Vec<(Alarm, u64)>,
+    pub alarms: BTreeSet<Alarm>,
     pub auth_enabled: bool,
     /// Configured endpoints that did not answer.
     pub silent: Silence,
@@ -85,7 +85,7 @@ impl Health {
     }
 
     pub fn has_alarm(&self, wanted: Alarm) -> bool {
-        self.alarms.iter().any(|(alarm, _)| *alarm == wanted)
+        self.alarms.contains(&wanted)
     }
 
     pub fn leader(&self) -> Option<&Member> {
@@ -115,7 +115,9 @@ impl Examiner {
         let mut round = self.ask_endpoints().await;
         let worth_waiting =
             |error: &Error| matches!(error, Error::Unavailable(_) | Error::AuthChanged);
-        if round.answers.is_empty() && round.silent.iter().any(|(_, error)| worth_waiting(error)) {
+        // In an election, the old leader may have answered just before it was cut off.
+        let waiting = round.silent.iter().filter(|(_, error)| worth_waiting(error));
+        if round.answers.len() < waiting.count() {
             tokio::time::sleep(SECOND_CHANCE).await;
             round = self.ask_endpoints().await;
         }
@@ -172,19 +174,12 @@ impl Examiner {
         let stranger = round.answers.iter().find(|(_, report)| !is_same_store(report));
         let stranger = stranger.map(|(link, _)| link.endpoint.clone());
 
-        let is_heard =
-            |it: &etcd_client::Member| it.is_learner() || round.contact(it.id()).is_some();
-        connection
-            .reaches_every_voter
-            .store(listed.members().iter().all(is_heard), Ordering::Relaxed);
-        let unheard: Vec<&String> = listed
-            .members()
-            .iter()
-            .filter(|member| self.seeks_members && !member.is_learner())
-            .filter(|member| round.contact(member.id()).is_none())
-            .flat_map(etcd_client::Member::client_urls)
-            .collect();
-        let links = self.advertised_links(&unheard)?;
+        let voters = listed.members().iter().filter(|member| !member.is_learner());
+        let unheard: Vec<_> = voters.filter(|voter| round.contact(voter.id()).is_none()).collect();
+        connection.reaches_every_voter.store(unheard.is_empty(), Ordering::Relaxed);
+        let sought = unheard.into_iter().filter(|_| self.seeks_members);
+        let urls: Vec<&String> = sought.flat_map(etcd_client::Member::client_urls).collect();
+        let links = self.advertised_links(&urls)?;
         for (link, outcome) in
             links.iter().zip(join_all(links.iter().map(|link| link.report())).await)
         {
@@ -206,6 +201,7 @@ impl Examiner {
             })
             .collect();
         members.sort_by(|a, b| (&a.name, a.id).cmp(&(&b.name, b.id)));
+        let alarms = alarms.into_iter().map(|(alarm, _)| alarm).collect();
         Ok(Health { first, members, alarms, auth_enabled, silent: round.silent, stranger })
     }
 

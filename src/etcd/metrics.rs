@@ -27,20 +27,49 @@ impl Connection {
         const QUOTA: &str = "etcd_server_quota_backend_bytes";
         let (links, tls) = (self.links(), self.target.tls.as_ref());
         let readings =
-            links.iter().map(|link| timeout(CALL_TIMEOUT, gauge(&link.endpoint, tls, QUOTA)));
-        let quotas = join_all(readings).await.into_iter().flatten().flatten();
+            links.iter().map(|link| timeout(CALL_TIMEOUT, gauges(&link.endpoint, tls, [QUOTA])));
+        let quotas = join_all(readings).await.into_iter().flatten().flatten().flatten();
         // A quota that is turned off shows as negative.
         quotas.filter(|quota| *quota != 0).map(|it| if it < 0 { i64::MAX } else { it }).min()
     }
 
-    /// True only if every voter says so.
-    pub(super) async fn is_nobody_logging_in(&self) -> bool {
+    /// Over all voters, and absent unless each of them tells.
+    pub(super) async fn logins(&self) -> Option<Logins> {
         if !self.reaches_every_voter.load(Ordering::Relaxed) {
-            return false;
+            return None;
         }
         let (links, tls) = (self.links(), self.target.tls.as_ref());
-        let counts = join_all(links.iter().map(|link| logins_under_way(&link.endpoint, tls))).await;
-        counts.iter().all(|count| *count == Some(0))
+        let counts = join_all(links.iter().map(|link| Logins::ask(&link.endpoint, tls))).await;
+        counts.into_iter().try_fold(Logins::default(), |sum, member| {
+            Some(Logins {
+                begun: sum.begun.saturating_add(member?.begun),
+                under_way: sum.under_way.saturating_add(member?.under_way),
+            })
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Logins {
+    /// Since etcd started.
+    pub begun: i64,
+    pub under_way: i64,
+}
+
+impl Logins {
+    async fn ask(endpoint: &Endpoint, tls: Option<&Tls>) -> Option<Self> {
+        let (mut started, mut handled) = (None, 0_i64);
+        scrape(endpoint, tls, |series, sample| {
+            match series.split_once('{').filter(|(_, labels)| labels.contains("\"Authenticate\"")) {
+                Some(("grpc_server_handled_total", _)) => handled = handled.saturating_add(sample),
+                Some(("grpc_server_started_total", _)) => started = Some(sample),
+                _ => {}
+            }
+            // The series come sorted by name.
+            started.is_none()
+        })
+        .await?;
+        Some(Self { begun: started?, under_way: started?.checked_sub(handled)? })
     }
 }
 
@@ -55,41 +84,32 @@ impl Progress {
     /// Asks a member's plain metrics port, which needs no login and so no quorum.
     pub async fn ask(port: &Endpoint) -> Option<Self> {
         const PATIENCE: Duration = Duration::from_secs(1);
-        let ask = |name| timeout(PATIENCE, gauge(port, None, name));
-        let (revision, committed, applied) = tokio::join!(
-            ask("etcd_debugging_mvcc_current_revision"),
-            ask("etcd_server_proposals_committed_total"),
-            ask("etcd_server_proposals_applied_total"),
-        );
+        let names = [
+            "etcd_debugging_mvcc_current_revision",
+            "etcd_server_proposals_committed_total",
+            "etcd_server_proposals_applied_total",
+        ];
+        let [revision, committed, applied] =
+            timeout(PATIENCE, gauges(port, None, names)).await.ok()??;
         // A member that has restarted without a quorum counts nothing as committed.
-        let raft_index = committed.ok()??.max(applied.ok()??);
-        Some(Self { revision: revision.ok()??, raft_index })
+        Some(Self { revision, raft_index: committed.max(applied) })
     }
 }
 
-async fn gauge(endpoint: &Endpoint, tls: Option<&Tls>, name: &str) -> Option<i64> {
-    let mut value = None;
+async fn gauges<const N: usize>(
+    endpoint: &Endpoint,
+    tls: Option<&Tls>,
+    names: [&str; N],
+) -> Option<[i64; N]> {
+    let mut values = [None; N];
     scrape(endpoint, tls, |series, sample| {
-        value = Some(sample).filter(|_| series == name);
-        value.is_none()
-    })
-    .await?;
-    value
-}
-
-async fn logins_under_way(endpoint: &Endpoint, tls: Option<&Tls>) -> Option<i64> {
-    let (mut started, mut handled) = (None, 0_i64);
-    scrape(endpoint, tls, |series, sample| {
-        match series.split_once('{').filter(|(_, labels)| labels.contains("\"Authenticate\"")) {
-            Some(("grpc_server_handled_total", _)) => handled = handled.saturating_add(sample),
-            Some(("grpc_server_started_total", _)) => started = Some(sample),
-            _ => {}
+        if let Some(index) = names.iter().position(|name| *name == series) {
+            values[index] = Some(sample);
         }
-        // The series come sorted by name.
-        started.is_none()
+        values.contains(&None)
     })
     .await?;
-    started?.checked_sub(handled)
+    Some(values.map(Option::unwrap_or_default))
 }
 
 /// Gives each sample to `take`, and succeeds once that wants no more.
@@ -111,5 +131,40 @@ async fn scrape(
         {
             return Some(());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::{Context, ensure};
+    use testbed::etcd::{Clients, Version};
+    use testbed::{Etcd, eventually};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_real_etcd_shows_a_login_while_it_lasts() -> anyhow::Result<()> {
+        for version in [Version::V3_4, Version::V3_5] {
+            let etcd = Etcd::builder().version(version).clients(Clients::Plain);
+            let etcd = etcd.flag("--bcrypt-cost=10").start().await?;
+            let endpoint = Endpoint::parse(&etcd.endpoints()[0], false).unwrap();
+            let ask = async || Logins::ask(&endpoint, None).await.context("it does not tell");
+            let (root, before) = (etcd.root(), ask().await?);
+            let mut count = 0;
+            eventually("a login to be seen under way", async || {
+                count += 1;
+                let (login, seen) = tokio::join!(root.connect(), async {
+                    tokio::time::sleep(Duration::from_millis(count * 10)).await;
+                    ask().await
+                });
+                login?;
+                ensure!(seen?.under_way == 1, "none is");
+                Ok(())
+            })
+            .await?;
+            let expected = Logins { begun: before.begun + count.cast_signed(), under_way: 0 };
+            assert_eq!(ask().await?, expected);
+        }
+        Ok(())
     }
 }

@@ -3,7 +3,8 @@
 //! etcd starts a login over whenever a user or role changes during its password check, so an
 //! unbroken run of changes would lock out every client. Changes come in bursts, with gaps between.
 //! The operator's own logins use the gaps too, so that no password is checked twice. A gap ends
-//! early once nobody is seen to be logging in.
+//! early once nobody is seen to be logging in. In company, that is while other clients have lately
+//! logged in, bursts are shorter and half as many calls run at once.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -11,7 +12,12 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::metrics::Logins;
+
 const BURST: Duration = Duration::from_millis(200);
+const BURST_IN_COMPANY: Duration = Duration::from_millis(50);
+/// How long another client's login counts as company.
+const COMPANY: Duration = Duration::from_secs(10);
 /// Room for the rest of one spoilt password check, and the whole of the next, on a busy server.
 const GAP: Duration = Duration::from_millis(600);
 const LOOK_AGAIN: Duration = Duration::from_millis(40);
@@ -32,6 +38,10 @@ struct State {
     gap_end: Instant,
     /// How many there are in each `Stage`.
     counts: [usize; 3],
+    own_logins: i64,
+    /// The most logins of others that are accounted for.
+    other_logins: Option<i64>,
+    company_end: Instant,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +61,14 @@ impl Default for Pacer {
             changes: Semaphore::new(CONCURRENT_CHANGES),
             logins: Semaphore::new(CONCURRENT_LOGINS),
             lookout: Mutex::new(()),
-            state: watch::Sender::new(State { burst_start: now, gap_end: now, counts: [0; 3] }),
+            state: watch::Sender::new(State {
+                burst_start: now,
+                gap_end: now,
+                counts: [0; 3],
+                own_logins: 0,
+                other_logins: None,
+                company_end: now,
+            }),
         }
     }
 }
@@ -59,18 +76,18 @@ impl Default for Pacer {
 impl Pacer {
     /// Runs `changes` within a burst, which may run over by as long as they take.
     ///
-    /// `is_quiet` says whether it is certain that no client is logging in.
-    pub(super) async fn change<T, F: Future<Output = bool>>(
+    /// `look` gives the count of logins, if it is certain.
+    pub(super) async fn change<T, F: Future<Output = Option<Logins>>>(
         &self,
         changes: impl Future<Output = T>,
-        is_quiet: impl Fn() -> F,
+        look: impl Fn() -> F,
     ) -> T {
-        let _slot = self.changes.acquire().await;
+        let _slot = self.changes.acquire_many(self.slots_per_call()).await;
         let waiting = self.enter(Stage::AwaitingBurst).await;
         let _running = tokio::select! {
             biased;
             presence = self.enter(Stage::Changing) => presence,
-            never = Box::pin(self.cut_gap_short(is_quiet)) => match never {},
+            never = Box::pin(self.cut_gap_short(look)) => match never {},
         };
         drop(waiting);
         changes.await
@@ -78,22 +95,29 @@ impl Pacer {
 
     /// Runs `login` while no paced change is under way.
     pub(super) async fn log_in<T>(&self, login: impl Future<Output = T>) -> T {
-        let _slot = self.logins.acquire().await;
+        let _slot = self.logins.acquire_many(self.slots_per_call()).await;
         let _running = self.enter(Stage::LoggingIn).await;
         login.await
     }
 
-    async fn cut_gap_short<F: Future<Output = bool>>(
+    fn slots_per_call(&self) -> u32 {
+        if Instant::now() < self.state.borrow().company_end { 2 } else { 1 }
+    }
+
+    async fn cut_gap_short<F: Future<Output = Option<Logins>>>(
         &self,
-        is_quiet: impl Fn() -> F,
+        look: impl Fn() -> F,
     ) -> Infallible {
         let (_lookout, mut news) = (self.lookout.lock().await, self.state.subscribe());
+        // The operator's own logins may fill every gap, so the first look does not wait for them.
+        let _ = news.wait_for(|it| !it.has(Stage::Changing)).await;
         loop {
-            let _ = news.wait_for(|it| !it.has(Stage::Changing) && !it.has(Stage::LoggingIn)).await;
-            if is_quiet().await {
-                self.state.send_modify(|state| state.gap_end = Instant::now());
+            let own_ended = self.state.borrow().own_ended();
+            if let Some(logins) = look().await {
+                self.state.send_modify(|state| state.note(logins, own_ended, Instant::now()));
             }
             sleep(LOOK_AGAIN).await;
+            let _ = news.wait_for(|it| !it.has(Stage::Changing) && !it.has(Stage::LoggingIn)).await;
         }
     }
 
@@ -119,9 +143,28 @@ impl State {
         self.counts[stage as usize] > 0
     }
 
+    fn own_ended(&self) -> i64 {
+        self.own_logins - self.counts[Stage::LoggingIn as usize] as i64
+    }
+
+    /// `own_ended` is from before the look. etcd may or may not have counted later logins of the operator's.
+    fn note(&mut self, logins: Logins, own_ended: i64, now: Instant) {
+        if logins.under_way == 0 && own_ended == self.own_logins {
+            self.gap_end = now;
+        }
+        let [fewest, most] =
+            [self.own_logins, own_ended].map(|own| logins.begun.saturating_sub(own));
+        let known = self.other_logins.get_or_insert(most);
+        if *known < fewest {
+            (*known, self.company_end) = (most, now + COMPANY);
+        }
+        *known = most.min(*known);
+    }
+
     fn admit(&mut self, stage: Stage, now: Instant) -> bool {
         let is_gap_over = !self.has(Stage::Changing) && now >= self.gap_end;
-        let is_time_to_change = is_gap_over || now < self.burst_start + BURST;
+        let burst = if now < self.company_end { BURST_IN_COMPANY } else { BURST };
+        let is_time_to_change = is_gap_over || now < self.burst_start + burst;
         let is_admitted = match stage {
             Stage::AwaitingBurst => true,
             Stage::Changing => is_time_to_change && !self.has(Stage::LoggingIn),
@@ -132,6 +175,7 @@ impl State {
         if is_admitted && is_gap_over && matches!(stage, Stage::Changing) {
             self.burst_start = now;
         }
+        self.own_logins += i64::from(is_admitted && matches!(stage, Stage::LoggingIn));
         self.counts[stage as usize] += usize::from(is_admitted);
         is_admitted
     }
@@ -150,6 +194,8 @@ impl Drop for Presence<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use futures::future::join_all;
     use tokio::time::timeout;
 
@@ -176,16 +222,45 @@ mod tests {
         }
     }
 
-    async fn unknown() -> bool {
-        false
+    async fn unknown() -> Option<Logins> {
+        None
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_the_logins_of_others_shorten_the_bursts() {
+        for (others_per_look, expected) in [(0, BURST), (5, BURST_IN_COMPANY)] {
+            let (pacer, begun, ended) = (Pacer::default(), Cell::new(0), Cell::new(0));
+            let look = || async {
+                sleep(CALL).await;
+                [&begun, &ended].iter().for_each(|count| count.update(|it| it + others_per_look));
+                Some(Logins { begun: begun.get(), under_way: begun.get() - ended.get() })
+            };
+            let login = async || {
+                begun.update(|it| it + 1);
+                sleep(CALL).await;
+                ended.update(|it| it + 1);
+            };
+            let tenant = async || {
+                let change = pacer.change(call(), look).await;
+                pacer.log_in(login()).await;
+                change
+            };
+            let mut changes = join_all((0..2500).map(|_| tenant())).await;
+            changes.sort();
+            // It takes a few looks to be sure that a count rises.
+            let bursts = changes.chunk_by(|a, b| b.0 <= a.1).skip(3);
+            let longest = bursts.map(|burst| burst[burst.len() - 1].1 - burst[0].0).max();
+            assert_eq!(longest, Some(expected));
+        }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_gap_lasts_only_while_someone_logs_in() {
         let (pacer, start) = (Pacer::default(), Instant::now());
         let login_end = start + BURST + GAP / 2;
-        let is_quiet = || async { Instant::now() >= login_end };
-        let mut changes = join_all((0..1000).map(|_| pacer.change(call(), is_quiet))).await;
+        let look =
+            || async { Some(Logins { begun: 1, under_way: (Instant::now() < login_end).into() }) };
+        let mut changes = join_all((0..1000).map(|_| pacer.change(call(), look))).await;
         changes.sort();
         let resumed = changes.windows(2).filter(|pair| pair[1].0 > pair[0].1).map(|pair| pair[1].0);
         let [resumed] = resumed.collect::<Vec<_>>()[..] else {

@@ -12,9 +12,7 @@ pub fn describe(pass: &mut ClusterPass<'_>, health: &Health) {
     status.db_size = Some(rounded_size(health.largest_db_bytes().unsigned_abs()));
     status.leader = health.leader().map(|leader| leader.name.clone());
     status.members = health.members.iter().map(summary).collect();
-    let raised =
-        [Alarm::NoSpace, Alarm::Corrupt].into_iter().filter(|alarm| health.has_alarm(*alarm));
-    status.alarms = raised.map(|alarm| alarm.to_string()).collect();
+    status.alarms = health.alarms.iter().map(Alarm::to_string).collect();
     status.full_at_bytes = health
         .has_alarm(Alarm::NoSpace)
         .then(|| status.full_at_bytes.unwrap_or_else(|| health.largest_db_bytes()));
