@@ -56,6 +56,11 @@ impl Identity {
 }
 
 impl Certificate {
+    /// When the last third of its life begins.
+    pub fn last_third(&self) -> Timestamp {
+        self.not_after - self.not_after.duration_since(self.not_before) / 3
+    }
+
     pub(super) fn may_sign(&self) -> bool {
         self.inspect(|ca| {
             let usage = ca.key_usage().ok().flatten();

@@ -11,6 +11,8 @@ pub use checks::Purpose;
 pub use identity::Identity;
 
 use jiff::Timestamp;
+use rand::distr::{Alphanumeric, SampleString};
+use secrecy::SecretString;
 
 /// Each message reads on from the name of what was checked, and quotes none of its content.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,3 +67,8 @@ impl Error {
 
 /// Every tenant gets two copies of the server's CA bundle.
 const PEM_LIMIT: usize = 256 * 1024;
+
+/// 190 random bits, in letters and digits.
+pub fn generate_password() -> SecretString {
+    Alphanumeric.sample_string(&mut rand::rng(), 32).into()
+}

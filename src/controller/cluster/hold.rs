@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Namespace, Secret};
+use k8s_openapi::api::core::v1::Secret;
 
 use super::ClusterPass;
 use super::residents::Residents;
@@ -59,12 +59,7 @@ async fn is_needed(
         pass.wake_at(deleted + GRACE);
         return Ok(true);
     }
-    let namespace = pass
-        .context
-        .kube
-        .get_metadata::<Namespace>(&ObjectKey::new("", &pass.key.namespace))
-        .await?;
-    Ok(namespace.is_some_and(|metadata| metadata.deletion_timestamp.is_some()))
+    pass.is_namespace_going().await
 }
 
 pub async fn release(pass: &mut ClusterPass<'_>) -> Outcome<()> {

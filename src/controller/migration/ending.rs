@@ -6,9 +6,7 @@ use jiff::Timestamp;
 
 use super::terms::Terms;
 use super::{MigrationPass, Reconciler, admission, enter, holder, id, in_progress};
-use crate::api::{
-    self, ConditionType, EtcdTenant, ObjectKey, Phase, Problem, Reason, Truth, names,
-};
+use crate::api::{self, ConditionType, EtcdTenant, ObjectKey, Phase, Problem, Reason, Truth};
 use crate::controller::runtime::{Note, Outcome, Setback, is_abandoned, is_terminating};
 use crate::controller::tenant::{self, Home};
 use crate::etcd::mirror;
@@ -172,29 +170,17 @@ impl Reconciler {
 
     /// The pass over a migration that is being deleted.
     pub(super) async fn withdraw(&mut self, pass: &mut MigrationPass<'_>) -> Outcome<String> {
-        match self.undo(pass, false).await {
-            Ok(()) => {}
-            Err(setback) if setback.problem().is_none() => return Err(setback),
-            Err(_) if is_abandoned(&*pass.object) => pass.note(Note::warning(
-                "Abandoned",
-                "a partial copy, or the source's user, may remain",
-            )),
-            Err(Setback::Waiting(problem)) if problem.reason == Reason::InProgress => {
-                return Err(Setback::Waiting(problem));
+        let (outcome, is_given_up) = (self.undo(pass, false).await, is_abandoned(&*pass.object));
+        match outcome {
+            Err(Setback::Waiting(it)) if it.reason == Reason::InProgress && !is_given_up => {
+                Err(Setback::Waiting(it))
             }
-            Err(setback) => {
+            outcome => {
                 pass.waker.wake_within(super::REPORT_INTERVAL);
-                let cause =
-                    setback.problem().map(|problem| problem.message.as_str()).unwrap_or_default();
-                let message = format!(
-                    "cannot clean up: {cause}. To go on without, annotate the migration with {}=true",
-                    names::ABANDON
-                );
-                return Err(Reason::DeletionBlocked.because(message).into());
+                let remains = "whatever there is of a partial copy, or of the source's user";
+                pass.finish_deletion(outcome, is_given_up, remains).await
             }
         }
-        pass.remove_finalizer().await?;
-        Ok(String::new())
     }
 
     /// Leaves the tenant whole on the source and the target clean; or, if the move is recorded, finishes it.

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::core::object::HasStatus;
 use kube::{Resource, ResourceExt};
 use tokio::time::Instant;
 
 use super::signals::{Interests, version_of};
 use super::{Cache, Note, Object, Outcome, Setback, Topic, Waker};
-use crate::api::{ConditionType, ObjectKey, Status, Verdict, names};
+use crate::api::{ConditionType, ObjectKey, Problem, Reason, Status, Verdict, names};
 use crate::controller::Context;
 
 /// A kind that has a reconciler.
@@ -93,6 +94,40 @@ impl<K: Kind> Pass<'_, K> {
 
     pub async fn add_finalizer(&mut self) -> Outcome<()> {
         self.set_finalizer(true).await
+    }
+
+    /// Ends a deletion whose clean-up had this `outcome`. If it failed and `is_given_up`, `remains` are left behind.
+    pub async fn finish_deletion(
+        &mut self,
+        outcome: Outcome<()>,
+        is_given_up: bool,
+        remains: &str,
+    ) -> Outcome<String> {
+        let blocked = |problem: Problem| {
+            Reason::DeletionBlocked.because(format!(
+                "cannot clean up in etcd: {}. To go on, and leave {remains}, annotate this {} with {}=true",
+                problem.message, K::NAME, names::ABANDON
+            ))
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Setback::Transient(problem)) if !(self.is_last_try && is_given_up) => {
+                return Err(Setback::Transient(blocked(problem)));
+            }
+            Err(Setback::Waiting(problem) | Setback::Stalled(problem)) if !is_given_up => {
+                return Err(blocked(problem).into());
+            }
+            Err(setback @ (Setback::Stale | Setback::Undecided)) => return Err(setback),
+            Err(_) => self.note(Note::warning("Abandoned", format!("etcd is left with {remains}"))),
+        }
+        self.remove_finalizer().await?;
+        Ok(String::new())
+    }
+
+    pub async fn is_namespace_going(&self) -> Outcome<bool> {
+        let key = ObjectKey::new("", &self.key.namespace);
+        let namespace = self.context.kube.get_metadata::<Namespace>(&key).await?;
+        Ok(namespace.is_none_or(|metadata| metadata.deletion_timestamp.is_some()))
     }
 
     /// Lets the object go. Nothing more is written to it.

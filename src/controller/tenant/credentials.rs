@@ -2,7 +2,6 @@
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use rand::distr::{Alphanumeric, SampleString};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::identity;
@@ -10,9 +9,7 @@ use crate::api::{CredentialMode, EtcdTenant, ObjectKey, Problem, Reason, names};
 use crate::controller::cluster::{Issuer, Store};
 use crate::etcd::Login;
 use crate::etcd::record::Record;
-use crate::pki::{Identity, Request};
-
-const PASSWORD_LENGTH: usize = 32;
+use crate::pki::{Identity, Request, generate_password};
 
 #[derive(Clone, Debug, Default)]
 pub struct Credentials {
@@ -69,11 +66,12 @@ pub fn plan(inputs: Inputs<'_>) -> Result<(Credentials, Option<Timestamp>), Prob
             let in_hand = in_hand.filter(|held| answers(&held.rotation));
             let generated =
                 in_hand.filter(|held| held.is_generated).and_then(|held| held.password.clone());
-            let fresh = || Alphanumeric.sample_string(&mut rand::rng(), PASSWORD_LENGTH).into();
             Credentials {
                 username: role,
                 is_generated: inputs.own_password.is_none(),
-                password: Some(inputs.own_password.clone().or(generated).unwrap_or_else(fresh)),
+                password: Some(
+                    inputs.own_password.clone().or(generated).unwrap_or_else(generate_password),
+                ),
                 identity: in_hand.and_then(|held| held.identity.clone()),
                 rotation: asked.or_else(|| in_hand?.rotation.clone()),
             }
@@ -135,8 +133,7 @@ fn certify(
 
     // A certificate outlasts its issuer's trouble. A TLS tenant raises the alarm when it is due, while it still works.
     let end = |held: &Identity| {
-        let (start, end) = (held.leaf().not_before, held.leaf().not_after);
-        if common_name.is_some() { end - end.duration_since(start) / 3 } else { end }
+        if common_name.is_some() { held.leaf().last_third() } else { held.leaf().not_after }
     };
     credentials.identity =
         held.filter(|held| store.connection.target.tls.is_some() && end(held) > now);

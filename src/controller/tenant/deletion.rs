@@ -4,36 +4,19 @@ use std::sync::Arc;
 
 use super::locate::{self, Home};
 use super::{TenantPass, account};
-use crate::api::{DeletionPolicy, Problem, Reason, names};
-use crate::controller::runtime::{Note, Outcome, Setback, is_abandoned, is_terminating};
+use crate::api::DeletionPolicy;
+use crate::controller::runtime::{Outcome, Setback, is_abandoned, is_terminating};
 use crate::etcd::Error;
 use crate::etcd::record::{Record, State};
 
 pub async fn finish(pass: &mut TenantPass<'_>) -> Outcome<String> {
-    let blocked = |problem: Problem| {
-        Reason::DeletionBlocked.because(format!(
-            "cannot clean up in etcd: {}. To go on, and leave credentials that may still work, annotate the tenant with {}=true",
-            problem.message, names::ABANDON
-        ))
-    };
-    match clean_up(pass).await {
-        Ok(()) => {}
+    let outcome = match clean_up(pass).await {
         // Without a home it has made nothing.
-        Err(Setback::Waiting(_) | Setback::Stalled(_)) if pass.status.cluster.is_none() => {}
-        Err(Setback::Transient(problem)) if !(pass.is_last_try && is_given_up(pass)) => {
-            return Err(Setback::Transient(blocked(problem)));
-        }
-        Err(Setback::Waiting(problem) | Setback::Stalled(problem)) if !is_given_up(pass) => {
-            return Err(blocked(problem).into());
-        }
-        Err(setback @ (Setback::Stale | Setback::Undecided)) => return Err(setback),
-        Err(_) => pass.note(Note::warning(
-            "Abandoned",
-            "the tenant's user, role and keys may remain in etcd",
-        )),
-    }
-    pass.remove_finalizer().await?;
-    Ok(String::new())
+        Err(Setback::Waiting(_) | Setback::Stalled(_)) if pass.status.cluster.is_none() => Ok(()),
+        outcome => outcome,
+    };
+    let remains = "the tenant's keys, and credentials that may still work";
+    pass.finish_deletion(outcome, is_given_up(pass), remains).await
 }
 
 fn is_given_up(pass: &TenantPass<'_>) -> bool {

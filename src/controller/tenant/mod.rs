@@ -16,7 +16,8 @@ mod quota;
 mod report;
 mod serve;
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -53,6 +54,18 @@ fn is_urgent(tenant: &EtcdTenant) -> bool {
     status.is_some_and(|status| status.conditions.is(ConditionType::Migrating, Truth::True))
 }
 
+/// A random time, within `shares` of the resync interval from now.
+///
+/// It falls on a beat that all tenants share: a few passes at once cost far less than each alone.
+fn resync_time(context: &Context, shares: Range<f64>) -> Instant {
+    const BEATS_PER_INTERVAL: u32 = 100;
+    static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let interval = context.settings.resync_interval;
+    let beat = interval / BEATS_PER_INTERVAL;
+    let wait = FIRST_BEAT.elapsed() + interval.mul_f64(rand::random_range(shares));
+    *FIRST_BEAT + beat.mul_f64(wait.div_duration_f64(beat).ceil())
+}
+
 impl Kind for EtcdTenant {
     const NAME: &'static str = "EtcdTenant";
 
@@ -85,9 +98,7 @@ impl Reconcile for Reconciler {
 
     fn new(context: &Arc<Context>, _: &ObjectKey) -> Self {
         // Spread over an interval, so that a restart brings no storm of logins.
-        let resync_at =
-            Instant::now() + context.settings.resync_interval.mul_f64(rand::random_range(0.0..0.9));
-        Self { proven: None, token: None, resync_at }
+        Self { proven: None, token: None, resync_at: resync_time(context, 0.0..0.89) }
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {

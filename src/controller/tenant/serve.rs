@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use tokio::time::Instant;
 
 use super::account::{self, Account};
 use super::credentials::{self, Credentials, Inputs};
 use super::locate::{self, Home};
 use super::outputs::{self, Outputs};
 use super::quota::Standing;
-use super::{Reconciler, TenantPass, claim, is_urgent, proof, report};
+use super::{Reconciler, TenantPass, claim, is_urgent, proof, report, resync_time};
 use crate::api::{EtcdCluster, Reason, Usage};
 use crate::controller::migration;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
@@ -161,8 +160,7 @@ impl Reconciler {
         let before = standing(pass, home);
         if before.usage.is_none() || pass.due_since >= self.resync_at {
             // A little short of the interval, which by default is also how long etcd keeps an unused token.
-            let next = Instant::now()
-                + pass.context.settings.resync_interval.mul_f64(rand::random_range(0.8..0.9));
+            let next = resync_time(pass.context, 0.8..0.89);
             let extent = home.store.connection.measure(prefix).await?;
             pass.status.usage = Some(Usage { keys: extent.keys, bytes: extent.bytes });
             let after = standing(pass, home);
