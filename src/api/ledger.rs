@@ -147,6 +147,11 @@ impl Stage {
         !matches!(self, Self::Restoring | Self::Joining) && !self.is_over()
     }
 
+    /// Whether the member has all that the cluster has, but for its lag.
+    pub fn is_up_to_date(self) -> bool {
+        matches!(self, Self::Voting | Self::Surviving | Self::Forcing | Self::Settling)
+    }
+
     pub fn is_over(self) -> bool {
         matches!(self, Self::Removed | Self::Fenced)
     }

@@ -60,6 +60,8 @@ pub const OWNED_FLAGS: [&str; 41] = [
 ];
 
 pub const DEFAULT_VOLUME_SIZE: &str = "10Gi";
+/// The size that gives the same backend quota as an emptyDir without a limit.
+const UNLIMITED_SIZE: &str = "5Gi";
 
 fn no_owned_flags() -> String {
     format!("{OWNED_FLAGS:?}.all(flag, !(flag in self) && !('--' + flag in self))")
@@ -69,14 +71,10 @@ fn no_smaller_size() -> String {
     // The API server cannot bound the cost of `string(size)`, and would refuse the CRD.
     let size = |of: &str| {
         format!(
-            "(!has({of}.size) ? quantity('{DEFAULT_VOLUME_SIZE}') : type({of}.size) == int ? quantity('0').add(int({of}.size)) : quantity({of}.size))"
+            "(!has({of}.size) ? quantity(self.ephemeral ? '{UNLIMITED_SIZE}' : '{DEFAULT_VOLUME_SIZE}') : type({of}.size) == int ? quantity('0').add(int({of}.size)) : quantity({of}.size))"
         )
     };
-    format!(
-        "(self.ephemeral && !(has(self.size) && has(oldSelf.size))) || !{}.isLessThan({})",
-        size("self"),
-        size("oldSelf")
-    )
+    format!("!{}.isLessThan({})", size("self"), size("oldSelf"))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -153,7 +151,7 @@ fn default_progress_deadline() -> DurationText {
 #[x_kube(validation = Rule::new("self.ephemeral == oldSelf.ephemeral && has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName == oldSelf.storageClassName)")
     .message("of storage only size may change; make a new cluster, and migrate the tenants"))]
 #[x_kube(validation = Rule::new(no_smaller_size())
-    .message("storage.size cannot shrink; make a new cluster, and migrate the tenants"))]
+    .message("storage.size cannot shrink (omitted, it counts as 10Gi, or 5Gi if ephemeral); make a new cluster, and migrate the tenants"))]
 #[x_kube(validation = Rule::new("!self.ephemeral || !has(self.storageClassName)")
     .message("ephemeral storage has no storageClassName; remove one of the two"))]
 pub struct Storage {
@@ -263,14 +261,17 @@ pub struct PodSettings {
 
     /// As in a pod.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 100))]
     pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
 
     /// As in a pod.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 100))]
     pub tolerations: Option<Vec<Toleration>>,
 
     /// As in a pod.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("maxProperties" = 100))]
     pub node_selector: Option<BTreeMap<String, String>>,
 
     /// As in a pod.
@@ -279,14 +280,17 @@ pub struct PodSettings {
 
     /// As in a pod.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 100))]
     pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
 
     /// Further labels of the pods.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 100))]
     pub labels: BTreeMap<String, String>,
 
     /// Further annotations of the pods.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 100))]
     pub annotations: BTreeMap<String, String>,
 }
 

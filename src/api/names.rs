@@ -14,6 +14,7 @@ pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const CLUSTER_LABEL: &str = "etcdetcetc.io/cluster";
 pub const MEMBER_LABEL: &str = "etcdetcetc.io/member";
 pub const VOTER_LABEL: &str = "etcdetcetc.io/voter";
+pub const STALE_LABEL: &str = "etcdetcetc.io/stale";
 pub const TENANT_LABEL: &str = "etcdetcetc.io/tenant";
 
 pub const OBJECT_NAME_LIMIT: usize = 253;

@@ -1024,6 +1024,7 @@ spec:
                         additionalProperties:
                           type: string
                         description: Further annotations of the pods.
+                        maxProperties: 100
                         type: object
                       imagePullSecrets:
                         description: As in a pod.
@@ -1038,17 +1039,20 @@ spec:
                           required:
                           - name
                           type: object
+                        maxItems: 100
                         nullable: true
                         type: array
                       labels:
                         additionalProperties:
                           type: string
                         description: Further labels of the pods.
+                        maxProperties: 100
                         type: object
                       nodeSelector:
                         additionalProperties:
                           type: string
                         description: As in a pod.
+                        maxProperties: 100
                         nullable: true
                         type: object
                       priorityClassName:
@@ -1110,6 +1114,7 @@ spec:
                                 the value should be empty, otherwise just a regular string.
                               type: string
                           type: object
+                        maxItems: 100
                         nullable: true
                         type: array
                       topologySpreadConstraints:
@@ -1219,6 +1224,7 @@ spec:
                           - topologyKey
                           - whenUnsatisfiable
                           type: object
+                        maxItems: 100
                         nullable: true
                         type: array
                     type: object
@@ -1269,8 +1275,10 @@ spec:
                         self.ephemeral == oldSelf.ephemeral && has(self.storageClassName) ==
                         has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName ==
                         oldSelf.storageClassName)
-                    - message: storage.size cannot shrink; make a new cluster, and migrate the tenants
-                      rule: "(self.ephemeral && !(has(self.size) && has(oldSelf.size))) || !(!has(self.size) ? quantity('10Gi') : type(self.size) == int ? quantity('0').add(int(self.size)) : quantity(self.size)).isLessThan((!has(oldSelf.size) ? quantity('10Gi') : type(oldSelf.size) == int ? quantity('0').add(int(oldSelf.size)) : quantity(oldSelf.size)))"
+                    - message: >-
+                        storage.size cannot shrink (omitted, it counts as 10Gi, or 5Gi if ephemeral);
+                        make a new cluster, and migrate the tenants
+                      rule: "!(!has(self.size) ? quantity(self.ephemeral ? '5Gi' : '10Gi') : type(self.size) == int ? quantity('0').add(int(self.size)) : quantity(self.size)).isLessThan((!has(oldSelf.size) ? quantity(self.ephemeral ? '5Gi' : '10Gi') : type(oldSelf.size) == int ? quantity('0').add(int(oldSelf.size)) : quantity(oldSelf.size)))"
                     - message: ephemeral storage has no storageClassName; remove one of the two
                       rule: "!self.ephemeral || !has(self.storageClassName)"
                   tls:

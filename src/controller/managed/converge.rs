@@ -103,8 +103,22 @@ impl Converger<'_> {
             }
         }
         keeper.discard(inventory.config_maps.get(name)).await?;
-        keeper.discard(inventory.claim(seat).filter(|_| is_removed)).await?;
+        if is_removed {
+            keeper.discard(inventory.claim(seat)).await?;
+        } else {
+            self.mark_stale(seat).await?;
+        }
         keeper.discard(inventory.members.get(name)).await
+    }
+
+    /// Says on a claim that is kept that it may lack writes, since the ledger will not be there to.
+    async fn mark_stale(&self, seat: &Seat) -> Outcome<()> {
+        let claim = self.inventory.claim(seat);
+        if let Some(claim) = claim.filter(|it| !it.labels().contains_key(names::STALE_LABEL)) {
+            let label = json!({"metadata": {"labels": {names::STALE_LABEL: "true"}}});
+            self.keeper.kube.merge(claim, label).await?;
+        }
+        Ok(())
     }
 
     /// Deletes all that the operator made for the cluster, except the data that is to be kept.
@@ -117,6 +131,9 @@ impl Converger<'_> {
         for seat in &ledger.members {
             keeper.discard(inventory.restore_pod(&seat.name)).await?;
             keeper.discard(inventory.config_maps.get(&seat.name)).await?;
+            if seat.lost || !seat.stage.is_up_to_date() {
+                self.mark_stale(seat).await?;
+            }
         }
         for member in inventory.members.values() {
             keeper.discard(Some(member)).await?;

@@ -25,6 +25,7 @@ pub trait Kept: Object + PartialEq {
 
 impl Kept for Secret {
     fn take(&mut self, wanted: &Self) -> bool {
+        // One that someone made immutable is not made anew, since it may hold the only copy of a CA.
         self.data.clone_from(&wanted.data);
         true
     }

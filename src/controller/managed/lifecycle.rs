@@ -1,6 +1,5 @@
 //! The two ends of a managed cluster's life.
 
-use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
 use super::converge::Converger;
@@ -8,39 +7,48 @@ use super::inventory::Inventory;
 use super::keep::Keeper;
 use super::layout::Layout;
 use super::symptoms::is_bound;
-use crate::api::{ClusterPhase, Ledger, ManagedSpec, ObjectKey, Problem, Reason, names};
+use crate::api::{ClusterPhase, Ledger, ManagedSpec, Problem, Reason, names};
 use crate::controller::cluster::ClusterPass;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
 
 /// Fails if a new cluster would start beside what an earlier one of this name has left.
-pub fn check_vacant(layout: &Layout, spec: &ManagedSpec, found: &Inventory) -> Result<(), Problem> {
+pub fn check_vacant(
+    layout: &Layout,
+    spec: &ManagedSpec,
+    ledger: &Ledger,
+    found: &Inventory,
+) -> Result<(), Problem> {
     let exists = |message: String| Err(Reason::DataExists.because(message));
-    let pods = found.pods.values().filter(|pod| pod.labels().contains_key(names::MEMBER_LABEL));
-    if let Some(name) = found.sets.keys().cloned().chain(pods.map(ResourceExt::name_any)).next() {
+    let is_earlier = |member: &str| ledger.seat(member).is_none();
+    let of_pods = found.pods.values().filter_map(|pod| pod.labels().get(names::MEMBER_LABEL));
+    if let Some(name) = found.sets.keys().chain(of_pods).find(|member| is_earlier(member)) {
         return exists(format!(
             "{name} belongs to an earlier cluster of this name; wait for it to stop, or run `kubectl delete statefulset --selector {}`",
             layout.selector()
         ));
     }
-    let claims = found.claims.values().filter(|claim| is_bound(claim) && !is_terminating(*claim));
-    let claims: Vec<String> = claims.map(ResourceExt::name_any).collect();
+    let claims = found
+        .claims
+        .iter()
+        .filter(|(name, claim)| is_earlier(name) && is_bound(claim) && !is_terminating(*claim));
+    let claims: Vec<String> = claims
+        .map(|(name, claim)| match claim.labels().contains_key(names::STALE_LABEL) {
+            true => format!("{name} (stale)"),
+            false => name.clone(),
+        })
+        .collect();
     if claims.is_empty() || spec.bootstrap.as_ref().is_some_and(|from| from.snapshot.is_some()) {
         return Ok(());
     }
     exists(format!(
-        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name that of a member that ran to the end in spec.managed.bootstrap.snapshot.claimName (one that a recovery left out is stale); to start empty, delete them or choose another name",
+        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name one that is not stale in spec.managed.bootstrap.snapshot.claimName; to start empty, delete them or choose another name",
         claims.join(", ")
     ))
 }
 
 /// Fails once the namespace is being deleted, since nothing can be repaired there.
 pub async fn check_namespace(pass: &mut ClusterPass<'_>) -> Outcome<()> {
-    if !is_terminating(&*pass.object) {
-        return Ok(());
-    }
-    let key = ObjectKey::new("", &pass.key.namespace);
-    let namespace = pass.context.kube.get_metadata::<Namespace>(&key).await?;
-    if namespace.is_some_and(|metadata| metadata.deletion_timestamp.is_none()) {
+    if !is_terminating(&*pass.object) || !pass.is_namespace_going().await? {
         return Ok(());
     }
     pass.status.managed.iter_mut().for_each(|ledger| ledger.namespace_deleted = true);

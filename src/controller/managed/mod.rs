@@ -82,8 +82,8 @@ impl Manager {
         let mut ledger = open_ledger(pass, spec);
         let layout = Layout::new(&pass.object, spec, &ledger.domain);
         let inventory = Inventory::read(pass, &layout).await?;
-        if ledger.phase == ClusterPhase::Seeding && ledger.members.is_empty() {
-            lifecycle::check_vacant(&layout, spec, &inventory)?;
+        if ledger.phase == ClusterPhase::Seeding {
+            lifecycle::check_vacant(&layout, spec, &ledger, &inventory)?;
         }
         let situation = Situation { layout: &layout, spec, inventory: &inventory };
         let mut keyring = match self.keys.tend(pass, &mut ledger, &situation).await {

@@ -80,6 +80,7 @@ impl Upkeep {
             seats: health
                 .members
                 .iter()
+                .filter(|member| !member.learner || member.report().is_some())
                 .map(seat)
                 .collect::<Option<_>>()
                 .filter(|_| !health.has_alarm(Alarm::Corrupt)),

@@ -37,7 +37,7 @@ pub struct Facts {
     pub now: Instant,
     pub revision: i64,
     pub pinned_revision: i64,
-    /// Present only while every member is healthy.
+    /// Present only while every voter is healthy.
     pub seats: Option<Vec<Seat>>,
     /// Present while NOSPACE is raised.
     pub full_at_bytes: Option<i64>,

@@ -46,7 +46,7 @@ pub struct Keyring {
     pub issuer: Option<Result<Issuer, Problem>>,
     /// What a rotation waits for, while one is under way.
     pub rotation: Option<&'static str>,
-    /// Why the keys stay as they are. The cluster goes on with them.
+    /// Why nothing but a renewal changes the keys. The cluster goes on with them.
     pub fault: Option<Problem>,
 }
 
@@ -68,7 +68,10 @@ impl Keys {
         let keeper = Keeper::new(pass.context, layout);
         keeper.check_ownership(found.as_ref())?;
         let supplied = Supplied::read(pass, layout, spec).await?;
-        let order = order(pass, situation, supplied.as_ref());
+        let nothing = Supplied::default();
+        let own_order = order(pass, situation, &nothing);
+        let order =
+            supplied.as_ref().map_err(Problem::clone).and_then(|it| order(pass, situation, it));
 
         let (vault, fault) = match (&found, &order) {
             (Some(secret), _) => {
@@ -80,8 +83,13 @@ impl Keys {
                     }
                     Err(problem) => Err(problem.clone()),
                 };
-                advanced.iter().for_each(|vault| note_changes(pass, &held, vault));
-                advanced.map_or_else(|problem| (held, Some(problem)), |vault| (vault, None))
+                let (vault, fault) = match (advanced, &own_order) {
+                    (Ok(vault), _) => (vault, None),
+                    (Err(problem), Ok(own)) => (own.only_renew(&held), Some(problem)),
+                    (Err(problem), Err(_)) => (held.clone(), Some(problem)),
+                };
+                note_changes(pass, &held, &vault);
+                (vault, fault)
             }
             (None, Err(problem)) => return Err(problem.clone().into()),
             (None, Ok(order)) if ledger.phase == ClusterPhase::Seeding => {
@@ -95,9 +103,9 @@ impl Keys {
         let stored = store(pass, layout, &layout.keys_secret(), found, vault.to_data()).await?;
         ledger.rotation.clone_from(&vault.rotation);
 
-        let order = order.ok().filter(|_| fault.is_none());
-        order.iter().filter_map(|it| it.next_renewal(&vault)).for_each(|time| pass.wake_at(time));
-        let order = order.filter(|order| order.is_under_way(&vault));
+        let renewal = own_order.ok().and_then(|own| own.next_renewal(&vault));
+        renewal.into_iter().for_each(|time| pass.wake_at(time));
+        let order = order.ok().filter(|order| fault.is_none() && order.is_under_way(&vault));
         let mark = order.map(|order| order.stage_mark(&vault));
         if self.stage.as_ref().map(|(mark, _)| mark) != mark.as_ref() {
             self.stage = mark.map(|mark| (mark, Instant::now()));
@@ -239,12 +247,12 @@ fn tls(layout: &Layout, vault: &Vault) -> Option<Tls> {
 fn order<'a>(
     pass: &ClusterPass<'_>,
     Situation { layout, spec, .. }: &Situation<'a>,
-    supplied: Result<&'a Supplied, &Problem>,
+    supplied: &'a Supplied,
 ) -> Result<Order<'a>, Problem> {
     let asked = pass.object.annotations().get(names::ROTATE);
     Ok(Order {
         layout,
-        supplied: supplied.map_err(Problem::clone)?,
+        supplied,
         rotation: asked.map(|value| names::derived(value, "", names::OBJECT_NAME_LIMIT)),
         ca_lifetime: lifetime("spec.managed.tls.caDuration", &spec.tls.ca_duration)?,
         leaf_lifetime: lifetime(

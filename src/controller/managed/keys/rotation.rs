@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rand::distr::{Alphanumeric, SampleString};
 
 use super::supplied::Supplied;
 use super::vault::{Cas, Leaves, Trust, Vault};
@@ -11,8 +10,6 @@ use crate::api::{PeerTls, Problem, Reason, names};
 use crate::controller::managed::layout::Layout;
 use crate::etcd::members::ROOT;
 use crate::pki::{self, Authority, Bundle, Identity, Request};
-
-const PASSWORD_LENGTH: usize = 32;
 
 /// All that decides what the vault should hold.
 pub struct Order<'a> {
@@ -44,9 +41,8 @@ impl Order<'_> {
         let cas = self.new_cas()?;
         let [server, peer, admin] = self.requests();
         let issue = |ca: &Authority, request| ca.issue(request, self.now).map_err(cannot_issue);
-        let password = || Alphanumeric.sample_string(&mut rand::rng(), PASSWORD_LENGTH).into();
         let vault = Vault {
-            password: self.supplied.password.clone().unwrap_or_else(password),
+            password: self.supplied.password.clone().unwrap_or_else(pki::generate_password),
             token_key: pki::generate_key().map_err(cannot_issue)?.into(),
             rotation: self.rotation.clone(),
             previous_cas: None,
@@ -87,6 +83,21 @@ impl Order<'_> {
         }
         self.check_separation(&vault)?;
         Ok(vault)
+    }
+
+    /// For when the user's Secrets cannot be used: what came from them stays, and the rest must not run out.
+    pub fn only_renew(&self, vault: &Vault) -> Vault {
+        let foreign = |leaf: &Identity| {
+            let cas = std::iter::once(&vault.cas).chain(&vault.previous_cas);
+            let mut cas = cas.flat_map(|cas| [&cas.client, &cas.peer]);
+            let is_own = cas.any(|ca| ca.anchor().vouches_for(leaf.leaf()));
+            (!is_own).then(|| (leaf.clone(), leaf.chain().clone()))
+        };
+        let Leaves { server, peer, admin } = &vault.leaves;
+        let [server, peer, admin] = [server, peer, admin].map(foreign);
+        let supplied = &Supplied { server, peer, admin, ..Supplied::default() };
+        let leaves = Order { supplied, rotation: None, ..*self }.leaves(vault);
+        Vault { leaves: leaves.unwrap_or_else(|_| vault.leaves.clone()), ..vault.clone() }
     }
 
     pub fn is_under_way(&self, vault: &Vault) -> bool {
@@ -200,8 +211,7 @@ pub fn signer<'a>(
 }
 
 fn ca_renewal_time(cas: &Cas) -> Timestamp {
-    let ca = cas.client.identity().leaf();
-    ca.not_after - ca.not_after.duration_since(ca.not_before) / 3
+    cas.client.identity().leaf().last_third()
 }
 
 #[cfg(test)]
@@ -260,6 +270,22 @@ mod tests {
         supplied.server = own(later);
         let vault = order(&layout, &supplied, later).advance(vault, Pace::Wait).unwrap();
         assert!(works_with(&vault.leaves, &vault.trust, later));
+    }
+
+    #[test]
+    fn beside_a_bad_secret_only_the_operators_own_certificates_are_renewed() {
+        let (layout, _) = example("hub", json!({"version": "3.5.30"}));
+        let (start, nothing) = (Timestamp::now(), Supplied::default());
+        let [request, ..] = order(&layout, &nothing, start).requests();
+        let ca = Authority::generate("own", 300 * HOUR, start).unwrap();
+        let server = Some((ca.issue(&request, start).unwrap(), ca.anchor()));
+        let supplied = Supplied { server, ..Supplied::default() };
+        let held = order(&layout, &supplied, start).new_vault().unwrap();
+        let renewed = order(&layout, &nothing, start + 25 * HOUR).only_renew(&held);
+        assert!(renewed.leaves.server == held.leaves.server && renewed.trust == held.trust);
+        assert!(
+            renewed.leaves.peer != held.leaves.peer && renewed.leaves.admin != held.leaves.admin
+        );
     }
 
     proptest! {

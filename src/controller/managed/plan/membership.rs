@@ -31,7 +31,8 @@ pub fn step(ledger: &mut Ledger, world: &World, quorum: &Quorum) -> Option<Work>
     };
 
     // Without it the quorum is no larger, and etcd takes no new member while one is down.
-    let dead = voters.iter().find(|voter| voter.is_spent && !voter.is_healthy);
+    let dead =
+        voters.iter().find(|it| it.is_spent && !it.is_healthy && !may_return(ledger, world, it));
     if let Some(dead) = dead.filter(|dead| can_spare(&voters, dead)) {
         return Some(remove(ledger, &voters, dead, activity));
     }
@@ -93,6 +94,15 @@ fn clear_up(ledger: &Ledger, quorum: &Quorum) -> Option<Work> {
 
 fn is_unfit(seat: &Seat, world: &World) -> bool {
     seat.lost || world.shows(&seat.name, |seen| seen.is_dismissed)
+}
+
+/// Its successor would get a revision that has yet to work. That is worth it only for the first to
+/// try it, and only if this one crashes, which the edit may cure.
+fn may_return(ledger: &Ledger, world: &World, voter: &Voter) -> bool {
+    let is_on_trial = ledger.members.iter().any(|seat| seat.stage != Stage::Voting);
+    ledger.seat(&voter.name).is_some_and(|seat| {
+        ledger.target.unproven && !is_unfit(seat, world) && (is_on_trial || seat.trouble.is_none())
+    })
 }
 
 /// Whether a voter is to leave is decided afresh in each pass, as the others may have failed since.

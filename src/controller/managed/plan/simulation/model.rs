@@ -1,31 +1,36 @@
-//! Drives the planner through a model of etcd and Kubernetes, with random edits, failures and crashes.
+//! A model of etcd and Kubernetes, which checks each step that the planner takes in it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use proptest::prelude::*;
 
-use super::*;
+use super::super::*;
 use crate::api::{EmptyStart, Goal};
-use crate::testing::seeded;
 
 /// etcd exits on this revision.
-const BAD: &str = "bad";
+pub const BAD: &str = "bad";
 /// etcd runs on this one, and reaches no other member.
-const DEAF: &str = "deaf";
+pub const DEAF: &str = "deaf";
 
 #[derive(Clone, Copy, Debug)]
-enum Event {
+pub enum Event {
     Pass,
     /// The operator dies after this many of a pass's writes.
     Crash(usize),
+    /// A pass whose call to etcd gets no answer.
+    TimeOut,
+    /// The last such call takes effect after all.
+    LandLate,
     /// Pods stop, start and become ready.
     Tick,
     Scale(u8),
-    Edit(&'static str),
+    /// No revision stands for a spec that is refused.
+    Edit(Option<&'static str>),
     KillPod(usize),
     Wipe(usize),
+    Damage(usize),
+    LoseClaim(usize),
     Cut(usize),
     /// A defragmentation begins.
     Busy,
@@ -35,28 +40,6 @@ enum Event {
     Dismiss(usize),
     Recover(usize),
     MissDeadline,
-}
-
-fn events() -> impl Strategy<Value = Vec<Event>> {
-    let member = || 0..9usize;
-    let event = prop_oneof![
-            30 => Just(Event::Pass),
-            25 => Just(Event::Tick),
-            10 => (0..4usize).prop_map(Event::Crash),
-            2 => prop::sample::select(&[0, 1, 2, 3, 3, 4, 5, 5]).prop_map(Event::Scale),
-            2 => prop::sample::select(&["one", "two", "three", BAD]).prop_map(Event::Edit),
-            2 => prop_oneof![
-                member().prop_map(Event::KillPod),
-                member().prop_map(Event::Wipe),
-                member().prop_map(Event::Cut),
-                member().prop_map(Event::Dismiss),
-            ],
-            1 => prop::sample::select(&[Event::Busy, Event::ShutOut]),
-    2 => Just(Event::Heal),
-            1 => member().prop_map(Event::Recover),
-            1 => Just(Event::MissDeadline),
-        ];
-    prop::collection::vec(event, 50..400)
 }
 
 #[derive(Clone, Debug)]
@@ -70,31 +53,34 @@ struct Pod {
 }
 
 #[derive(Clone, Debug)]
-struct Machine {
-    assigned: String,
+pub struct Machine {
+    pub assigned: String,
     empty_start: EmptyStart,
     runs: bool,
     forces: bool,
     pod: Option<Pod>,
-    has_data: bool,
+    pub has_data: bool,
+    is_damaged: bool,
+    has_claim: bool,
     is_cut: bool,
-    is_dismissed: bool,
+    pub is_dismissed: bool,
 }
 
 #[derive(Debug)]
-struct Model {
-    ledger: Ledger,
-    wish: Wish,
+pub struct Model {
+    pub ledger: Ledger,
+    pub wish: Wish,
     now: Timestamp,
-    machines: BTreeMap<String, Machine>,
+    pub machines: BTreeMap<String, Machine>,
     etcd: Quorum,
+    unanswered: Option<Action>,
     counter: u32,
     is_busy: bool,
     is_shut_out: bool,
 }
 
 impl Model {
-    fn new(replicas: u8, is_ephemeral: bool, restores: bool) -> Self {
+    pub fn new(replicas: u8, is_ephemeral: bool, restores: bool) -> Self {
         Self {
             ledger: Ledger { target: Goal { replicas, ..Goal::default() }, ..Ledger::default() },
             wish: Wish {
@@ -109,6 +95,7 @@ impl Model {
             now: Timestamp::UNIX_EPOCH,
             machines: BTreeMap::new(),
             etcd: Quorum::default(),
+            unanswered: None,
             counter: 0,
             is_busy: false,
             is_shut_out: false,
@@ -126,12 +113,12 @@ impl Model {
             && self.listed(name).is_some()
     }
 
-    fn voters(&self) -> Vec<(u64, String)> {
+    pub fn voters(&self) -> Vec<(u64, String)> {
         let voters = self.etcd.members.iter().filter(|listed| !listed.is_learner);
         voters.map(|listed| (listed.id, listed.name.clone().unwrap())).collect()
     }
 
-    fn has_quorum(&self) -> bool {
+    pub fn has_quorum(&self) -> bool {
         let voters = self.voters();
         voters.iter().filter(|(_, name)| self.is_up(name)).count() * 2 > voters.len()
     }
@@ -157,7 +144,8 @@ impl Model {
                     is_mistagged: false,
                     is_ready,
                 }),
-                claim_uid: Some(name.clone()).filter(|_| !self.wish.is_ephemeral),
+                claim_uid: Some(name.clone())
+                    .filter(|_| machine.has_claim && !self.wish.is_ephemeral),
                 is_dismissed: machine.is_dismissed,
                 has_remains: true,
                 restore: (stage == Some(Stage::Restoring)).then_some(if machine.has_data {
@@ -166,7 +154,11 @@ impl Model {
                     Restore::Running
                 }),
                 symptom: crashed.map(|pod| Symptom {
-                    data: if pod.revision == BAD { DataState::Unknown } else { DataState::Absent },
+                    data: match machine.is_damaged {
+                        _ if pod.revision == BAD => DataState::Unknown,
+                        true => DataState::Damaged,
+                        false => DataState::Absent,
+                    },
                     message: "it crashes".to_owned(),
                 }),
             };
@@ -195,7 +187,7 @@ impl Model {
     }
 
     /// Makes at most `writes` writes, and checks what each of them does to etcd.
-    fn pass(&mut self, mut writes: usize) -> Option<Work> {
+    fn pass(&mut self, mut writes: usize, etcd_answers: bool) -> Option<Work> {
         self.counter += 1;
         let (world, had_quorum) = (self.world(), self.has_quorum());
         let work = plan(&mut self.ledger, &world);
@@ -209,18 +201,21 @@ impl Model {
                 self.converge(&seat, action == Some(Action::Update(seat.name.clone())));
             }
         }
-        if let Some(action) = action.filter(|_| may_write()) {
-            self.act(action);
+        match action.filter(|_| may_write()) {
+            Some(action @ (Action::Update(_) | Action::Restart(_))) => self.act(action),
+            Some(action) if etcd_answers => self.act(action),
+            Some(action) => self.unanswered = Some(action),
+            None => {}
         }
         assert!(!had_quorum || may_stop || self.has_quorum(), "{work:?} gave up the quorum");
         work
     }
 
     fn converge(&mut self, seat: &Seat, is_turn: bool) {
-        let (name, wanted) = (&seat.name, self.wish.revision.clone().unwrap());
+        let (name, wanted) = (&seat.name, self.wish.revision.clone());
         if seat.stage.is_over() {
-            let is_in_use =
-                self.listed(name).is_some() && self.ledger.phase > ClusterPhase::Seeding;
+            let is_in_use = self.listed(name).is_some_and(|it| it.has_started)
+                && self.ledger.phase > ClusterPhase::Seeding;
             assert!(seat.stage == Stage::Fenced || !is_in_use, "{name} lost its claim as a member");
             match self.machines.get_mut(name) {
                 Some(Machine { pod: Some(pod), runs, .. }) => {
@@ -230,22 +225,25 @@ impl Model {
             }
             return;
         }
+        let held = self.machines.get(name).filter(|_| !is_turn).map(|it| it.assigned.clone());
+        let Some(assigned) = held.or(wanted) else { return };
         let machine = self.machines.entry(name.clone()).or_insert(Machine {
-            assigned: wanted.clone(),
+            assigned: String::new(),
             empty_start: EmptyStart::Refuse,
             runs: false,
             forces: false,
             pod: None,
             has_data: false,
+            is_damaged: false,
+            has_claim: false,
             is_cut: false,
             is_dismissed: false,
         });
-        if is_turn {
-            machine.assigned = wanted;
-        }
+        machine.assigned = assigned;
+        machine.has_claim |= self.wish.is_ephemeral || seat.volume_uid.is_none();
         machine.empty_start = seat.stage.empty_start();
         machine.forces = seat.stage == Stage::Forcing;
-        machine.runs = seat.stage.runs_etcd() && !self.ledger.is_paused();
+        machine.runs = machine.has_claim && seat.stage.runs_etcd() && !self.ledger.is_paused();
         machine.pod.iter_mut().for_each(|pod| pod.is_terminating |= !machine.runs);
     }
 
@@ -257,8 +255,7 @@ impl Model {
             Action::AddLearner(name) => {
                 assert!(are_all_up && etcd.has_auth && etcd.members.len() == voters.len());
                 assert!(self.machines.values().flat_map(|it| &it.pod).all(|pod| !pod.is_forced));
-                let (id, name) = (self.counter.into(), Some(name));
-                self.etcd.members.push(Listed { id, name, is_learner: true, has_started: false });
+                self.add_learner(name);
             }
             Action::Promote(id) => {
                 let learner = self.etcd.members.iter_mut().find(|it| it.id == id).unwrap();
@@ -286,6 +283,44 @@ impl Model {
         }
     }
 
+    /// Only etcd's own checks stand in the way of a call that the planner no longer means.
+    fn land_late(&mut self) {
+        let Some(action) = self.unanswered.take().filter(|_| self.has_quorum()) else { return };
+        let (voters, members) = (self.voters(), &self.etcd.members);
+        let are_all_up = voters.iter().all(|(_, name)| self.is_up(name));
+        let can_spare = |leaver: u64| {
+            let rest = voters.iter().filter(|(id, _)| *id != leaver);
+            rest.clone().filter(|(_, name)| self.is_up(name)).count() * 2 > rest.count()
+        };
+        let is_up =
+            |id: u64| members.iter().any(|it| it.id == id && self.is_up(it.name.as_ref().unwrap()));
+        match action {
+            Action::AddLearner(name)
+                if are_all_up && members.len() == voters.len() && self.listed(&name).is_none() =>
+            {
+                self.add_learner(name);
+            }
+            Action::Promote(id) if is_up(id) => {
+                self.etcd
+                    .members
+                    .iter_mut()
+                    .for_each(|listed| listed.is_learner &= listed.id != id);
+            }
+            Action::Remove(id) if can_spare(id) => {
+                self.etcd.members.retain(|listed| listed.id != id)
+            }
+            Action::MoveLeader(id) if is_up(id) => self.etcd.leader = id,
+            Action::EnableAuth => self.etcd.has_auth = true,
+            _ => {}
+        }
+    }
+
+    fn add_learner(&mut self, name: String) {
+        self.counter += 1;
+        let (id, name) = (self.counter.into(), Some(name));
+        self.etcd.members.push(Listed { id, name, is_learner: true, has_started: false });
+    }
+
     fn tick(&mut self) {
         self.now += Duration::from_secs(1);
         for name in Vec::from_iter(self.machines.keys().cloned()) {
@@ -293,11 +328,14 @@ impl Model {
             let mut machine = self.machines[&name].clone();
             let is_restoring =
                 self.ledger.seat(&name).is_some_and(|it| it.stage == Stage::Restoring);
-            if is_restoring {
+            if is_restoring && machine.has_claim {
                 self.bootstrap(&name, &mut machine);
             }
             match machine.pod.take() {
-                Some(pod) if pod.is_terminating => machine.has_data &= !self.wish.is_ephemeral,
+                Some(pod) if pod.is_terminating => {
+                    machine.has_data &= !self.wish.is_ephemeral;
+                    machine.is_damaged &= !self.wish.is_ephemeral;
+                }
                 Some(mut pod) => {
                     pod.is_running = pod.is_running || self.start(&name, &mut machine, &pod);
                     pod.has_crashed = !pod.is_running;
@@ -322,12 +360,12 @@ impl Model {
         assert!(!self.etcd.has_auth, "{name} started a second cluster");
         let (id, name) = (self.counter.into(), Some(name.to_owned()));
         self.etcd.members = vec![Listed { id, name, is_learner: false, has_started: true }];
-        machine.has_data = true;
+        (machine.has_data, machine.is_damaged) = (true, false);
     }
 
     /// Whether etcd comes up.
     fn start(&mut self, name: &str, machine: &mut Machine, pod: &Pod) -> bool {
-        if pod.revision == BAD {
+        if pod.revision == BAD || machine.is_damaged || !machine.has_claim {
             return false;
         }
         match machine.empty_start {
@@ -354,16 +392,18 @@ impl Model {
         self.machines.iter_mut().nth(index % count)
     }
 
-    fn suffer(&mut self, event: Event) {
+    pub fn suffer(&mut self, event: Event) {
         let token = self.ledger.recovery_token.clone();
         match event {
-            Event::Pass => drop(self.pass(usize::MAX)),
-            Event::Crash(writes) => drop(self.pass(writes)),
+            Event::Pass => drop(self.pass(usize::MAX, true)),
+            Event::Crash(writes) => drop(self.pass(writes, true)),
+            Event::TimeOut => drop(self.pass(usize::MAX, false)),
+            Event::LandLate => self.land_late(),
             Event::Tick => self.tick(),
             Event::Scale(replicas) => {
                 self.wish.replicas = replicas.max(self.wish.is_ephemeral.into())
             }
-            Event::Edit(revision) => self.wish.revision = Some(revision.to_owned()),
+            Event::Edit(revision) => self.wish.revision = revision.map(str::to_owned),
             Event::Busy => self.is_busy = true,
             Event::ShutOut => self.is_shut_out = true,
             Event::Heal => {
@@ -376,6 +416,8 @@ impl Model {
             }
             Event::KillPod(index)
             | Event::Wipe(index)
+            | Event::Damage(index)
+            | Event::LoseClaim(index)
             | Event::Cut(index)
             | Event::Dismiss(index) => {
                 let Some((_, machine)) = self.pick(index) else { return };
@@ -386,6 +428,8 @@ impl Model {
                     Event::Dismiss(_) => machine.is_dismissed = true,
                     _ => {
                         machine.has_data = false;
+                        machine.is_damaged = matches!(event, Event::Damage(_));
+                        machine.has_claim &= !matches!(event, Event::LoseClaim(_));
                         pods.for_each(|pod| pod.is_running = false);
                     }
                 }
@@ -394,16 +438,16 @@ impl Model {
     }
 
     /// Lets everything run until there is no work left, or for long enough to be sure that some stays.
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         for _ in 0..150 {
             self.tick();
-            if self.pass(usize::MAX).is_none() && self.is_as_wished() {
+            if self.pass(usize::MAX, true).is_none() && self.is_as_wished() {
                 return;
             }
         }
     }
 
-    fn is_as_wished(&self) -> bool {
+    pub fn is_as_wished(&self) -> bool {
         let is_fine = |(name, machine): (&String, &Machine)| {
             let revision = machine.pod.as_ref().map(|pod| &pod.revision);
             self.is_up(name) && !machine.is_dismissed && revision == self.wish.revision.as_ref()
@@ -413,67 +457,10 @@ impl Model {
     }
 
     /// Whether a majority of the voters has its data.
-    fn is_viable(&self) -> bool {
+    pub fn is_viable(&self) -> bool {
         let voters = self.voters();
         let whole =
             voters.iter().filter(|(_, name)| self.machines.get(name).is_some_and(|it| it.has_data));
         whole.count() * 2 > voters.len()
-    }
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, ..seeded() })]
-
-    #[test]
-    fn no_step_gives_up_a_quorum_and_calm_brings_the_wish(
-        (replicas, last) in (1..6u8, 1..6u8),
-        is_ephemeral in prop::bool::weighted(0.2),
-        restores in any::<bool>(),
-        events in events(),
-    ) {
-        let mut model = Model::new(replicas, is_ephemeral, restores);
-        events.into_iter().for_each(|event| model.suffer(event));
-        for event in [Event::Heal, Event::Edit("last"), Event::Scale(last)] {
-            model.suffer(event);
-        }
-        model.settle();
-        prop_assert!(model.is_as_wished() || !model.is_viable(), "{model:#?}");
-
-        let survivor = model.voters().into_iter().map(|(_, name)| name).find(|name| {
-            model.machines.get(name).is_some_and(|machine| machine.has_data && !machine.is_dismissed)
-                && model.ledger.seat(name).is_some_and(|seat| seat.stage == Stage::Voting)
-        });
-        if let Some(survivor) = survivor.filter(|_| !model.is_as_wished() && !is_ephemeral) {
-            model.wish.recover_from = Some((survivor, model.ledger.recovery_token.clone().unwrap()));
-            model.settle();
-            prop_assert!(model.is_as_wished(), "{model:#?}");
-        }
-    }
-
-    #[test]
-    fn a_bad_edit_stops_at_the_first_member_and_reverting_repairs_it(
-        replicas in 1..6u8,
-        is_ephemeral in any::<bool>(),
-        bad in prop::sample::select(&[BAD, DEAF]),
-        events in events(),
-    ) {
-        let mut model = Model::new(replicas, is_ephemeral, false);
-        model.settle();
-        model.suffer(Event::Edit(bad));
-        model.suffer(Event::Pass);
-        let mut is_calm = true;
-        for event in events {
-            match event {
-                Event::Pass | Event::Crash(_) | Event::Tick | Event::MissDeadline => {}
-                Event::KillPod(_) if !is_ephemeral => is_calm = false,
-                _ => continue,
-            }
-            model.suffer(event);
-            prop_assert!(model.has_quorum() || !is_calm);
-            prop_assert!(model.machines.values().filter(|it| it.assigned == bad).count() <= 1);
-        }
-        model.suffer(Event::Edit("one"));
-        model.settle();
-        prop_assert!(model.is_as_wished(), "{model:#?}");
     }
 }

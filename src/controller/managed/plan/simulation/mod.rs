@@ -1,0 +1,108 @@
+//! Drives the planner through a model of etcd and Kubernetes, with random edits, failures and crashes.
+
+mod model;
+
+use proptest::prelude::*;
+
+use self::model::{BAD, DEAF, Event, Model};
+use crate::api::Stage;
+use crate::testing::seeded;
+
+fn events() -> impl Strategy<Value = Vec<Event>> {
+    let fault = prop::sample::select(&[
+        Event::KillPod as fn(usize) -> Event,
+        Event::Wipe,
+        Event::Damage,
+        Event::LoseClaim,
+        Event::Cut,
+        Event::Dismiss,
+    ]);
+    let event = prop_oneof![
+        30 => Just(Event::Pass),
+        25 => Just(Event::Tick),
+        10 => (0..4usize).prop_map(Event::Crash),
+        8 => prop::sample::select(&[Event::TimeOut, Event::TimeOut, Event::LandLate]),
+        2 => prop::sample::select(&[0, 1, 2, 3, 3, 4, 5, 5]).prop_map(Event::Scale),
+        3 => prop::sample::select(&[Some("one"), Some("two"), Some("three"), Some(BAD), None]).prop_map(Event::Edit),
+        2 => (fault, 0..9usize).prop_map(|(fault, member)| fault(member)),
+        1 => prop::sample::select(&[Event::Busy, Event::ShutOut]),
+        2 => Just(Event::Heal),
+        1 => (0..9usize).prop_map(Event::Recover),
+        1 => Just(Event::MissDeadline),
+    ];
+    prop::collection::vec(event, 50..400)
+}
+
+#[test]
+fn scaling_down_takes_a_member_that_is_down_first() {
+    for index in 0..5 {
+        let mut model = Model::new(5, false, false);
+        model.settle();
+        model.suffer(Event::Cut(index));
+        model.suffer(Event::Scale(4));
+        model.settle();
+        assert!(model.is_as_wished() && !model.machines.contains_key(&format!("m{index}")));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, ..seeded() })]
+
+    #[test]
+    fn no_step_gives_up_a_quorum_and_calm_brings_the_wish(
+        (replicas, last) in (1..6u8, 1..6u8),
+        is_ephemeral in prop::bool::weighted(0.2),
+        restores in any::<bool>(),
+        events in events(),
+    ) {
+        let mut model = Model::new(replicas, is_ephemeral, restores);
+        events.into_iter().for_each(|event| model.suffer(event));
+        for event in [Event::Heal, Event::Edit(Some("last")), Event::Scale(last)] {
+            model.suffer(event);
+        }
+        model.settle();
+        model.suffer(Event::LandLate);
+        model.settle();
+        prop_assert!(model.is_as_wished() || !model.is_viable(), "{model:#?}");
+
+        let survivor = model.voters().into_iter().map(|(_, name)| name).find(|name| {
+            model.machines.get(name).is_some_and(|machine| machine.has_data && !machine.is_dismissed)
+                && model.ledger.seat(name).is_some_and(|seat| seat.stage == Stage::Voting)
+        });
+        if let Some(survivor) = survivor.filter(|_| !model.is_as_wished() && !is_ephemeral) {
+            model.wish.recover_from = Some((survivor, model.ledger.recovery_token.clone().unwrap()));
+            model.settle();
+            prop_assert!(model.is_as_wished(), "{model:#?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_edit_stops_at_the_first_member_and_reverting_repairs_it(
+        replicas in 1..6u8,
+        is_ephemeral in any::<bool>(),
+        bad in prop::sample::select(&[BAD, DEAF]),
+        events in events(),
+    ) {
+        let mut model = Model::new(replicas, is_ephemeral, false);
+        model.settle();
+        model.suffer(Event::Edit(Some(bad)));
+        model.suffer(Event::Pass);
+        let mut is_calm = true;
+        for event in events {
+            match event {
+                Event::Pass | Event::Crash(_) | Event::Tick | Event::MissDeadline | Event::TimeOut => {}
+                Event::KillPod(_) if !is_ephemeral => is_calm = false,
+                Event::Cut(_) | Event::Heal => is_calm = false,
+                _ => continue,
+            }
+            model.suffer(event);
+            prop_assert!(model.has_quorum() || !is_calm);
+            prop_assert_eq!(model.voters().len(), usize::from(replicas));
+            prop_assert!(model.machines.values().filter(|it| it.assigned == bad).count() <= 1);
+        }
+        model.suffer(Event::Heal);
+        model.suffer(Event::Edit(Some("one")));
+        model.settle();
+        prop_assert!(model.is_as_wished(), "{model:#?}");
+    }
+}
