@@ -6,6 +6,33 @@ fn many(count: usize, item: impl Fn(usize) -> Value) -> Value {
     (0..count).map(item).collect()
 }
 
+fn entries(count: usize, length: usize) -> Value {
+    (0..count).map(|n| (format!("a{n}"), "x".repeat(length))).collect()
+}
+
+#[tokio::test]
+async fn the_lists_of_a_managed_cluster_are_bounded() -> Result<()> {
+    let scene = Scene::start().await?;
+    let spread = json!({"maxSkew": 1, "topologyKey": "a", "whenUnsatisfiable": "ScheduleAnyway"});
+    let spec = |count| {
+        let pod = json!({
+            "tolerations": many(count, |_| json!({"key": "a"})),
+            "topologySpreadConstraints": many(count, |_| spread.clone()),
+            "imagePullSecrets": many(count, |_| json!({"name": "a"})),
+            "nodeSelector": entries(count, 1),
+            "labels": entries(count, 1),
+            "annotations": entries(count, 1),
+        });
+        json!({"replicas": 0, "options": entries(count, 1), "pod": pod})
+    };
+    let past = spec(101);
+    let fields = past["pod"].as_object().into_iter().flatten().map(|(field, _)| field.as_str());
+    for field in fields.chain(["options"]) {
+        ensure_refused(scene.apply_managed("hub", past.clone()).await, field)?;
+    }
+    scene.apply_managed("hub", spec(100)).await?.not_ready("Paused").await.map(drop)
+}
+
 #[tokio::test]
 async fn lists_are_bounded() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
@@ -26,17 +53,19 @@ async fn lists_are_bounded() -> Result<()> {
     ] {
         ensure_refused(hub.patch_spec(json!({field: past})).await, field)?;
     }
+    let mut most = overrides(1000);
+    most[0]["prefix"] = json!("p".repeat(511) + "/");
+    let endpoints = many(32, |_| json!(etcd.members[0].endpoint));
+    let allowed = namespaces(10_000);
     hub.patch_spec(
-        json!({"allowedNamespaces": namespaces(10_000), "tenantOverrides": overrides(1000)}),
+        json!({"endpoints": endpoints, "allowedNamespaces": allowed, "tenantOverrides": most}),
     )
     .await?;
 
-    let annotations = |count, length| {
-        let entries: serde_json::Map<_, _> =
-            (0..count).map(|n| (format!("a{n}"), json!("x".repeat(length)))).collect();
-        json!({"outputMetadata": {"annotations": entries}})
-    };
-    for past in [annotations(51, 1), annotations(1, 4001)] {
+    let annotations =
+        |count, length| json!({"outputMetadata": {"annotations": entries(count, length)}});
+    let labels = json!({"outputMetadata": {"labels": entries(51, 1)}});
+    for past in [annotations(51, 1), annotations(1, 4001), labels] {
         ensure_refused(scene.apply_tenant(&hub, "app", past).await, "outputMetadata")?;
     }
     scene.tenant(&hub, "app", annotations(50, 4000)).await?.ensure_works().await.map(drop)

@@ -45,6 +45,13 @@ async fn an_edit_that_would_lose_data_is_refused_and_others_are_taken() -> Resul
         ensure_refused(hub.edit(managed.clone()).await, field)
             .with_context(|| managed.to_string())?;
     }
+    let limited = |size| json!({"replicas": 1, "storage": {"ephemeral": true, "size": size}});
+    let ephemeral = scene.apply_managed("ephemeral", limited("2Gi")).await?;
+    ensure_refused(ephemeral.edit(limited("1Gi")).await, "cannot shrink")?;
+    ephemeral.edit(json!({"storage": {"size": null}})).await?;
+    ensure_refused(ephemeral.edit(limited("2Gi")).await, "cannot shrink")?;
+    ephemeral.edit(limited("6Gi")).await?;
+    ensure_refused(ephemeral.edit(json!({"storage": {"size": null}})).await, "cannot shrink")?;
     let existing = json!({"managed": null, "endpoints": ["a:1"], "authSecretRef": {"name": "a"}});
     ensure_refused(hub.patch_spec(existing).await, "cannot be added or removed")?;
 
@@ -61,4 +68,17 @@ async fn an_edit_that_would_lose_data_is_refused_and_others_are_taken() -> Resul
     hub.edit(json!({"pod": {"resources": {"limits": {"cpu": [1]}}}})).await?;
     hub.not_ready_saying("InvalidSpec", &["quantity"]).await?;
     ensure_refused(hub.edit(json!({"storage": null})).await, "cannot shrink")
+}
+
+#[tokio::test]
+async fn a_minor_downgrade_is_refused_with_the_way_to_get_there() -> Result<()> {
+    let scene = Scene::start().await?;
+    let hub = scene.apply_managed("hub", json!({"replicas": 0, "version": "3.6.14"})).await?;
+    hub.not_ready("Paused").await?;
+    // No 3.6 runs in the tests, so the ledger is told that one has.
+    let ledger = json!({"status": {"managed": {"version": "3.6.14"}}}).to_string();
+    let patch = ["patch", "etcdcluster", "hub", "--subresource=status", "--type=merge", "--patch"];
+    scene.kube.kubectl(&[&patch[..], &[&ledger, "--namespace", &scene.platform]].concat()).await?;
+    hub.edit(json!({"version": "3.5.30"})).await?;
+    hub.not_ready_saying("InvalidSpec", &["runs 3.6.14", "migrate the tenants"]).await.map(drop)
 }

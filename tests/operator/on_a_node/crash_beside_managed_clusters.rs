@@ -1,38 +1,88 @@
 //! The crash sweep for managed clusters. Pods are too slow for one run per write, so in one run
 //! the operator dies after every write, before it has seen the reply.
 
-use testbed::{Fault, Faults};
+use std::{
+    io::Read,
+    net::{Ipv4Addr, TcpStream},
+};
+
+use testbed::Faults;
 
 use crate::support::*;
 
 const MOST_CRASHES: usize = 1500;
+const IMAGE: &str = "localhost/mortal-etcdetcetc";
+const KILL_PORT: u16 = 9999;
+
+/// Kills the operator at each call to [`KILL_PORT`], and starts it again.
+///
+/// The kubelet would take seconds for that, and so would waiting for the Lease.
+fn supervisor() -> String {
+    format!(
+        r#"trap exit TERM
+        for flag; do shift; [ "$flag" = --leader-elect ] || set -- "$@" "$flag"; done
+        for life in $(busybox seq {MOST_CRASHES}); do
+          etcdetcetc "$@" &
+          busybox nc -l -p {KILL_PORT} -e busybox kill -9 $! &
+          wait
+        done"#
+    )
+}
+
+/// Returns once the signal has been sent.
+fn kill(pod: Ipv4Addr) {
+    let call = |_| {
+        let connected =
+            TcpStream::connect_timeout(&(pod, KILL_PORT).into(), Duration::from_secs(5));
+        connected.inspect_err(|_| std::thread::sleep(Duration::from_millis(20))).ok()
+    };
+    let mut socket = (0..500).find_map(call).expect("the supervisor listens");
+    socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    socket.read_to_end(&mut Vec::new()).expect("the supervisor hangs up");
+}
+
+/// The operator in the chart's pod, which reaches the API server through the fault proxy.
+struct Mortal {
+    scene: Scene<Release>,
+    faults: Faults,
+    pod: Ipv4Addr,
+}
 
 /// Runs `story`, and checks that crashes came after each kind of write in `struck`.
 async fn with_crashes(
     node: &Node,
     struck: &[&str],
-    story: impl AsyncFnOnce(&Scene) -> Result<()>,
+    story: impl AsyncFnOnce(&Mortal) -> Result<()>,
 ) -> Result<()> {
-    let faults = Faults::new();
-    let proxy = faults.before_api_server(&node.plane.api_server).await?;
-    let scene = Scene::with(|operator| operator.through(&proxy)).await?;
-    let mut crashes = Vec::new();
+    node.load_wrapped_operator(IMAGE, &supervisor()).await?;
+    // Every start lists each kind in each namespace.
+    let unique = Namespaces::unique();
+    let values = json!({"image": {"repository": IMAGE}, "namespaces": [unique.platform]});
+    let namespaces = Namespaces { team: unique.platform.clone(), ..unique };
+    let scene = Scene::installed_in(node, namespaces, values).await?;
+    let (pod, port) = (address_of(&scene.operator.pods().await?[0]).await?, Port::reserve()?);
+    let mortal = Mortal { scene, faults: Faults::new(), pod };
+    let _diversion = node.divert(pod, 443, &port)?;
+    let _proxy = mortal.faults.before_api_service(node, port).await?;
+    kill(pod);
+
+    let mut crashes: Vec<String> = Vec::new();
     let crash = async {
-        faults.arm(Fault::Kill, 1, &scene.operator);
         while crashes.len() < MOST_CRASHES {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-            if let Some(write) = faults.struck() {
-                crashes.push(write);
-                scene.operator.kill();
-                faults.reset();
-                scene.operator.restart()?;
-                faults.arm(Fault::Kill, 1, &scene.operator);
+            // Turning auth on starts over each time, so each of its calls is struck only once.
+            let spared = crashes.iter().rev().take_while(|write| write.contains(".Auth/"));
+            let spared: Vec<String> = spared.cloned().collect();
+            let is_due = move |writes: &[String]| writes.iter().any(|it| !spared.contains(it));
+            mortal.faults.arm_with(is_due, move || kill(pod));
+            while mortal.faults.struck().is_none() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
             }
+            crashes.extend(mortal.faults.struck());
         }
         anyhow::bail!("the writes never end")
     };
     let outcome = tokio::select! {
-        outcome = story(&scene) => outcome,
+        outcome = story(&mortal) => outcome,
         outcome = crash => outcome,
     };
     println!("{} crashes, at last after {:#?}", crashes.len(), crashes.rchunks(8).next());
@@ -58,9 +108,19 @@ async fn ensure_no_orphan(hub: &Managed, kept_claims: usize) -> Result<()> {
 #[tokio::test]
 async fn starting_scaling_updating_and_deleting_survive_a_crash_after_every_write() -> Result<()> {
     on_node(async |node| {
-        let struck = ["POST statefulsets", "DELETE pods", "DELETE persistentvolumeclaims"];
-        with_crashes(node, &struck, async |scene| {
-            let hub = scene.managed("hub", json!({"deletionPolicy": "Delete"})).await?;
+        let in_kubernetes = ["POST statefulsets", "DELETE pods", "DELETE persistentvolumeclaims"];
+        let in_auth = ["POST UserAdd", "POST RoleAdd", "POST UserGrantRole", "POST AuthEnable"];
+        let in_members =
+            ["POST MemberAdd", "POST MemberPromote", "POST MemberRemove", "POST MoveLeader"];
+        let struck = [&in_kubernetes[..], &in_auth, &in_members].concat();
+        with_crashes(node, &struck, async |Mortal { scene, faults, pod }| {
+            let port = Port::reserve()?;
+            let _diversion = node.divert(*pod, 2379, &port)?;
+            let hub = scene.apply_managed("hub", json!({"deletionPolicy": "Delete"})).await?;
+            let host = |service: &str| format!("{service}.{}.svc.cluster.local", scene.platform);
+            let names = Profile::nameless().host(&host("hub-client")).host(&host("*.hub-peer"));
+            let _proxy =
+                faults.before_managed_etcd(node, port, &hub.authority().await?, names).await?;
             ensure_no_orphan(&hub, 0).await?;
             let app = scene.tenant(&hub, "app", tls_mode()).await?;
             let ticker = Ticker::start(&app).await?;
@@ -87,35 +147,42 @@ async fn starting_scaling_updating_and_deleting_survive_a_crash_after_every_writ
 #[tokio::test]
 async fn restoring_recovering_and_rotating_survive_a_crash_after_every_write() -> Result<()> {
     on_node(async |node| {
-        with_crashes(node, &["POST pods", "PUT secrets", "DELETE statefulsets"], async |scene| {
-            let spec = json!({"replicas": 2, "bootstrap": {"minRevision": 1000}});
-            let hub = scene.managed("hub", spec).await?;
-            let app = scene.tenant(&hub, "app", tls_mode()).await?;
-            let (ticker, members) = (Ticker::start(&app).await?, hub.members().await?);
+        with_crashes(
+            node,
+            &["POST pods", "PUT secrets", "DELETE statefulsets"],
+            async |Mortal { scene, .. }| {
+                let spec = json!({"replicas": 2, "bootstrap": {"minRevision": 1000}});
+                let hub = scene.managed("hub", spec).await?;
+                let app = scene.tenant(&hub, "app", tls_mode()).await?;
+                let (ticker, members) = (Ticker::start(&app).await?, hub.members().await?);
 
-            let partition = node.partition(&[address_of(&hub.pod(&members[0])).await?], &[])?;
-            hub.not_ready("NoQuorum").await?;
-            let token = hub.text("/status/managed/recoveryToken").await?;
-            hub.scale(1).await?;
-            hub.annotate(RECOVER_FROM, &format!("{}/{token}", members[1])).await?;
-            hub.pod(&members[0]).gone().await?;
-            drop(partition);
-            ensure_no_orphan(&hub, 1).await?;
-            // Its writes change the status, and each crash starts a stage's grace over.
-            ticker.finish().await?;
+                let partition = node.partition(&[address_of(&hub.pod(&members[0])).await?], &[])?;
+                hub.not_ready("NoQuorum").await?;
+                let token = hub.text("/status/managed/recoveryToken").await?;
+                hub.scale(1).await?;
+                hub.annotate(RECOVER_FROM, &format!("{}/{token}", members[1])).await?;
+                hub.pod(&members[0]).gone().await?;
+                drop(partition);
+                ensure_no_orphan(&hub, 1).await?;
+                // Its writes change the status, and each crash starts a stage's grace over.
+                ticker.finish().await?;
 
-            // A single member is replaced at each stage, so this also covers replacing.
-            let before = app.works().await?.ca.context("no CA")?;
-            hub.annotate(ROTATE, "1").await?;
-            hub.in_time("the old CA to go", async || {
-                ensure!(app.access().await?.ca.is_some_and(|ca| !ca.contains(before.trim())));
-                hub.ensure_settled().await
-            })
-            .await?;
-            ensure_no_orphan(&hub, 1).await?;
-            ensure!(!app.works().await?.list(&app.prefix()).await?.is_empty(), "the keys are lost");
-            Ok(())
-        })
+                // A single member is replaced at each stage, so this also covers replacing.
+                let before = app.works().await?.ca.context("no CA")?;
+                hub.annotate(ROTATE, "1").await?;
+                hub.in_time("the old CA to go", async || {
+                    ensure!(app.access().await?.ca.is_some_and(|ca| !ca.contains(before.trim())));
+                    hub.ensure_settled().await
+                })
+                .await?;
+                ensure_no_orphan(&hub, 1).await?;
+                ensure!(
+                    !app.works().await?.list(&app.prefix()).await?.is_empty(),
+                    "the keys are lost"
+                );
+                Ok(())
+            },
+        )
         .await
     })
     .await

@@ -16,13 +16,27 @@ async fn a_member_without_its_data_is_replaced_and_one_that_is_cut_off_is_not() 
 
         let (pods, leader) = (hub.pod_uids().await?, hub.members().await?.remove(2));
         let partition = node.partition(&[address_of(&hub.pod(&leader)).await?], &[])?;
-        assert!(hub.wait_condition("Degraded", "True").await?.says(&[&leader]));
+        hub.eventually("Degraded to name it", async || {
+            let degraded = hub.condition("Degraded").await?;
+            ensure!(degraded.status == "True" && degraded.says(&[&leader]), "{degraded:?}");
+            Ok(())
+        })
+        .await?;
         hub.wait_field("/status/readyReplicas", json!(2)).await?;
         scene.tenant(&hub, "newcomer", json!({})).await?.works().await?;
         ticker.goes_on().await?;
+        let other = hub.members().await?.into_iter().find(|member| *member != leader);
+        let other = other.context("no other member")?;
+        hub.eventually("a drain to be held up", async || {
+            let refusal = hub.may_evict(&other).await.err().context("it may go on")?;
+            ensure!(refusal.to_string().contains("disruption budget"), refusal);
+            Ok(())
+        })
+        .await?;
         drop(partition);
         hub.wait_condition("Degraded", "False").await?;
         hub.settled().await?;
+        hub.eventually("a drain to go on", async || hub.may_evict(&other).await).await?;
         assert_eq!(hub.pod_uids().await?, pods);
 
         // The first member is the one that once had the right to start a cluster.
@@ -107,6 +121,9 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
             let (_, rest) = told.split_once(&account).context("it does not answer")?;
             Ok(rest.split(' ').next().unwrap_or_default().parse::<u64>()?)
         };
+        let probe = pod.text("/spec/containers/0/livenessProbe/httpGet/path").await?;
+        let (status, _) = http_get(&format!("{}:2381", address_of(&pod).await?), &probe).await?;
+        assert_eq!(status, 200, "liveness needs a quorum");
         let (before, uid) =
             (hub.eventually("its index", index).await?, pod.text("/metadata/uid").await?);
         pod.delete().await?;
@@ -135,7 +152,17 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
         }
         assert_eq!(hub.notes("MemberFenced").await?.len(), 2);
         app.works().await?;
-        ticker.finish().await.map(drop)
+        ticker.finish().await?;
+
+        // A successor of the cluster is told which claims the recovery left out.
+        app.delete().await?;
+        hub.delete().await?;
+        hub.gone().await?;
+        let marks = [0, 1].map(|fenced| format!("{} (stale)", members[fenced]));
+        let hub = scene.apply_managed("hub", json!({})).await?;
+        let told = hub.not_ready_saying("DataExists", &[&marks[0], &marks[1], survivor]).await?;
+        assert_eq!(told.message.matches("(stale)").count(), 2, "{told:?}");
+        Ok(())
     })
     .await
 }

@@ -59,6 +59,7 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
         let app = scene.tenant(&old, "app", tls_mode()).await?;
         let (access, key) = (app.works().await?, app.key("precious"));
         access.put(&key, "saved").await?;
+        let password = old.admin_secret.data().await?["password"].clone();
 
         let file = node.files_of(&back_up(&scene).await?).await?.join("hub.db");
         let whole = fs::read(&file)?;
@@ -90,13 +91,29 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
         let claim = hub.members().await?.remove(1);
         take_down(&app, &hub).await?;
         let hub = scene.apply_managed("hub", json!({"replicas": 1})).await?;
-        hub.not_ready_saying("DataExists", &[&claim, "bootstrap.snapshot.claimName"]).await?;
+        let told = hub.not_ready_saying("DataExists", &[&claim, "snapshot.claimName"]).await?;
+        assert!(!told.says(&["(stale)"]), "{told:?}");
+        // A restore that is called off opens no way round.
+        hub.edit(from(json!({"claimName": "backups", "path": "typo.db"}))).await?;
+        hub.not_ready("RestoreFailed").await?;
+        hub.edit(json!({"bootstrap": null})).await?;
+        hub.not_ready("DataExists").await?;
         assert!(hub.parts("StatefulSet").await?.is_empty());
         hub.edit(from(json!({"claimName": claim}))).await?;
         hub.settled().await?;
         let access = scene.tenant(&hub, "app", json!({})).await?.works().await?;
         assert_eq!(access.get(&key).await?.as_deref(), Some("on the claim"));
         assert!(hub.claim(&claim).exists().await?);
+
+        // With no certificate to make it root, the operator needs the password in the snapshot.
+        let spec = from(json!({"claimName": "backups", "path": "hub.db"}));
+        let spec = with_fields(spec, &json!({"tls": {"client": "ServerOnly"}}));
+        let copy = scene.apply_managed("copy", spec).await?;
+        copy.not_ready_saying("AuthFailed", &["tls.adminSecretRef"]).await?;
+        scene.apply_secret(&scene.platform, "old", &data([("password", &password)])).await?;
+        copy.edit(json!({"tls": {"adminSecretRef": {"name": "old"}}})).await?;
+        copy.settled().await?;
+        assert_eq!(copy.root().await?.get(&key).await?.as_deref(), Some("saved"));
         Ok(())
     })
     .await
@@ -105,7 +122,7 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
 #[tokio::test]
 async fn a_tenant_at_a_high_revision_moves_into_a_cluster_that_starts_higher() -> Result<()> {
     on_node(async |node| {
-        let scene = Scene::start().await?;
+        let scene = Scene::installed(node, json!({})).await?;
         let at = |revision: i64| json!({"replicas": 1, "bootstrap": {"minRevision": revision}});
         let high = scene.apply_managed("high", at(1_000_000_000)).await?;
         let higher = scene.apply_managed("higher", at(2_000_000_000)).await?;
@@ -126,7 +143,24 @@ async fn a_tenant_at_a_high_revision_moves_into_a_cluster_that_starts_higher() -
         back.gone().await?;
         migrate(&app, "on", &high, &higher, json!({})).await?.ready().await?;
         assert!(revision(&app.works().await?, &key).await? >= 2_000_000_000);
-        ticker.finish().await.map(drop)
+        ticker.finish().await?;
+
+        // Another cluster's data does not list the member, and that must not cost it its claim.
+        let (member, other) = (higher.members().await?.remove(0), high.members().await?.remove(0));
+        let (own, foreign) =
+            (higher.data_of(node, &member).await?, high.data_of(node, &other).await?);
+        tokio::try_join!(high.pause(), higher.pause())?;
+        fs::rename(&own, own.with_file_name("aside"))?;
+        fs::rename(&foreign, &own)?;
+        higher.scale(1).await?;
+        higher.not_ready_saying("StoreChanged", &["put its own data back"]).await?;
+        higher.pause().await?;
+        fs::rename(&own, &foreign)?;
+        fs::rename(own.with_file_name("aside"), &own)?;
+        higher.scale(1).await?;
+        higher.settled().await?;
+        assert!(!app.works().await?.list(&app.prefix()).await?.is_empty());
+        Ok(())
     })
     .await
 }

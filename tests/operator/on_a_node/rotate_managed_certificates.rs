@@ -6,8 +6,20 @@ fn count_certificates(pem: Option<&String>) -> usize {
     pem.map_or(0, |pem| pem.matches("BEGIN CERTIFICATE").count())
 }
 
+/// Gives the client CA other dates wherever it is stored, as if years had passed.
+async fn redate(hub: &Managed, dates: impl FnOnce(Profile) -> Profile) -> Result<()> {
+    let (authority, vault) = (hub.authority().await?, hub.part("Secret", "hub-keys"));
+    let name = Summary::of(authority.root())?.common_name.context("the CA has no name")?;
+    let redated = authority.reissue(dates(Profile::named(&name).organization("etcdetcetc")))?;
+    let mut keys = vault.data().await?;
+    keys.retain(|_, pem| pem == authority.root());
+    keys.values_mut().for_each(|pem| pem.clone_from(&redated));
+    ensure!(keys.len() == 3, "the CA is not stored alone in three keys");
+    vault.patch(json!({"stringData": keys})).await
+}
+
 #[tokio::test]
-async fn a_new_ca_comes_in_stages_and_the_old_one_ends() -> Result<()> {
+async fn a_ca_near_its_end_gives_way_in_stages() -> Result<()> {
     on_node(async |_| {
         let scene = Scene::start().await?;
         let hub = scene.managed("hub", json!({})).await?;
@@ -15,7 +27,8 @@ async fn a_new_ca_comes_in_stages_and_the_old_one_ends() -> Result<()> {
         let (before, root) = (app.works().await?, hub.root().await?);
         let (ticker, members) = (Ticker::start(&app).await?, hub.members_with("EtcdMember").await?);
 
-        hub.annotate(ROTATE, "1").await?;
+        let year = Duration::from_secs(365 * 24 * 3600);
+        redate(&hub, |ca| ca.aged(9 * year).expires_in(year)).await?;
         app.eventually("both CAs, and the old certificate", async || {
             let now = app.access().await?;
             ensure!(count_certificates(now.ca.as_ref()) == 2 && now.identity == before.identity);
@@ -62,7 +75,11 @@ async fn certificates_are_renewed_without_a_restart_and_lost_cas_are_not_replace
         assert_eq!(hub.pod_uids().await?, pods);
         assert_eq!(hub.parts("Pod").await?[0]["status"]["containerStatuses"][0]["restartCount"], 0);
 
-        hub.edit(json!({"tls": {"certificateDuration": "24h"}})).await?;
+        hub.scale(2).await?;
+        hub.settled().await.context("the renewed certificate meets a peer")?;
+
+        hub.edit(json!({"replicas": 1, "tls": {"certificateDuration": "24h"}})).await?;
+        hub.settled().await?;
         let vault = hub.part("Secret", "hub-keys");
         vault.delete().await?;
         hub.not_ready_saying("SecretNotFound", &["hub-keys", ROTATE]).await?;
@@ -79,7 +96,17 @@ async fn certificates_are_renewed_without_a_restart_and_lost_cas_are_not_replace
         })
         .await?;
         app.works().await?;
-        ticker.finish_unhindered().await
+        ticker.finish_unhindered().await?;
+
+        // As after an operator that was down until the CA had expired.
+        app.access().await?.put(&app.key("kept"), "").await?;
+        redate(&hub, Profile::expired).await?;
+        hub.not_ready_saying("TLSFailed", &["set replicas to 0 and back"]).await?;
+        hub.pause().await?;
+        hub.scale(1).await?;
+        hub.settled().await?;
+        assert!(app.works().await?.get(&app.key("kept")).await?.is_some());
+        Ok(())
     })
     .await
 }

@@ -1,6 +1,6 @@
 //! Having the operator run etcd: starting, scaling, securing and deleting a managed cluster.
 
-use testbed::Faults;
+use testbed::{Faults, node::ETCD_REPOSITORY};
 
 use crate::support::*;
 
@@ -65,10 +65,7 @@ async fn scale_through_the_chart_under_a_writer() -> Result<()> {
         ticker.finish_unhindered().await?;
 
         let (ticker, members) = (Ticker::start(&app).await?, hub.members_with("EtcdMember").await?);
-        hub.scale(0).await?;
-        hub.not_ready("Paused").await?;
-        hub.progressing("Settled", &[]).await?;
-        assert!(hub.parts("Pod").await?.is_empty());
+        hub.pause().await?;
         scale(&hub, 3).await?;
         ticker.goes_on().await?;
 
@@ -113,6 +110,9 @@ async fn a_short_manifest_gives_a_secure_cluster_that_rests_and_is_repaired() ->
         }
 
         let (members, pods) = (hub.members().await?, hub.pod_uids().await?);
+        let apart =
+            "/spec/affinity/podAntiAffinity/preferredDuringSchedulingIgnoredDuringExecution";
+        assert!(hub.pod(&members[0]).field(apart).await?.to_string().contains("/hostname"));
         let (set, service) =
             (hub.part("StatefulSet", &members[0]), hub.part("Service", "hub-client"));
         let selector = service.field("/spec/selector").await?;
@@ -168,8 +168,8 @@ async fn a_short_manifest_gives_a_secure_cluster_that_rests_and_is_repaired() ->
 
 #[tokio::test]
 async fn server_only_tls_with_jwt_goes_up_and_straight_down_again() -> Result<()> {
-    on_node(async |_| {
-        let scene = Scene::start().await?;
+    on_node(async |node| {
+        let scene = Scene::installed(node, json!({})).await?;
         let tls = json!({"client": "ServerOnly", "peer": "Disabled"});
         let hub = scene
             .managed("1st.hub", json!({"replicas": 1, "tls": tls, "authTokens": "JWT"}))
@@ -220,8 +220,8 @@ async fn server_only_tls_with_jwt_goes_up_and_straight_down_again() -> Result<()
 
 #[tokio::test]
 async fn ephemeral_members_are_replaced_and_never_bootstrap_again() -> Result<()> {
-    on_node(async |_| {
-        let scene = Scene::start().await?;
+    on_node(async |node| {
+        let scene = Scene::installed(node, json!({})).await?;
         let spec = json!({"storage": {"ephemeral": true}, "tls": {"client": "Disabled"}});
         let hub = scene.managed("hub", spec).await?;
         assert!(hub.parts("PersistentVolumeClaim").await?.is_empty());
@@ -275,7 +275,10 @@ async fn what_keeps_a_member_from_starting_shows_in_the_cluster() -> Result<()> 
         // A single member tries each change on a successor, so none of these stops it.
         let (app, pods) = (scene.tenant(&hub, "app", json!({})).await?, hub.pod_uids().await?);
         let ticker = Ticker::start(&app).await?;
-        hub.edit(json!({"options": {"snapshot-cuont": 5}})).await?;
+        hub.edit(json!({"imageRepository": "localhost/typo"})).await?;
+        hub.progressing("Updating", &["localhost/typo", "cannot be pulled"]).await?;
+        hub.edit(json!({"imageRepository": ETCD_REPOSITORY, "options": {"snapshot-cuont": 5}}))
+            .await?;
         hub.progressing("Updating", &["not defined: -snapshot-cuont"]).await?;
         hub.edit(
             json!({"options": {"snapshot-cuont": null}, "pod": {"labels": {"a": "not valid"}}}),
@@ -314,11 +317,11 @@ async fn what_keeps_a_member_from_starting_shows_in_the_cluster() -> Result<()> 
 
 #[tokio::test]
 async fn own_certificates_are_checked_used_and_exchanged() -> Result<()> {
-    on_node(async |_| {
-        let scene = Scene::start().await?;
+    on_node(async |node| {
+        let scene = Scene::installed(node, json!({})).await?;
         let host = |service: &str| format!("{service}.{}.svc.cluster.local", scene.platform);
         let peer = || Profile::nameless().host(&host("*.hub-peer"));
-        let server = || peer().host(&host("hub-client")).key(KeyKind::RsaPkcs1);
+        let server = || peer().host(&host("hub-client"));
         let store = async |name: &str, ca: &Authority, profile: Profile| {
             let mut data = ca.issue(profile)?.data();
             data.insert("ca.crt".into(), ca.root().into());
@@ -333,7 +336,9 @@ async fn own_certificates_are_checked_used_and_exchanged() -> Result<()> {
         hub.not_ready_saying("SecretNotFound", &["serverSecretRef"]).await?;
         store("server", &issuing, peer()).await?;
         hub.not_ready_saying("InvalidSecret", &["Secret server", &host("hub-client")]).await?;
-        store("server", &issuing, server()).await?;
+        store("server", &issuing, server().only_for_servers()).await?;
+        hub.not_ready_saying("InvalidSecret", &["Secret server", "clientAuth"]).await?;
+        store("server", &issuing, server().key(KeyKind::RsaPkcs1)).await?;
         store("peer", &peers, peer()).await?.set_key("ca.crt", clients.root()).await?;
         hub.not_ready_saying("InvalidSecret", &["Secret peer", "does not lead to a CA"]).await?;
         store("peer", &clients, peer()).await?;
@@ -359,8 +364,11 @@ async fn own_certificates_are_checked_used_and_exchanged() -> Result<()> {
         hub.settled().await?;
         let successor = Authority::new("successor")?;
         store("server", &successor, server()).await?;
+        let new_peers = Authority::new("new peers")?;
+        store("peer", &new_peers, peer()).await?;
         hub.in_time("the old CA to go", async || {
             ensure!(app.access().await?.ca.as_deref().map(str::trim) == Some(successor.root().trim()));
+            ensure!(mounted.data().await?["peer-trust.crt"].trim() == new_peers.root().trim());
             hub.ensure_settled().await
         })
         .await?;

@@ -1,6 +1,6 @@
 //! Changing what a managed cluster runs, and how much room it has.
 
-use testbed::node::FIXED_CLASS;
+use testbed::node::{ETCD_REPOSITORY, FIXED_CLASS};
 
 use crate::support::*;
 
@@ -18,6 +18,18 @@ async fn roll(hub: &Managed) -> Result<()> {
     .await
 }
 
+/// Runs the commands with which the manual waits for a change.
+async fn wait_as_the_manual_says(hub: &Managed) -> Result<()> {
+    let manual = include_str!("../../../doc/operations.md");
+    let commands = manual.split("```").nth(1).context("no commands")?.replace("\\\n", "");
+    for command in commands.replace("etcd-system", &hub.namespace).replace('\'', "").lines().skip(1)
+    {
+        let args = command.strip_prefix("kubectl ").context("it is no kubectl command")?;
+        hub.kube().kubectl(&Vec::from_iter(args.split_whitespace())).await?;
+    }
+    Ok(())
+}
+
 async fn quota(hub: &Managed) -> Result<Value> {
     let members = hub.parts("EtcdMember").await?;
     Ok(members[0]["spec"]["template"]["options"]["quota-backend-bytes"].clone())
@@ -25,7 +37,7 @@ async fn quota(hub: &Managed) -> Result<Value> {
 
 #[tokio::test]
 async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -> Result<()> {
-    on_node(async |_| {
+    on_node(async |node| {
         let scene = Scene::start().await?;
         let (old, new) = (Version::Early3_5.number()?, Version::V3_5.number()?);
         let hub = scene.managed("hub", json!({"version": old})).await?;
@@ -42,13 +54,23 @@ async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -
         app.ensure_works().await?;
         assert_eq!(hub.pod_uids().await?, pods);
 
+        node.tag_image(&format!("{ETCD_REPOSITORY}:v{old}"), &format!("{ETCD_REPOSITORY}:v3.5.17"))
+            .await?;
+        hub.edit(json!({"version": "3.5.17"})).await?;
+        hub.progressing("Updating", &["another etcd version than its image is tagged with"])
+            .await?;
+        assert_eq!(hub.pod_uids().await?.intersection(&pods).count(), 2);
+
         hub.edit(json!({"version": new})).await?;
-        roll(&hub).await?;
-        for member in &members {
-            assert_eq!(hub.part("EtcdMember", member).text("/status/version").await?, new);
-        }
+        tokio::try_join!(roll(&hub), async {
+            wait_as_the_manual_says(&hub).await?;
+            for member in &members {
+                assert_eq!(hub.part("EtcdMember", member).text("/status/version").await?, new);
+            }
+            Ok(())
+        })?;
         let restarts = hub.notes("MemberRestarted").await?;
-        assert!(restarts.len() == 3 && restarts[2].ends_with(&members[2]), "{restarts:?}");
+        assert!(restarts.len() == 4 && restarts[3].ends_with(&members[2]), "{restarts:?}");
         assert_eq!(hub.notes("LeaderMoved").await?.len(), 1);
 
         let pods = hub.pod_uids().await?;
@@ -92,6 +114,9 @@ async fn a_full_cluster_frees_itself_and_a_claim_that_cannot_grow_is_reported() 
         let app = scene.tenant(&hub, "app", tls_mode()).await?;
         let (access, pods) = (app.works().await?, hub.pod_uids().await?);
 
+        // An edit that is stuck on its learner does not stand in the way.
+        hub.edit(json!({"options": {"heartbeat-interval": "soon"}})).await?;
+        hub.progressing("Updating", &["heartbeat-interval"]).await?;
         let mut client = access.connect().await?;
         let refusal = eventually("etcd to be full", async || {
             let put = client.put(app.key("churn"), vec![0; 500_000], None).await;
@@ -99,6 +124,7 @@ async fn a_full_cluster_frees_itself_and_a_claim_that_cannot_grow_is_reported() 
         });
         assert!(refusal.await?.to_string().contains("space exceeded"));
         hub.eventually("room again", async || access.put(&app.key("after"), "").await).await?;
+        hub.edit(json!({"options": {"heartbeat-interval": null}})).await?;
         hub.settled().await?;
         assert_eq!(access.get(&app.key("churn")).await?.map(|value| value.len()), Some(500_000));
 

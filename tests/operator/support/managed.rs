@@ -55,9 +55,25 @@ impl Managed {
         self.kube().kubectl(&args).await.map(drop)
     }
 
+    /// Stops every member, and waits until their pods have gone.
+    pub async fn pause(&self) -> Result<()> {
+        self.scale(0).await?;
+        self.not_ready("Paused").await?;
+        self.progressing("Settled", &[]).await?;
+        ensure!(self.parts("Pod").await?.is_empty(), "pods remain");
+        Ok(())
+    }
+
     /// Root's access through the client Service.
     pub async fn root(&self) -> Result<Access> {
         Access::from_outputs(&self.admin_secret.data().await?, &self.connection().data().await?)
+    }
+
+    /// The CA of its servers and clients.
+    pub async fn authority(&self) -> Result<Authority> {
+        let vault = self.part("Secret", &format!("{}-keys", self.name));
+        let keys = vault.eventually("its keys", async || vault.data().await).await?;
+        Ok(Authority::from_pem(&keys["client-ca.crt"], &keys["client-ca.key"]))
     }
 
     /// An object in the cluster's namespace.
@@ -90,6 +106,17 @@ impl Managed {
 
     pub async fn pod_uids(&self) -> Result<BTreeSet<String>> {
         Ok(self.parts("Pod").await?.iter().map(|pod| pod["metadata"]["uid"].to_string()).collect())
+    }
+
+    /// Asks as a drain would, and evicts nothing.
+    pub async fn may_evict(&self, member: &str) -> Result<()> {
+        let pod = self.pod(member);
+        let eviction =
+            json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}});
+        let dry = kube::api::PostParams { dry_run: true, field_manager: None };
+        let pods = self.kube().api("v1", "Pod", &self.namespace);
+        pods.create_subresource::<_, Value>("eviction", &pod.name, &dry, &eviction).await?;
+        Ok(())
     }
 
     /// The members' names, the leader's last.

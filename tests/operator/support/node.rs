@@ -72,8 +72,31 @@ async fn run_and_tidy(
         }
         // It may have gone since it was listed.
         let _ = namespace.delete().await;
+        drop_finalizers(&namespace).await?;
     }
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// No operator is left to do it, and Kubernetes would sweep the namespace every few seconds for ever.
+async fn drop_finalizers(namespace: &Object) -> Result<()> {
+    let (kube, name) = (namespace.kube(), namespace.name.as_str());
+    for (version, kind) in [
+        (API_VERSION, "EtcdTenant"),
+        (API_VERSION, "EtcdCluster"),
+        (API_VERSION, "EtcdMember"),
+        ("v1", "Secret"),
+    ] {
+        // One test ends with the CRDs gone.
+        let objects = kube.list(version, kind, name).await.unwrap_or_default();
+        let held =
+            objects.iter().map(|it| &it["metadata"]).filter(|it| !it["finalizers"].is_null());
+        for held in held.filter_map(|metadata| metadata["name"].as_str()) {
+            let object = kube.object(version, kind, name, held);
+            let _ = object.delete().await;
+            let _ = object.patch(json!({"metadata": {"finalizers": null}})).await;
+        }
+    }
+    Ok(())
 }
 
 async fn show_pods(namespace: &Object) -> Result<()> {
@@ -88,7 +111,7 @@ async fn show_pods(namespace: &Object) -> Result<()> {
         show(&["events", "--types=Warning"]).await;
     }
     for pod in pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str()) {
-        show(&["logs", pod, "--all-containers", "--tail=15"]).await;
+        show(&["logs", pod, "--all-containers", "--tail=30"]).await;
     }
     Ok(())
 }

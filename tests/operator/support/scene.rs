@@ -1,6 +1,9 @@
 //! One test's corner of a Kubernetes cluster.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{
+    collections::BTreeSet,
+    sync::atomic::{AtomicUsize, Ordering},
+};
 
 use testbed::{chart, kube::secret, operator};
 
@@ -72,11 +75,17 @@ impl Scene<Release> {
     /// With the operator in a pod, installed by Helm under Roles for the scene's namespaces.
     /// All of them enforce the `restricted` level. `values` add to or replace those used here.
     pub async fn installed(node: &Node, values: Value) -> Result<Self> {
-        let Namespaces { platform, team, neighbour } = Namespaces::unique();
+        node.load_operator_image().await?;
+        Self::installed_in(node, Namespaces::unique(), values).await
+    }
+
+    /// In namespaces of your choice, and from an image that you have loaded.
+    pub async fn installed_in(node: &Node, namespaces: Namespaces, values: Value) -> Result<Self> {
+        let Namespaces { platform, team, neighbour } = namespaces;
         let name = platform.replace("platform", "etcdetcetc");
         let kube = node.plane.admin().await?;
         let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
-        for namespace in [&name, &platform, &team, &neighbour] {
+        for namespace in BTreeSet::from([&name, &platform, &team, &neighbour]) {
             let namespace = kube.create_namespace(namespace).await?;
             namespace.patch(json!({"metadata": {"labels": labels}})).await?;
         }
@@ -88,7 +97,6 @@ impl Scene<Release> {
             "resyncInterval": format!("{}s", RESYNC.as_secs()),
             "rotationGrace": format!("{}s", operator::ROTATION_GRACE.as_secs()),
         });
-        node.load_operator_image().await?;
         let operator = Release::new(Helm::V4, &kube, &name, &name);
         operator.install(&chart::source(), &with_fields(defaults, &values), &[]).await?;
         operator.ready().await?;

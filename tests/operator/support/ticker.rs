@@ -2,19 +2,22 @@
 
 use std::sync::{Arc, Mutex};
 
+use etcd_client::Client;
 use tokio::{
     task::JoinSet,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
 use super::*;
 
-const MOST_TRIES: usize = 20_000;
-const PAUSE: Duration = Duration::from_millis(40);
-/// After this it takes its outputs anew and reconnects, as a client with several endpoints would.
-const CALL_LIMIT: Duration = Duration::from_secs(1);
-/// An election takes a second or two; the rest is for a machine that other tests load.
-const LONGEST_WAIT: Duration = Duration::from_secs(12);
+const MOST_WRITES: usize = 20_000;
+const MOST_TRIES: usize = 2000;
+const PAUSE: Duration = Duration::from_millis(100);
+/// With no answer for this long it also tries a new connection, as it may have met a member that is down.
+const NEXT_TRY: Duration = Duration::from_millis(300);
+const CALL_LIMIT: Duration = Duration::from_secs(3);
+/// A member calls an election within two seconds, and a split vote takes as long again.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
 
 pub struct Ticker {
     tenant: Tenant,
@@ -58,7 +61,7 @@ impl Ticker {
         Ok(times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or_default())
     }
 
-    /// Also checks that it never waited for much more than an election.
+    /// Also checks that it never waited for longer than an election.
     pub async fn finish_unhindered(self) -> Result<()> {
         let wait = self.finish().await?;
         println!("the longest wait for a write was {wait:.1?}");
@@ -68,20 +71,37 @@ impl Ticker {
 }
 
 async fn tick(tenant: Tenant, prefix: String, acknowledged: Arc<Mutex<Vec<Instant>>>) {
-    let (mut connection, mut next) = (None, 0);
-    for _ in 0..MOST_TRIES {
-        let write = async {
-            let mut client = match connection.take() {
-                Some(client) => client,
-                None => tenant.access().await?.connect().await?,
-            };
-            client.put(format!("{prefix}{next}"), "", None).await?;
-            anyhow::Ok(client)
-        };
-        if let Ok(Ok(client)) = timeout(CALL_LIMIT, write).await {
-            acknowledged.lock().unwrap().push(Instant::now());
-            (connection, next) = (Some(client), next + 1);
+    let mut connection = None;
+    for next in 0..MOST_WRITES {
+        let mut tries = JoinSet::new();
+        for _ in 0..MOST_TRIES {
+            let write = write(tenant.clone(), connection.take(), format!("{prefix}{next}"));
+            tries.spawn(timeout(CALL_LIMIT, write));
+            let next_try = Instant::now() + NEXT_TRY;
+            while let Ok(Some(outcome)) = timeout_at(next_try, tries.join_next()).await {
+                if let Ok(Ok(Ok(client))) = outcome {
+                    connection = Some(client);
+                    break;
+                }
+            }
+            if connection.is_some() {
+                break;
+            }
+            sleep_until(next_try).await;
         }
+        if connection.is_none() {
+            return;
+        }
+        acknowledged.lock().unwrap().push(Instant::now());
         sleep(PAUSE).await;
     }
+}
+
+async fn write(tenant: Tenant, connection: Option<Client>, key: String) -> Result<Client> {
+    let mut client = match connection {
+        Some(client) => client,
+        None => tenant.access().await?.connect().await?,
+    };
+    client.put(key, "", None).await?;
+    Ok(client)
 }
