@@ -2,7 +2,8 @@
 //!
 //! Per tenant: the record, four auth calls, one login or handshake with two probes, and five writes
 //! to the API server (the tenant, its finalizer, the Secret, the ConfigMap and the status).
-//! It makes every auth change before the first login, so that none has to be repeated.
+//! It writes every record before the first auth change, and makes every auth change before the first
+//! login, so that no call has to be repeated.
 
 use std::time::Duration;
 
@@ -40,16 +41,17 @@ impl<'a> Floor<'a> {
     pub async fn provide(&self, orders: &[Order]) -> Result<Duration> {
         let work = async {
             let made: Vec<_> = stream::iter(orders)
-                .map(|order| self.make_account(order))
+                .map(|order| self.register(order))
                 .buffer_unordered(CONCURRENCY)
                 .try_collect()
                 .await?;
+            fleet::for_each(&made, async |account| self.make_user(account).await).await?;
             fleet::for_each(made, async |account| self.publish(account).await).await
         };
         fleet::time_to_ready(self.kube, orders, work).await
     }
 
-    async fn make_account<'o>(&self, order: &'o Order) -> Result<Account<'o>> {
+    async fn register<'o>(&self, order: &'o Order) -> Result<Account<'o>> {
         let uid = order.apply(self.kube).await?.uid().context("a tenant has no UID")?;
         let finalizer = json!({"metadata": {"finalizers": ["etcdetcetc.io/cleanup"]}});
         let tenants = fleet::tenants(self.kube);
@@ -57,11 +59,12 @@ impl<'a> Floor<'a> {
 
         let (role, access) = (order.role(), credentials(self.hub, order)?);
         let record = json!({"tenantUid": uid, "prefix": order.prefix(), "user": role}).to_string();
-        let mut root = self.root.clone();
-        // Other tenants' auth changes overtake it.
-        while let Err(error) = root.put(format!("_floor/{role}"), record.as_str(), None).await {
-            ensure!(error.to_string().contains("revision of auth store is old"), error);
-        }
+        self.root.clone().put(format!("_floor/{role}"), record, None).await?;
+        Ok(Account { order, uid, access })
+    }
+
+    async fn make_user(&self, Account { order, access, .. }: &Account<'_>) -> Result<()> {
+        let (mut root, role) = (self.root.clone(), order.role());
         root.role_add(&role).await?;
         let permission = Permission::read_write(order.prefix()).with_prefix();
         root.role_grant_permission(&role, permission).await?;
@@ -70,13 +73,16 @@ impl<'a> Floor<'a> {
             None => root.user_add(&role, "", Some(UserAddOptions::new().with_no_pwd())).await?,
         };
         root.user_grant_role(&role, &role).await?;
-        Ok(Account { order, uid, access })
+        Ok(())
     }
 
     async fn publish(&self, Account { order, uid, access }: Account<'_>) -> Result<()> {
-        let mut client = access.dial(&access.endpoints[0]).await?;
-        client.get(order.prefix(), None).await?;
-        ensure!(client.get("outside", None).await.is_err(), "{} reads outside", order.name);
+        let client = access.dial(&access.endpoints[0]).await?;
+        let probe = async |key: &str| client.kv_client().get(key, None).await;
+        let prefix = order.prefix();
+        let (inside, outside) = tokio::join!(probe(&prefix), probe("outside"));
+        inside?;
+        ensure!(outside.is_err(), "{} reads outside", order.name);
 
         let name = format!("{}-etcd", order.name);
         let owner = json!({"apiVersion": API_VERSION, "kind": "EtcdTenant", "name": order.name, "uid": uid, "controller": true});
@@ -84,11 +90,13 @@ impl<'a> Floor<'a> {
             ("Secret", secret(TEAM, &name, &access.secret())),
             ("ConfigMap", config_map(TEAM, &name, &connection(order, &access))),
         ];
-        for (kind, mut output) in outputs {
+        fleet::for_each(outputs, async |(kind, mut output)| {
             output["metadata"]["ownerReferences"] = json!([owner]);
             let output = serde_json::from_value(output)?;
             self.kube.api("v1", kind, TEAM).create(&PostParams::default(), &output).await?;
-        }
+            Ok(())
+        })
+        .await?;
         let status = Patch::Merge(json!({"status": status(order, &name)}));
         fleet::tenants(self.kube)
             .patch_status(&order.name, &PatchParams::default(), &status)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokio::time::sleep;
 
 use crate::{
@@ -65,6 +65,8 @@ pub async fn beside_a_frozen_cluster(bench: &mut Bench) -> Result<()> {
     })
     .await?;
     let during = time("during", TENANTS_WHILE_FROZEN).await?;
+
+    ensure!(!sick.object.is_ready().await?, "the operator has not noticed the freeze");
 
     let report = &mut bench.report;
     let before = report.figure("a new tenant, with none frozen", &before, "ms");

@@ -9,15 +9,15 @@ use tokio::time::{Instant, interval};
 use crate::{
     Bench,
     fleet::{self, Order},
-    report::{Samples, Target},
+    report::Target,
     stage::{Mode, Stage},
     usage,
 };
 
 /// The default. It is scaled with the tenants, so that the work per second stays the same.
 const RESYNC_SECONDS: usize = 300;
-/// About as many as one core can check.
-const LOGINS_PER_SECOND: f64 = 15.0;
+/// The most logins in so many seconds: twice the even rate, and less than half of a core in etcd.
+const STORM: (f64, usize) = (60.0, 15);
 
 struct Taps {
     kubernetes: Faults,
@@ -59,14 +59,12 @@ impl Taps {
         self.etcd.reset();
         begin(operator)?;
         let (start, cpu_before) = (Instant::now(), usage::cpu_time(&operator.process)?);
-        let (mut seconds, mut logins, mut earlier) =
-            (interval(Duration::from_secs(1)), Samples::default(), 0);
+        let (mut seconds, mut so_far) = (interval(Duration::from_secs(1)), vec![0; STORM.1]);
         for _ in 0..=bench.scaled(RESYNC_SECONDS) {
             seconds.tick().await;
-            let so_far = self.etcd.logins();
-            logins.add((so_far - earlier) as f64);
-            earlier = so_far;
+            so_far.push(self.etcd.logins());
         }
+        let logins = so_far.windows(STORM.1 + 1).map(|counts| counts[STORM.1] - counts[0]).max();
         let cpu = usage::cpu_time(&operator.process)? - cpu_before;
         let checked = self.etcd.calls("Auth/RoleGet");
         ensure!(checked >= bench.scaled(1000), "only {checked} tenants were checked for drift");
@@ -78,7 +76,7 @@ impl Taps {
             ("writes to etcd", self.etcd.writes().len() as f64, "", 0.0),
             ("writes to Kubernetes, but for the Lease", writes as f64, "", 0.0),
             ("CPU", share, "%", 1.0),
-            ("logins in the busiest second", logins.max(), "", LOGINS_PER_SECOND),
+            ("logins in the busiest 15 s", logins.unwrap_or(0) as f64, "", STORM.0),
         ] {
             bench.report.target(&format!("{phase}: {what}"), value, unit, Target::AtMost(limit));
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::PoisonError, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use testbed::{Access, Object, wait::within};
+use testbed::{Access, Object, etcd::Version, wait::within};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -121,15 +121,16 @@ async fn ensure_tidy(
     Ok(())
 }
 
-/// Waits for a whole resync without a write, but to the Lease.
+/// Waits for a whole resync, in which every object has a pass, without a write, but to the Lease.
 pub async fn writes_stop(world: &World) -> Result<()> {
     let revision = async || match &world.managed {
         Some(cluster) => {
-            let reply = managed::root(cluster)
-                .await?
-                .call(async |etcd| etcd.get("any", None).await)
-                .await?;
-            anyhow::Ok(reply.header().map(|header| header.revision()))
+            // Its header has the revision of the keys, and its body that of the users and roles.
+            let (root, args) = (managed::root(cluster).await?, ["auth", "status", "-w", "json"]);
+            let status: Value = serde_json::from_str(&root.etcdctl(Version::V3_5, &args).await?)?;
+            let revisions = [&status["header"]["revision"], &status["authRevision"]];
+            ensure!(revisions.iter().all(|it| it.is_number()), "no revisions in {status}");
+            Ok(Some(revisions.map(Value::clone)))
         }
         None => Ok(None),
     };
@@ -150,18 +151,27 @@ pub async fn writes_stop(world: &World) -> Result<()> {
 /// Deletes everything, and waits until no finalizer, account, output or claim is left.
 pub async fn everything_can_go(world: &World, roster: &Roster<'_>) -> Result<()> {
     let mut objects: Vec<_> = migrations(world).await?.into_iter().map(|(it, _)| it).collect();
+    let mut homes = Vec::new();
     for tenant in &roster.tenants {
+        let status = tenant.object.field("/status").await?;
+        homes.push((status["cluster"].clone(), tenant.object.text("/status/prefix").await?));
         tenant.object.patch_spec(json!({"deletionPolicy": "Delete"})).await?;
         objects.push(tenant.object.clone());
     }
     delete(&objects).await?;
     nothing_is_orphaned(world, roster).await?;
+    for (cluster, root) in world.roots().await? {
+        for (_, prefix) in homes.iter().filter(|(home, _)| *home == cluster.reference()) {
+            ensure!(root.list(prefix).await?.is_empty(), "{cluster} keeps keys under {prefix}");
+        }
+    }
     delete(world.clusters()).await?;
     within(PATIENCE, "nothing to be left in Kubernetes", async || {
-        ensure!(
-            world.kube.list("v1", "Secret", TEAM).await?.is_empty(),
-            "a tenant's Secret is left"
-        );
+        for kind in ["Secret", "ConfigMap"] {
+            let mut left = world.kube.list("v1", kind, TEAM).await?;
+            left.retain(|it| it["metadata"]["name"] != "kube-root-ca.crt");
+            ensure!(left.is_empty(), "a tenant's {kind} is left");
+        }
         for secret in world.kube.list("v1", "Secret", PLATFORM).await? {
             let metadata = &secret["metadata"];
             ensure!(metadata["finalizers"].is_null(), "{} keeps a finalizer", metadata["name"]);

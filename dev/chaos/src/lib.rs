@@ -31,6 +31,7 @@ use crate::{
 
 const STEP: Duration = Duration::from_millis(750);
 const STEP_LIMIT: Duration = Duration::from_secs(30);
+const OVERTIME: Duration = Duration::from_secs(120);
 const FIRST_TENANTS: usize = 8;
 
 /// How often each action comes in one deck. Decks are shuffled and dealt to the end, so that a
@@ -53,7 +54,7 @@ const DECK: [(Action, usize); 15] = [
     (Action::Rest, 20),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Action {
     Chore(Chore),
     Fault(Fault),
@@ -110,6 +111,22 @@ pub async fn run(plan: &Plan) -> Result<Tally> {
     outcome
 }
 
+fn cards(plan: &Plan) -> impl Iterator<Item = Action> {
+    let cards = DECK.iter().flat_map(|(action, count)| [*action].repeat(*count));
+    // Only a move has a fence to break, and faults would hold it up.
+    cards.filter(|it| {
+        !plan.break_fence || matches!(it, Action::Chore(Chore::Migrate) | Action::Rest)
+    })
+}
+
+fn is_always_possible(action: Action, world: &World) -> bool {
+    match action {
+        Action::Scale | Action::Fault(Fault::PartitionPod) => world.managed.is_some(),
+        Action::Rest | Action::Chore(Chore::Withdraw | Chore::Recreate) => false,
+        Action::Fault(_) | Action::Chore(_) => true,
+    }
+}
+
 async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
     let mut random = StdRng::seed_from_u64(plan.seed);
     let (mut roster, mut outages) = (Roster::new(world), Outages::new(world));
@@ -119,17 +136,20 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
     audit::converge(world, &mut roster).await?;
 
     let (start, mut steps, mut deck, mut actions) = (Instant::now(), interval(STEP), Vec::new(), 0);
+    // However slow the machine, a run has each fault, and each chore that is always possible.
+    let mut owed = Vec::from_iter(cards(plan).filter(|action| is_always_possible(*action, world)));
+    owed.dedup();
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while start.elapsed() < plan.duration {
+    while start.elapsed() < plan.duration || !owed.is_empty() {
+        ensure!(start.elapsed() < plan.duration + OVERTIME, "the run never got to {owed:?}");
         steps.tick().await;
         roster.check_clients().await?;
         outages.heal_due()?;
         if deck.is_empty() {
-            deck.extend(DECK.iter().flat_map(|(action, count)| [*action].repeat(*count)));
-            // Only a move has a fence to break, and faults would hold it up.
-            deck.retain(|it| {
-                !plan.break_fence || matches!(it, Action::Chore(Chore::Migrate) | Action::Rest)
-            });
+            match start.elapsed() < plan.duration {
+                true => deck.extend(cards(plan)),
+                false => deck.clone_from(&owed),
+            }
             deck.shuffle(&mut random);
         }
         // One draw for each step, so that what one action finds does not change the later ones.
@@ -147,6 +167,7 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
         match timeout(STEP_LIMIT, step).await.context("it timed out").flatten() {
             Ok(Some(done)) => {
                 actions += 1;
+                owed.retain(|it| Some(*it) != action);
                 println!("[{time:5.1}s] {done}");
             }
             Ok(None) => {}
@@ -158,7 +179,8 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
     outages.heal_all().await?;
     audit::converge(world, &mut roster).await.context("not everything converged")?;
     let tally = Tally { actions, ..roster.stop_clients().await? };
-    ensure!(tally.writes > 0 && tally.refusals > 0, "the clients did too little: {tally}");
+    let counts = [tally.writes, tally.refusals, tally.moves];
+    ensure!(!counts.contains(&0), "the clients did too little: {tally}");
     audit::nothing_is_orphaned(world, &roster).await?;
     audit::writes_stop(world).await?;
     audit::everything_can_go(world, &roster).await?;

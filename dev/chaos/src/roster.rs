@@ -25,7 +25,7 @@ const FEWEST_TENANTS: usize = 6;
 const MOST_MIGRATIONS: usize = 6;
 const LAST_COMPARISON_LIMIT: Duration = Duration::from_secs(90);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Chore {
     Create,
     Rotate,
@@ -189,7 +189,7 @@ async fn migrate(
         "maxPause": if random.random_ratio(1, 4) { "500ms" } else { "5s" },
         "revisions": if random.random_ratio(1, 4) { "Reset" } else { "Preserve" },
         // Otherwise each move takes the revisions that others raise for a neighbour's writes.
-    "reconnectWindow": "0s",
+        "reconnectWindow": "0s",
     });
     if random.random() {
         spec["deleteSourceAfter"] = "2s".into();
