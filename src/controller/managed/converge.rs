@@ -23,7 +23,8 @@ impl Converger<'_> {
     /// `wanted` goes to new members, and to the one whose turn it is. One failure stops no other repair.
     pub async fn run(&self, wanted: Option<&Template>, turn: Option<&str>) -> Outcome<()> {
         let mut outcome = self.shared().await;
-        for seat in &self.ledger.members {
+        // The newest first, so that the client Service has a successor before it loses the member that leaves.
+        for seat in self.ledger.members.iter().rev() {
             let held = self.inventory.template(&seat.name).filter(|_| turn != Some(&seat.name));
             outcome = outcome.and(match held.or(wanted) {
                 _ if seat.stage.is_over() => self.clear(seat).await,

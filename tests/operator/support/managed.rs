@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, ops::Deref, path::PathBuf};
 
-use testbed::{node::ETCD_REPOSITORY, wait::within};
+use testbed::{node::ETCD_REPOSITORY, sandbox::Folder, wait::within};
 
 use super::*;
 
@@ -113,10 +113,12 @@ impl Managed {
         let pod = self.pod(member);
         let eviction =
             json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}});
-        let dry = kube::api::PostParams { dry_run: true, field_manager: None };
-        let pods = self.kube().api("v1", "Pod", &self.namespace);
-        pods.create_subresource::<_, Value>("eviction", &pod.name, &dry, &eviction).await?;
-        Ok(())
+        let folder = Folder::new("eviction")?;
+        let file = folder.write("eviction.json", eviction.to_string())?;
+        // Through kubectl, as our client would ask again and again.
+        let url =
+            format!("/api/v1/namespaces/{}/pods/{}/eviction?dryRun=All", self.namespace, pod.name);
+        self.kube().kubectl(&["create", "--raw", &url, "--filename", &file]).await.map(drop)
     }
 
     /// The members' names, the leader's last.
