@@ -3,23 +3,27 @@
 //! etcd starts a login over whenever a user or role changes during its password check, so an
 //! unbroken run of changes would lock out every client. Changes come in bursts, with gaps between.
 //! The operator's own logins use the gaps too, so that no password is checked twice. A gap ends
-//! early once nobody is seen to be logging in. In company, that is while other clients have lately
-//! logged in, bursts are shorter and half as many calls run at once.
+//! early once nobody is seen to be logging in, and late while somebody is. In company, that is while
+//! other clients have lately logged in, changes only trickle, so that their logins find a free core.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use tokio::sync::{Mutex, Semaphore, watch};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::metrics::Logins;
 
 const BURST: Duration = Duration::from_millis(200);
-const BURST_IN_COMPANY: Duration = Duration::from_millis(50);
+const BURST_IN_COMPANY: Duration = Duration::from_millis(20);
+const SHORTEST_GAP_IN_COMPANY: Duration = Duration::from_millis(200);
 /// How long another client's login counts as company.
 const COMPANY: Duration = Duration::from_secs(10);
+/// After so long without a change, company is assumed for as long, since nobody has looked.
+const CAUTION: Duration = Duration::from_secs(2);
 /// Room for the rest of one spoilt password check, and the whole of the next, on a busy server.
 const GAP: Duration = Duration::from_millis(600);
+const LONGEST_GAP: Duration = Duration::from_millis(1500);
 const LOOK_AGAIN: Duration = Duration::from_millis(40);
 /// Hashing or checking a password takes a core of the server's.
 const CONCURRENT_CHANGES: usize = 4;
@@ -35,6 +39,7 @@ pub(super) struct Pacer {
 
 struct State {
     burst_start: Instant,
+    burst_end: Option<Instant>,
     gap_end: Instant,
     /// How many there are in each `Stage`.
     counts: [usize; 3],
@@ -63,6 +68,7 @@ impl Default for Pacer {
             lookout: Mutex::new(()),
             state: watch::Sender::new(State {
                 burst_start: now,
+                burst_end: None,
                 gap_end: now,
                 counts: [0; 3],
                 own_logins: 0,
@@ -111,6 +117,8 @@ impl Pacer {
         let (_lookout, mut news) = (self.lookout.lock().await, self.state.subscribe());
         // The operator's own logins may fill every gap, so the first look does not wait for them.
         let _ = news.wait_for(|it| !it.has(Stage::Changing)).await;
+        let first_look = self.state.borrow().first_look(Instant::now());
+        sleep_until(first_look).await;
         loop {
             let own_ended = self.state.borrow().own_ended();
             if let Some(logins) = look().await {
@@ -143,6 +151,11 @@ impl State {
         self.counts[stage as usize] > 0
     }
 
+    fn first_look(&self, now: Instant) -> Instant {
+        let burst_end = self.burst_end.filter(|_| now < self.company_end);
+        burst_end.map_or(now, |end| end + SHORTEST_GAP_IN_COMPANY)
+    }
+
     fn own_ended(&self) -> i64 {
         self.own_logins - self.counts[Stage::LoggingIn as usize] as i64
     }
@@ -151,6 +164,8 @@ impl State {
     fn note(&mut self, logins: Logins, own_ended: i64, now: Instant) {
         if logins.under_way == 0 && own_ended == self.own_logins {
             self.gap_end = now;
+        } else if logins.under_way > self.own_logins - own_ended {
+            self.gap_end = self.burst_end.unwrap_or(now) + LONGEST_GAP;
         }
         let [fewest, most] =
             [self.own_logins, own_ended].map(|own| logins.begun.saturating_sub(own));
@@ -174,6 +189,9 @@ impl State {
         };
         if is_admitted && is_gap_over && matches!(stage, Stage::Changing) {
             self.burst_start = now;
+            if self.burst_end.is_none_or(|end| end + CAUTION <= now) {
+                self.company_end = self.company_end.max(now + CAUTION);
+            }
         }
         self.own_logins += i64::from(is_admitted && matches!(stage, Stage::LoggingIn));
         self.counts[stage as usize] += usize::from(is_admitted);
@@ -186,7 +204,8 @@ impl Drop for Presence<'_> {
         self.0.state.send_modify(|state| {
             state.counts[self.1 as usize] -= 1;
             if matches!(self.1, Stage::Changing) {
-                state.gap_end = Instant::now() + GAP;
+                let now = Instant::now();
+                (state.burst_end, state.gap_end) = (Some(now), now + GAP);
             }
         });
     }
@@ -196,6 +215,7 @@ impl Drop for Presence<'_> {
 mod tests {
     use std::cell::Cell;
 
+    use futures::FutureExt;
     use futures::future::join_all;
     use tokio::time::timeout;
 
@@ -229,6 +249,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_the_logins_of_others_shorten_the_bursts() {
         for (others_per_look, expected) in [(0, BURST), (5, BURST_IN_COMPANY)] {
+            let start = Instant::now();
             let (pacer, begun, ended) = (Pacer::default(), Cell::new(0), Cell::new(0));
             let look = || async {
                 sleep(CALL).await;
@@ -240,33 +261,33 @@ mod tests {
                 sleep(CALL).await;
                 ended.update(|it| it + 1);
             };
-            let tenant = async || {
-                let change = pacer.change(call(), look).await;
-                pacer.log_in(login()).await;
-                change
-            };
-            let mut changes = join_all((0..2500).map(|_| tenant())).await;
+            let (mut changes, _) = tokio::join!(
+                join_all((0..1000).map(|_| pacer.change(call(), look))),
+                join_all((0..2000).map(|_| pacer.log_in(login()))),
+            );
             changes.sort();
-            // It takes a few looks to be sure that a count rises.
-            let bursts = changes.chunk_by(|a, b| b.0 <= a.1).skip(3);
+            changes.retain(|change| change.0 > start + CAUTION);
+            let bursts = changes.chunk_by(|a, b| b.0 <= a.1);
             let longest = bursts.map(|burst| burst[burst.len() - 1].1 - burst[0].0).max();
             assert_eq!(longest, Some(expected));
         }
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_gap_lasts_only_while_someone_logs_in() {
-        let (pacer, start) = (Pacer::default(), Instant::now());
-        let login_end = start + BURST + GAP / 2;
-        let look =
-            || async { Some(Logins { begun: 1, under_way: (Instant::now() < login_end).into() }) };
-        let mut changes = join_all((0..1000).map(|_| pacer.change(call(), look))).await;
-        changes.sort();
-        let resumed = changes.windows(2).filter(|pair| pair[1].0 > pair[0].1).map(|pair| pair[1].0);
-        let [resumed] = resumed.collect::<Vec<_>>()[..] else {
-            panic!("there is not just one gap")
-        };
-        assert!((login_end..=login_end + LOOK_AGAIN).contains(&resumed));
+    async fn a_gap_lasts_while_someone_logs_in_but_within_bounds() {
+        for (login, expected) in [
+            (Duration::ZERO, SHORTEST_GAP_IN_COMPANY),
+            (GAP / 2, GAP / 2),
+            (GAP * 2, GAP * 2),
+            (LONGEST_GAP * 2, LONGEST_GAP),
+        ] {
+            let pacer = Pacer::default();
+            let (_, end) = pacer.change(sleep(BURST).then(|()| call()), unknown).await;
+            let under_way = || (Instant::now() < end + login).into();
+            let look = || async { Some(Logins { begun: 1, under_way: under_way() }) };
+            let (resumed, _) = pacer.change(call(), look).await;
+            assert!((expected..=expected + LOOK_AGAIN).contains(&(resumed - end)), "{login:?}");
+        }
     }
 
     #[tokio::test(start_paused = true)]
@@ -274,7 +295,7 @@ mod tests {
         let pacer = Pacer::default();
         let (changes, logins) = tokio::join!(
             join_all((0..500).map(|_| pacer.change(call(), unknown))),
-            join_all((0..500).map(|_| pacer.log_in(call()))),
+            join_all((0..1000).map(|_| pacer.log_in(call()))),
         );
         for login in &logins {
             assert!(changes.iter().all(|change| change.1 <= login.0 || login.1 <= change.0));

@@ -58,7 +58,7 @@ fn is_urgent(tenant: &EtcdTenant) -> bool {
 ///
 /// It falls on a beat that all tenants share: a few passes at once cost far less than each alone.
 fn resync_time(context: &Context, shares: Range<f64>) -> Instant {
-    const BEATS_PER_INTERVAL: u32 = 100;
+    const BEATS_PER_INTERVAL: u32 = 25;
     static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
     let interval = context.settings.resync_interval;
     let beat = interval / BEATS_PER_INTERVAL;
@@ -98,7 +98,7 @@ impl Reconcile for Reconciler {
 
     fn new(context: &Arc<Context>, _: &ObjectKey) -> Self {
         // Spread over an interval, so that a restart brings no storm of logins.
-        Self { proven: None, token: None, resync_at: resync_time(context, 0.0..0.89) }
+        Self { proven: None, token: None, resync_at: resync_time(context, 0.0..0.86) }
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {

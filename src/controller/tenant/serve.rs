@@ -160,7 +160,7 @@ impl Reconciler {
         let before = standing(pass, home);
         if before.usage.is_none() || pass.due_since >= self.resync_at {
             // A little short of the interval, which by default is also how long etcd keeps an unused token.
-            let next = resync_time(pass.context, 0.8..0.89);
+            let next = resync_time(pass.context, 0.8..0.86);
             let extent = home.store.connection.measure(prefix).await?;
             pass.status.usage = Some(Usage { keys: extent.keys, bytes: extent.bytes });
             let after = standing(pass, home);
