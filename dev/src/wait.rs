@@ -10,6 +10,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONG_WAIT: Duration = Duration::from_secs(5);
 
 /// Repeats `check` until it passes. On timeout, reports `what` was awaited and the last failure.
 pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
@@ -32,7 +33,9 @@ pub async fn within<T>(
             Err(_) => break,
         }
         sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
+        // A long wait is for pods, and asking often only takes their share of the cores.
+        let is_long = limit - deadline.saturating_duration_since(Instant::now()) > LONG_WAIT;
+        pause = (pause * 2).min(if is_long { LONGEST_PAUSE * 2 } else { LONGEST_PAUSE });
     }
     bail!("waited {limit:?} for {what}: {last:#}")
 }

@@ -31,7 +31,7 @@ use crate::{
 
 const STEP: Duration = Duration::from_millis(750);
 const STEP_LIMIT: Duration = Duration::from_secs(30);
-const OVERTIME: Duration = Duration::from_secs(120);
+const OVERTIME: Duration = Duration::from_secs(240);
 const FIRST_TENANTS: usize = 8;
 
 /// How often each action comes in one deck. Decks are shuffled and dealt to the end, so that a
@@ -136,19 +136,21 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
     audit::converge(world, &mut roster).await?;
 
     let (start, mut steps, mut deck, mut actions) = (Instant::now(), interval(STEP), Vec::new(), 0);
-    // However slow the machine, a run has each fault, and each chore that is always possible.
+    // However slow the machine, a run has each fault, each chore that is always possible, and a whole move.
     let mut owed = Vec::from_iter(cards(plan).filter(|action| is_always_possible(*action, world)));
     owed.dedup();
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while start.elapsed() < plan.duration || !owed.is_empty() {
-        ensure!(start.elapsed() < plan.duration + OVERTIME, "the run never got to {owed:?}");
+    while start.elapsed() < plan.duration || !owed.is_empty() || !roster.has_seen_a_move {
+        ensure!(start.elapsed() < plan.duration + OVERTIME, "no move ended, or it owes {owed:?}");
         steps.tick().await;
         roster.check_clients().await?;
         outages.heal_due()?;
         if deck.is_empty() {
             match start.elapsed() < plan.duration {
                 true => deck.extend(cards(plan)),
-                false => deck.clone_from(&owed),
+                false => {
+                    deck.extend(owed.iter().chain(&[Action::Chore(Chore::Migrate), Action::Rest]))
+                }
             }
             deck.shuffle(&mut random);
         }
@@ -179,8 +181,7 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
     outages.heal_all().await?;
     audit::converge(world, &mut roster).await.context("not everything converged")?;
     let tally = Tally { actions, ..roster.stop_clients().await? };
-    let counts = [tally.writes, tally.refusals, tally.moves];
-    ensure!(!counts.contains(&0), "the clients did too little: {tally}");
+    ensure!(tally.writes > 0 && tally.refusals > 0, "the clients did too little: {tally}");
     audit::nothing_is_orphaned(world, &roster).await?;
     audit::writes_stop(world).await?;
     audit::everything_can_go(world, &roster).await?;

@@ -51,6 +51,7 @@ pub struct Roster<'a> {
     /// Their clients have finished. They are deleted until they are gone.
     pub doomed: Vec<Object>,
     pub prefixes: Prefixes,
+    pub has_seen_a_move: bool,
     serial: usize,
     tally: Tally,
 }
@@ -58,7 +59,7 @@ pub struct Roster<'a> {
 impl<'a> Roster<'a> {
     pub fn new(world: &'a World) -> Self {
         let (tenants, doomed, prefixes, tally) = Default::default();
-        Self { world, tenants, doomed, prefixes, serial: 0, tally }
+        Self { world, tenants, doomed, prefixes, has_seen_a_move: false, serial: 0, tally }
     }
 
     /// Says what it did, if there was something to do it to.
@@ -75,6 +76,7 @@ impl<'a> Roster<'a> {
             }
             (Chore::Migrate, Some(tenant)) => {
                 let all = migrations(world).await?;
+                self.has_seen_a_move |= all.iter().any(|(_, it)| it["phase"] == "Completed");
                 if all.iter().filter(|(_, status)| !has_ended(status)).count() >= MOST_MIGRATIONS {
                     return Ok(None);
                 }

@@ -28,6 +28,9 @@ pub struct Namespaces {
     pub neighbour: String,
 }
 
+/// A check of a managed cluster lists all its parts, which costs more than the tests gain by it.
+const NODE_HEALTH_INTERVAL: &str = "2s";
+
 impl Namespaces {
     /// Names that no other test has.
     pub fn unique() -> Self {
@@ -61,6 +64,9 @@ impl Scene {
     ) -> Result<Self> {
         let kube = plane.admin().await?;
         let mut builder = Operator::builder(plane);
+        if Node::around_us()?.is_some() {
+            builder = builder.set("--health-interval", NODE_HEALTH_INTERVAL);
+        }
         for namespace in [&platform, &team, &neighbour] {
             kube.create_namespace(namespace).await?;
             builder = builder.namespace(namespace);
@@ -93,7 +99,7 @@ impl Scene<Release> {
             "namespaces": [platform, team, neighbour],
             "replicaCount": 1,
             "crds": {"install": false},
-            "healthInterval": "500ms",
+            "healthInterval": NODE_HEALTH_INTERVAL,
             "resyncInterval": format!("{}s", RESYNC.as_secs()),
             "rotationGrace": format!("{}s", operator::ROTATION_GRACE.as_secs()),
         });
