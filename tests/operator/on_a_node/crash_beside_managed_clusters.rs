@@ -145,7 +145,8 @@ async fn starting_scaling_updating_and_deleting_survive_a_crash_after_every_writ
 }
 
 #[tokio::test]
-async fn restoring_recovering_and_rotating_survive_a_crash_after_every_write() -> Result<()> {
+async fn restoring_recovering_growing_and_rotating_survive_a_crash_after_every_write() -> Result<()>
+{
     on_node(async |node| {
         with_crashes(
             node,
@@ -169,6 +170,9 @@ async fn restoring_recovering_and_rotating_survive_a_crash_after_every_write() -
 
                 // A single member is replaced at each stage, so this also covers replacing.
                 let before = app.works().await?.ca.context("no CA")?;
+                hub.edit(json!({"storage": {"size": "15Gi"}})).await?;
+                let grown = "/spec/resources/requests/storage";
+                hub.claim(&members[1]).wait_field(grown, json!("15Gi")).await?;
                 hub.annotate(ROTATE, "1").await?;
                 hub.in_time("the old CA to go", async || {
                     ensure!(app.access().await?.ca.is_some_and(|ca| !ca.contains(before.trim())));
@@ -176,6 +180,8 @@ async fn restoring_recovering_and_rotating_survive_a_crash_after_every_write() -
                 })
                 .await?;
                 ensure_no_orphan(&hub, 1).await?;
+                let options = &hub.parts("EtcdMember").await?[0]["spec"]["template"]["options"];
+                ensure!(options["quota-backend-bytes"] == (6u64 << 30).to_string(), "{options}");
                 ensure!(
                     !app.works().await?.list(&app.prefix()).await?.is_empty(),
                     "the keys are lost"

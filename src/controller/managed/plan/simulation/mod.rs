@@ -26,6 +26,7 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         3 => prop::sample::select(&[Some("one"), Some("two"), Some("three"), Some(BAD), None]).prop_map(Event::Edit),
         2 => (fault, 0..9usize).prop_map(|(fault, member)| fault(member)),
         1 => prop::sample::select(&[Event::Busy, Event::ShutOut]),
+        1 => any::<bool>().prop_map(Event::Snapshot),
         2 => Just(Event::Heal),
         1 => (0..9usize).prop_map(Event::Recover),
         1 => Just(Event::MissDeadline),
@@ -57,7 +58,7 @@ proptest! {
     ) {
         let mut model = Model::new(replicas, is_ephemeral, restores);
         events.into_iter().for_each(|event| model.suffer(event));
-        for event in [Event::Heal, Event::Edit(Some("last")), Event::Scale(last)] {
+        for event in [Event::Heal, Event::Snapshot(true), Event::Edit(Some("last")), Event::Scale(last)] {
             model.suffer(event);
         }
         model.settle();

@@ -27,6 +27,8 @@ pub enum Event {
     Scale(u8),
     /// No revision stands for a spec that is refused.
     Edit(Option<&'static str>),
+    /// The spec names another snapshot, which is whole or not.
+    Snapshot(bool),
     KillPod(usize),
     Wipe(usize),
     Damage(usize),
@@ -77,6 +79,7 @@ pub struct Model {
     counter: u32,
     is_busy: bool,
     is_shut_out: bool,
+    is_snapshot_whole: bool,
 }
 
 impl Model {
@@ -99,6 +102,7 @@ impl Model {
             counter: 0,
             is_busy: false,
             is_shut_out: false,
+            is_snapshot_whole: true,
         }
     }
 
@@ -150,8 +154,10 @@ impl Model {
                 has_remains: true,
                 restore: (stage == Some(Stage::Restoring)).then_some(if machine.has_data {
                     Restore::Succeeded
-                } else {
+                } else if self.is_snapshot_whole {
                     Restore::Running
+                } else {
+                    Restore::Failed
                 }),
                 symptom: crashed.map(|pod| Symptom {
                     data: match machine.is_damaged {
@@ -328,7 +334,7 @@ impl Model {
             let mut machine = self.machines[&name].clone();
             let is_restoring =
                 self.ledger.seat(&name).is_some_and(|it| it.stage == Stage::Restoring);
-            if is_restoring && machine.has_claim {
+            if is_restoring && machine.has_claim && self.is_snapshot_whole {
                 self.bootstrap(&name, &mut machine);
             }
             match machine.pod.take() {
@@ -358,6 +364,8 @@ impl Model {
 
     fn bootstrap(&mut self, name: &str, machine: &mut Machine) {
         assert!(!self.etcd.has_auth, "{name} started a second cluster");
+        let is_as_wished = self.ledger.origin == self.wish.origin;
+        assert!(self.is_snapshot_whole || !is_as_wished, "{name} started without its snapshot");
         let (id, name) = (self.counter.into(), Some(name.to_owned()));
         self.etcd.members = vec![Listed { id, name, is_learner: false, has_started: true }];
         (machine.has_data, machine.is_damaged) = (true, false);
@@ -404,6 +412,11 @@ impl Model {
                 self.wish.replicas = replicas.max(self.wish.is_ephemeral.into())
             }
             Event::Edit(revision) => self.wish.revision = revision.map(str::to_owned),
+            Event::Snapshot(_) if self.wish.is_ephemeral => {}
+            Event::Snapshot(is_whole) => {
+                self.wish.origin.push('+');
+                (self.wish.restores, self.is_snapshot_whole) = (true, is_whole);
+            }
             Event::Busy => self.is_busy = true,
             Event::ShutOut => self.is_shut_out = true,
             Event::Heal => {
