@@ -16,7 +16,8 @@ use crate::api::{
 use crate::etcd::health::Alarm;
 use crate::telemetry::{Gauges, Labels};
 
-pub struct Objects(pub Arc<Context>);
+/// With the reconcilers' runtime, since a scrape runs on another.
+pub struct Objects(pub Arc<Context>, pub tokio::runtime::Handle);
 
 impl fmt::Debug for Objects {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -27,9 +28,7 @@ impl fmt::Debug for Objects {
 impl Collector for Objects {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut gauges = Gauges(encoder);
-        let runtime = tokio::runtime::Handle::try_current().ok();
-        let tasks =
-            runtime.map(|runtime| (Labels::new(), runtime.metrics().num_alive_tasks() as f64));
+        let tasks = [(Labels::new(), self.1.metrics().num_alive_tasks() as f64)];
         gauges.write("runtime_tasks", "The asynchronous tasks that are alive.", tasks)?;
         self.clusters(&mut gauges)?;
         self.tenants(&mut gauges)?;

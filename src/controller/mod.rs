@@ -47,7 +47,9 @@ pub async fn run(
     if stop.run_until_cancelled(watches.listed()).await.is_none() {
         return;
     }
-    context.telemetry.collect(metrics::Objects(Arc::clone(&context)));
+    context
+        .telemetry
+        .collect(metrics::Objects(Arc::clone(&context), tokio::runtime::Handle::current()));
     context.telemetry.set_ready(true);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "Reconciling");
     stop.cancelled().await;

@@ -103,6 +103,8 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
     ] {
         listener.wait_metric(counted, |value| value > 0.0).await?;
     }
+    // Each watch has a task, and the probes' own runtime only a few.
+    listener.wait_metric("runtime_tasks", |count| count > 15.0).await?;
     etcd.root().put("large", &"x".repeat(1_000_000)).await?;
     for size in ["cluster_db_size_bytes", "cluster_db_used_bytes"] {
         listener.wait_metric(&series(size, &hub, ""), |bytes| (1e6..1e7).contains(&bytes)).await?;

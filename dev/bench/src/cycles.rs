@@ -44,7 +44,7 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
             _ => continue,
         };
         memory.add(usage::memory(&operator.process)?);
-        tasks.add(*listener.metrics().await?.get("runtime_tasks{}").context("no count of tasks")?);
+        tasks.add(*listener.metrics().await?.get("runtime_tasks").context("no count of tasks")?);
         descriptors.add(usage::descriptors(&operator.process)? as f64);
     }
     ensure!(hub.etcd.users().await? == ["root"], "users were left behind");

@@ -181,7 +181,7 @@ async fn restoring_recovering_growing_and_rotating_survive_a_crash_after_every_w
                 .await?;
                 ensure_no_orphan(&hub, 1).await?;
                 let options = &hub.parts("EtcdMember").await?[0]["spec"]["template"]["options"];
-                ensure!(options["quota-backend-bytes"] == (6u64 << 30).to_string(), "{options}");
+                ensure!(options["quota-backend-bytes"] == *(6u64 << 30).to_string(), "{options}");
                 ensure!(
                     !app.works().await?.list(&app.prefix()).await?.is_empty(),
                     "the keys are lost"
