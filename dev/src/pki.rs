@@ -118,7 +118,7 @@ impl Profile {
     fn authority_params(&self) -> Result<CertificateParams> {
         let mut params = self.params()?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages.push(KeyUsagePurpose::KeyCertSign);
+        params.key_usages.extend([KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign]);
         Ok(params)
     }
 }
@@ -200,10 +200,36 @@ impl Authority {
         Identity { cert: cert.clone(), key: self.key.written.clone() }
     }
 
+    /// A revocation list, as DER, that names each of `revoked`.
+    pub fn revoke(&self, revoked: &[&Identity]) -> Result<Vec<u8>> {
+        let now = OffsetDateTime::now_utc();
+        let entry = |identity: &&Identity| {
+            let der = CertificateDer::from_pem_slice(identity.cert.as_bytes())?;
+            Ok(rcgen::RevokedCertParams {
+                serial_number: X509Certificate::from_der(&der)?.1.raw_serial().to_vec().into(),
+                revocation_time: now,
+                reason_code: None,
+                invalidity_date: None,
+            })
+        };
+        let list = rcgen::CertificateRevocationListParams {
+            this_update: now,
+            next_update: now + HOUR,
+            crl_number: 1.into(),
+            issuing_distribution_point: None,
+            revoked_certs: revoked.iter().map(entry).collect::<Result<_>>()?,
+            key_identifier_method: rcgen::KeyIdMethod::Sha256,
+        };
+        Ok(list.signed_by(&self.issuer()?)?.der().to_vec())
+    }
+
+    fn issuer(&self) -> Result<Issuer<'static, KeyPair>> {
+        Ok(Issuer::from_ca_cert_pem(&self.identity().cert, self.key.pair()?)?)
+    }
+
     fn sign(&self, mut params: CertificateParams, subject: &Key) -> Result<String> {
         params.use_authority_key_identifier_extension = true;
-        let issuer = Issuer::from_ca_cert_pem(&self.identity().cert, self.key.pair()?)?;
-        Ok(params.signed_by(&subject.pair()?, &issuer)?.pem() + &self.intermediates)
+        Ok(params.signed_by(&subject.pair()?, &self.issuer()?)?.pem() + &self.intermediates)
     }
 }
 

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
-use super::runtime::{Kind, Object, Outcome, Pass, is_terminating};
+use super::runtime::{Kind, Object, Outcome, Pass};
 use super::secret::CA_CERT;
 use crate::api::{ExtraMetadata, Problem, Reason, names};
 use crate::etcd::Target;
@@ -151,20 +151,12 @@ impl<K: Kind> Pass<'_, K> {
                 }
                 return Ok(());
             }
-            if is_terminating(found) {
-                let message = format!(
-                    "the {} {name} has to be replaced, and a finalizer holds it; remove that",
-                    O::kind(&())
-                );
-                return Err(Reason::OutputConflict.because(message).into());
-            }
-            kube.delete(found).await?;
         }
         let mut fresh = wanted.clone();
         fresh.meta_mut().name = Some(name.to_owned());
         fresh.meta_mut().namespace = Some(self.key.namespace.clone());
         mark(&mut fresh, wanted, &*self.object, extra);
-        let written = kube.create(&fresh).await?;
+        let written = kube.create_anew(found, &fresh).await?;
         self.saw(&written);
         Ok(())
     }

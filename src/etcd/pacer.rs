@@ -93,7 +93,7 @@ impl Pacer {
         let _running = tokio::select! {
             biased;
             presence = self.enter(Stage::Changing) => presence,
-            never = Box::pin(self.cut_gap_short(look)) => match never {},
+            never = Box::pin(self.time_gap(look)) => match never {},
         };
         drop(waiting);
         changes.await
@@ -110,7 +110,7 @@ impl Pacer {
         if Instant::now() < self.state.borrow().company_end { 2 } else { 1 }
     }
 
-    async fn cut_gap_short<F: Future<Output = Option<Logins>>>(
+    async fn time_gap<F: Future<Output = Option<Logins>>>(
         &self,
         look: impl Fn() -> F,
     ) -> Infallible {

@@ -44,6 +44,13 @@ impl Connection {
         if login.is_none() || is_urgent { attempt.await } else { self.pacer.log_in(attempt).await }
     }
 
+    /// Checks the password alone, on root's connection.
+    pub async fn log_in_as(&self, login: &Login) -> Result<Token> {
+        let attempt = self
+            .on_any_link(|link| async move { timeout(CALL_TIMEOUT, link.log_in(login)).await? });
+        self.pacer.log_in(attempt).await
+    }
+
     /// Whether `token` still reads `prefix`. etcd ends a user's tokens when its password changes.
     pub async fn still_logged_in(&self, token: &Token, prefix: &Prefix) -> bool {
         let read = self.on_any_link(|link| async move {

@@ -1,10 +1,17 @@
 //! Someone edits a tenant's user or role behind the operator's back.
 
+use testbed::sandbox::Folder;
+
 use crate::support::*;
+
+/// Every twelfth resync brings a whole pass. That must come too late to stand in for the others.
+async fn scene() -> Result<Scene> {
+    Scene::with(|operator| operator.set("--resync-interval", "6s")).await
+}
 
 /// Runs `etcdctl` commands, in which `NAME` and `PREFIX` stand for the tenant's, and expects a repair.
 async fn is_repaired(commands: &[&str]) -> Result<()> {
-    let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
+    let (scene, etcd) = (scene().await?, shared_etcd().await?);
     let tenant = scene.tenant(&scene.hub(etcd).await?, "app", json!({})).await?;
     let (name, prefix) = (tenant.identity(), tenant.prefix());
     let access = tenant.ensure_works().await?;
@@ -76,16 +83,51 @@ async fn a_user_that_can_have_no_password() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_changed_password() -> Result<()> {
-    let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
-    let tenant = scene.tenant(&scene.hub(etcd).await?, "app", json!({})).await?;
-    let access = tenant.ensure_works().await?;
+async fn a_changed_password_also_while_the_operator_is_down() -> Result<()> {
+    let (scene, etcd) = (scene().await?, shared_etcd().await?);
+    let hub = scene.hub(etcd).await?;
+    for (name, is_down) in [("up", false), ("down", true)] {
+        let tenant = scene.tenant(&hub, name, json!({})).await?;
+        let (access, user) = (tenant.ensure_works().await?, tenant.identity());
+        if is_down {
+            scene.operator.kill();
+        }
+        etcd.root()
+            .call(async |client| client.user_change_password(user.as_str(), "theirs").await)
+            .await?;
+        if is_down {
+            scene.operator.restart()?;
+        }
+        tenant.wait_event("DriftRepaired").await?;
+        assert_eq!(tenant.works().await?, access);
+        access.with_login(&user, "theirs").ensure_denied(&tenant.key("key")).await?;
+    }
+    Ok(())
+}
 
-    let name = tenant.identity();
-    etcd.root()
-        .call(async |client| client.user_change_password(name.as_str(), "theirs").await)
-        .await?;
-    tenant.wait_event("DriftRepaired").await?;
-    assert_eq!(tenant.works().await?, access);
-    access.with_login(&name, "theirs").ensure_denied(&tenant.key("key")).await
+#[tokio::test]
+async fn new_keys_are_counted_and_a_revoked_certificate_is_not_ready() -> Result<()> {
+    let (ca, folder) = (Authority::new("clients")?, Folder::new("revocations")?);
+    let flag = format!("--client-crl-file={}", folder.write("list", ca.revoke(&[])?)?);
+    let etcd = Etcd::builder().clients(Clients::MutualTls).client_ca(&ca).flag(&flag);
+    let (scene, etcd) = (scene().await?, etcd.start().await?);
+    let tenant = scene.tenant(&scene.issuing_hub(&etcd).await?, "app", tls_mode()).await?;
+    let access = tenant.access().await?;
+    access.put(&tenant.key("key"), "").await?;
+    tenant.wait_field("/status/usage/keys", json!(1)).await?;
+
+    let identity = access.identity.as_ref().context("no certificate")?;
+    std::fs::rename(folder.write("next", ca.revoke(&[identity])?)?, folder.file("list"))?;
+    tenant.wait_condition("Ready", "False").await.map(drop)
+}
+
+#[tokio::test]
+async fn a_record_that_names_another_owner() -> Result<()> {
+    let (scene, etcd) = (scene().await?, shared_etcd().await?);
+    let tenant = scene.tenant(&scene.hub(etcd).await?, "app", json!({})).await?;
+    let mut record = tenant.record(etcd).await?.context("no record")?;
+    record["ownerId"] = json!("another");
+    let key = format!("_etcdetcetc/tenants/{}", tenant.identity());
+    etcd.root().put(&key, &record.to_string()).await?;
+    tenant.not_ready("IdentityConflict").await.map(drop)
 }

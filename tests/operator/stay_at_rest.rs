@@ -27,6 +27,12 @@ async fn settled_objects_cause_no_writes_and_no_logins() -> Result<()> {
         })
         .await?;
     assert_eq!(wiretap.faults.writes(), [""; 0]);
+
+    // A resync asks only etcd.
+    let role_checks = || wiretap.faults.calls("Auth/RoleGet");
+    let six = async || (role_checks() >= 6).then_some(()).context("too few");
+    tenant.eventually("three checks of each tenant", six).await?;
+    assert!(wiretap.faults.calls("/secrets/generated-etcd") < role_checks() / 2);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use testbed::{Etcd, Faults, Operator, etcd::Clients};
+use testbed::{Etcd, Faults, Operator, etcd::Clients, eventually, wait::throughout};
 use tokio::time::{Instant, interval};
 
 use crate::{
@@ -18,6 +18,9 @@ use crate::{
 const RESYNC_SECONDS: usize = 300;
 /// The most logins in so many seconds: twice the even rate, and less than half of a core in etcd.
 const STORM: (f64, usize) = (60.0, 15);
+
+/// A little more than the default interval.
+const A_HEALTH_CHECK: Duration = Duration::from_secs(16);
 
 struct Taps {
     kubernetes: Faults,
@@ -41,13 +44,30 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
     let orders = orders.concat();
     fleet::provide(&stage.kube, &orders).await?;
     hub.wait_field("/status/tenants", orders.len().into()).await?;
-    taps.kubernetes.quiet_for(Duration::from_secs(1)).await?;
+    // The cluster's status has the size that the last tenants gave etcd only after its next check.
+    taps.wait_for_quiet().await?;
 
     taps.observe(bench, "at rest", &operator, |_| Ok(())).await?;
     taps.observe(bench, "from a restart", &operator, Operator::restart).await
 }
 
 impl Taps {
+    fn kubernetes_writes(&self) -> Vec<String> {
+        self.kubernetes.writes().into_iter().filter(|call| !call.contains("/leases")).collect()
+    }
+
+    async fn wait_for_quiet(&self) -> Result<()> {
+        eventually("a health check that changes nothing", async || {
+            self.kubernetes.reset();
+            throughout(A_HEALTH_CHECK, "it writes nothing", async || {
+                ensure!(self.kubernetes_writes().is_empty(), "it wrote");
+                Ok(())
+            })
+            .await
+        })
+        .await
+    }
+
     async fn observe(
         &self,
         bench: &mut Bench,
@@ -69,12 +89,12 @@ impl Taps {
         let checked = self.etcd.calls("Auth/RoleGet");
         ensure!(checked >= bench.scaled(1000), "only {checked} tenants were checked for drift");
 
-        let writes = self.kubernetes.writes();
-        let writes = writes.iter().filter(|call| !call.contains("/leases")).count();
+        let writes = self.kubernetes_writes();
+        writes.iter().chain(&self.etcd.writes()).for_each(|call| eprintln!("{phase}: {call}"));
         let share = 100.0 * cpu.div_duration_f64(start.elapsed());
         for (what, value, unit, limit) in [
             ("writes to etcd", self.etcd.writes().len() as f64, "", 0.0),
-            ("writes to Kubernetes, but for the Lease", writes as f64, "", 0.0),
+            ("writes to Kubernetes, but for the Lease", writes.len() as f64, "", 0.0),
             ("CPU", share, "%", 1.0),
             ("logins in the busiest 15 s", logins.unwrap_or(0) as f64, "", STORM.0),
         ] {

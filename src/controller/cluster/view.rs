@@ -10,7 +10,7 @@ use parking_lot::RwLock;
 use super::Policy;
 use crate::api::{EtcdCluster, ObjectKey, Problem, Reason};
 use crate::controller::runtime::{Kind, Outcome, Pass, Setback, Signals, Topic, is_released};
-use crate::etcd::record::{Place, Slot};
+use crate::etcd::record::Place;
 use crate::etcd::{Connection, Version};
 use crate::pki::Authority;
 
@@ -45,10 +45,6 @@ impl Store {
     pub fn place(&self) -> Place {
         let ObjectKey { namespace, name } = self.cluster.clone();
         Place { store_id: self.id.clone(), namespace, name }
-    }
-
-    pub async fn read_record(&self, role: &str) -> Outcome<Slot> {
-        Ok(self.connection.read_record(&self.id, role).await?)
     }
 }
 

@@ -118,7 +118,7 @@ impl<'a> Keeper<'a> {
             let mark = digest.as_ref().map(|digest| format!("{digest}/{generation}"));
             object.annotations_mut().extend(mark.map(|mark| (APPLIED.to_owned(), mark)));
         };
-        if let Some(found) = found {
+        if let Some(found) = &found {
             let generation = found.meta().generation.unwrap_or_default();
             let mut updated = found.clone();
             updated.labels_mut().extend(wanted.labels().clone());
@@ -128,8 +128,8 @@ impl<'a> Keeper<'a> {
                 && updated.annotations().get(APPLIED) == found.annotations().get(APPLIED);
             if is_applied || updated.take(&wanted) {
                 stamp(&mut updated, generation + i64::from(!is_applied));
-                if updated == found {
-                    return Ok(found);
+                if updated == *found {
+                    return Ok(updated);
                 }
                 let mut written = self.kube.replace(&updated).await?;
                 if digest.is_some() && !is_applied && written.meta().generation == Some(generation)
@@ -140,11 +140,10 @@ impl<'a> Keeper<'a> {
                 }
                 return Ok(written);
             }
-            self.kube.delete(&found).await?;
         }
         let mut fresh = wanted;
         stamp(&mut fresh, 1);
-        self.kube.create(&fresh).await
+        self.kube.create_anew(found.as_ref(), &fresh).await
     }
 
     /// Deletes what the operator made for this very cluster, and nothing else.

@@ -10,7 +10,7 @@ use crate::api::{
     CredentialMode, EtcdTenant, ObjectKey, Phase, Problem, QuotaAction, Reason, rounded_size,
 };
 use crate::controller::cluster::Store;
-use crate::controller::runtime::{Outcome, Setback, is_terminating};
+use crate::controller::runtime::{Outcome, Setback};
 use crate::controller::tenant::{self, Home};
 use crate::etcd::mirror::{self, BYTES_PER_REVISION, Fault};
 use crate::etcd::record::{Guards, PastMove, Record, State};
@@ -109,7 +109,7 @@ impl Parties {
         let prefix = record.prefix.clone();
         check_policy(tenant, &source.store, &target, &prefix)?;
 
-        let target = Home { slot: target.read_record(&source.slot.role).await?, store: target };
+        let target = Home::read(target, &spec.tenant_ref).await?;
         target.check_owner()?;
         check_free(pass, &target)?;
         let guards = vet_target(pass, &target, &prefix).await?;
@@ -162,10 +162,7 @@ impl Parties {
         enter(pass, Phase::Copying);
         pass.save_status().await?;
         // After the save, which a cluster's deletion waits for.
-        let target = &self.target.store.cluster;
-        if is_new
-            && pass.context.clusters.get(target).is_none_or(|cluster| is_terminating(&*cluster))
-        {
+        if is_new && pass.context.clusters.live(&self.target.store.cluster).is_none() {
             return Err(Setback::Stale);
         }
 
@@ -233,9 +230,7 @@ fn check_free(pass: &MigrationPass<'_>, home: &Home) -> Outcome<()> {
 async fn vet_target(pass: &MigrationPass<'_>, target: &Home, prefix: &Prefix) -> Outcome<Guards> {
     let (store, role) = (&target.store, &target.slot.role);
     let cluster = &store.cluster;
-    if !pass.status.unfinished
-        && pass.context.clusters.get(cluster).is_none_or(|cluster| is_terminating(&*cluster))
-    {
+    if !pass.status.unfinished && pass.context.clusters.live(cluster).is_none() {
         return Err(Setback::Waiting(Reason::ClusterNotReady.because(format!(
             "the EtcdCluster {cluster} is being deleted; choose another target"
         ))));

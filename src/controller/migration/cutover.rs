@@ -157,8 +157,7 @@ impl Cutover<'_> {
     }
 
     async fn read_source(&self) -> Outcome<Home> {
-        let store = Arc::clone(&self.clearance.source);
-        Ok(Home { slot: store.read_record(&tenant::role(self.tenant)).await?, store })
+        Home::read(Arc::clone(&self.clearance.source), self.tenant).await
     }
 
     async fn fence_and_drain(&mut self, source: &mut Home, record: &Record) -> Result<(), Attempt> {

@@ -13,8 +13,7 @@ use crate::etcd::mirror;
 use crate::etcd::record::{Place, Record, State};
 
 async fn home_on(pass: &mut MigrationPass<'_>, cluster: &ObjectKey) -> Outcome<Home> {
-    let store = admission::store(pass, cluster)?;
-    Ok(Home { slot: store.read_record(&tenant::role(&pass.object.spec.tenant_ref)).await?, store })
+    Home::read(admission::store(pass, cluster)?, &pass.object.spec.tenant_ref).await
 }
 
 pub async fn source(pass: &mut MigrationPass<'_>) -> Outcome<Home> {
@@ -176,7 +175,6 @@ impl Reconciler {
                 Err(Setback::Waiting(it))
             }
             outcome => {
-                pass.waker.wake_within(super::REPORT_INTERVAL);
                 let remains = "whatever there is of a partial copy, or of the source's user";
                 pass.finish_deletion(outcome, is_given_up, remains).await
             }

@@ -177,7 +177,7 @@ fn live_tenant(pass: &MigrationPass<'_>) -> Outcome<Arc<EtcdTenant>> {
             "there is no EtcdTenant {key}, or it is being deleted; check spec.tenantRef"
         )))
     };
-    pass.context.tenants.get(key).filter(|tenant| !is_terminating(&**tenant)).ok_or_else(missing)
+    pass.context.tenants.live(key).ok_or_else(missing)
 }
 
 /// Tells a running mover whether it may cut over, and says what the migration is waiting for.

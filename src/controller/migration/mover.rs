@@ -17,14 +17,14 @@ use super::{MigrationPass, enter, id, in_progress, queue_topic};
 use crate::api::{ConditionType, ObjectKey, Phase, Problem, Truth};
 use crate::controller::Context;
 use crate::controller::cluster::Store;
-use crate::controller::runtime::{Note, Outcome, Setback, Waker};
+use crate::controller::runtime::{Backoff, Note, Outcome, Setback, Waker};
 use crate::etcd::mirror::{Fault, Mirror, Progress, Shared};
 use crate::etcd::record::MigrationId;
 use crate::etcd::{Error, Prefix, Target};
 
 const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(250), longest: Duration::from_secs(30) };
 /// How long a copy that keeps failing may hold up the source's compaction.
 const HISTORY_PATIENCE: Duration = Duration::from_secs(600);
 const LEASE_AUDIT_INTERVAL: Duration = Duration::from_secs(30);
@@ -194,7 +194,7 @@ struct Task {
 
 impl Task {
     async fn run(&mut self) -> End {
-        let (mut is_synced, mut retry) = (false, FIRST_RETRY);
+        let (mut is_synced, mut failures) = (false, 0_u32);
         let mut not_before = Instant::now();
         loop {
             let mut cleared = self.cleared.clone();
@@ -241,8 +241,8 @@ impl Task {
                 (report.phase, report.is_synced, report.obstacle) =
                     (if is_synced { Phase::Syncing } else { Phase::Copying }, is_synced, obstacle);
             });
-            not_before = Instant::now() + if has_paused { retry * 4 } else { retry };
-            retry = LONGEST_RETRY.min(retry * 2);
+            not_before = Instant::now() + RETRY.after(failures) * if has_paused { 4 } else { 1 };
+            failures = failures.saturating_add(1);
             if self.synced_at.elapsed() >= HISTORY_PATIENCE {
                 self.mirror.release_history();
             }

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use parking_lot::RwLock;
 
 use super::signals::version_of;
-use super::{Object, Waker};
+use super::{Object, Waker, is_terminating};
 use crate::api::ObjectKey;
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -37,6 +37,11 @@ pub(super) struct Change<K> {
 impl<K: Object> Cache<K> {
     pub fn get(&self, key: &ObjectKey) -> Option<Arc<K>> {
         self.0.read().get(key)?.object.clone()
+    }
+
+    /// Unless it is being deleted.
+    pub fn live(&self, key: &ObjectKey) -> Option<Arc<K>> {
+        self.get(key).filter(|object| !is_terminating(&**object))
     }
 
     pub fn select(&self, wanted: impl Fn(&K) -> bool) -> Vec<Arc<K>> {

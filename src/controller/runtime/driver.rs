@@ -10,18 +10,21 @@ use kube::{Resource, ResourceExt};
 use tokio::time::Instant;
 
 use super::signals::Interests;
-use super::{Kind, Note, Outcome, Pass, Setback, Waker, is_released};
+use super::{Backoff, Kind, Note, Outcome, Pass, Setback, Waker, is_released};
 use crate::api::{ConditionType, ObjectKey, Status, Truth, Verdict};
 use crate::controller::Context;
 
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(30) };
 /// One lost reply says nothing about whether an object works.
 const UNREPORTED_FAILURES: u32 = 2;
 
 /// The reconciler of one object, and what it remembers between passes. It is dropped when the object goes.
 pub trait Reconcile: Send + Sync + Sized + 'static {
     type Object: Kind;
+
+    /// After how many resync intervals a Ready object gets a pass that nothing has asked for.
+    const RESYNCS_PER_PASS: u32 = 1;
 
     fn new(context: &Arc<Context>, key: &ObjectKey) -> Self;
 
@@ -35,6 +38,11 @@ pub trait Reconcile: Send + Sync + Sized + 'static {
         &mut self,
         pass: &mut Pass<'_, Self::Object>,
     ) -> impl Future<Output = Outcome<String>> + Send;
+
+    /// Runs between passes, and returns once it finds a cause for one. It is cancelled at will, so it only reads.
+    fn patrol(&mut self, _context: &Context) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
 }
 
 pub(super) struct Driver<R: Reconcile> {
@@ -74,14 +82,30 @@ impl<R: Reconcile> Driver<R> {
             if AssertUnwindSafe(Box::pin(self.pass(due_since))).catch_unwind().await.is_err() {
                 tracing::error!(kind = R::Object::NAME, object = %self.key, "A pass panicked; this is a bug");
                 self.forget();
-                self.waker.wake_within(LONGEST_RETRY);
+                self.waker.wake_within(RETRY.longest);
             }
             drop(permit);
-            let is_changed = || {
-                self.current().is_none_or(|object| object.meta().resource_version != self.settled)
-            };
-            let has_news = || is_changed() || self.interests.has_news();
-            self.waker.wait(has_news).await;
+            self.rest().await;
+        }
+    }
+
+    /// Returns when the next pass is due.
+    async fn rest(&mut self) {
+        let Self { context, key, waker, interests, reconciler, settled, .. } = self;
+        let has_news = || {
+            let object = R::Object::cache(context).get(key);
+            object.is_none_or(|it| it.meta().resource_version != *settled) || interests.has_news()
+        };
+        let patrol = async {
+            match reconciler {
+                Some((_, reconciler)) => reconciler.patrol(context).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = waker.wait(has_news) => {}
+            _ = AssertUnwindSafe(patrol).catch_unwind() => {}
         }
     }
 
@@ -153,11 +177,10 @@ impl<R: Reconcile> Driver<R> {
 
         // Jitter spreads the load, and only ever shortens a wait.
         let jittered = |wait: Duration| wait.mul_f64(rand::random_range(0.9..1.0));
-        self.waker.wake_within(jittered(self.context.settings.resync_interval));
+        let resyncs = if outcome.is_ok() { R::RESYNCS_PER_PASS } else { 1 };
+        self.waker.wake_within(jittered(self.context.settings.resync_interval * resyncs));
         if matches!(outcome, Err(Setback::Transient(_) | Setback::Stale)) {
-            self.waker.wake_within(jittered(
-                LONGEST_RETRY.min(FIRST_RETRY * 2u32.pow(self.failures.min(10))),
-            ));
+            self.waker.wake_within(jittered(RETRY.after(self.failures)));
             self.failures = self.failures.saturating_add(1);
         } else {
             self.failures = 0;

@@ -16,7 +16,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::{Outcome, Setback};
+use super::{Outcome, Setback, is_terminating};
 use crate::api::{ObjectKey, Reason, names};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -130,6 +130,21 @@ impl Kubernetes {
         let request =
             body(object).and_then(|body| path::<K>(&key).replace(&key.name, &post_params(), body));
         self.call::<K, _>("update", &key, request).await?.ok_or(Setback::Stale)
+    }
+
+    /// Creates `fresh`, in place of `found` if there is one that cannot be changed into it.
+    pub async fn create_anew<K: Object>(&self, found: Option<&K>, fresh: &K) -> Outcome<K> {
+        if let Some(found) = found {
+            if is_terminating(found) {
+                let (kind, name) = (K::kind(&()), found.name_any());
+                let message = format!(
+                    "the {kind} {name} has to be replaced, and a finalizer holds it; remove that"
+                );
+                return Err(Reason::OutputConflict.because(message).into());
+            }
+            self.delete(found).await?;
+        }
+        self.create(fresh).await
     }
 
     /// Deletes this very object, and no successor of the same name.

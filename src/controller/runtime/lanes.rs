@@ -15,7 +15,7 @@ const WIDTH: usize = 64;
 pub struct Lanes(Mutex<HashMap<ObjectKey, Weak<Semaphore>>>);
 
 impl Lanes {
-    pub(super) async fn enter(&self, cluster: ObjectKey) -> Option<OwnedSemaphorePermit> {
+    pub async fn enter(&self, cluster: ObjectKey) -> Option<OwnedSemaphorePermit> {
         self.lane(cluster).acquire_owned().await.ok()
     }
 

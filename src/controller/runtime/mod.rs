@@ -1,5 +1,6 @@
 //! What every reconciler runs on: watches, one task per object, and one way to end a pass.
 
+mod backoff;
 mod cache;
 mod driver;
 mod kubernetes;
@@ -10,6 +11,7 @@ mod signals;
 mod waker;
 mod watches;
 
+pub use backoff::Backoff;
 pub use cache::Cache;
 pub use driver::Reconcile;
 pub use kubernetes::{Kubernetes, Note, Object};

@@ -16,14 +16,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
 use super::signals::version_of;
-use super::{Kind, Object, Reconcile, Topic};
+use super::{Backoff, Kind, Object, Reconcile, Topic};
 use crate::api::{ConditionType, ObjectKey, Reason, Status};
 use crate::controller::{Context, MetadataApis};
 
 /// Small, since the metadata of an applied Secret holds a copy of its data.
 const PAGE_SIZE: u32 = 100;
-const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const RETRY: Backoff =
+    Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
 
 pub struct Watches {
     context: Arc<Context>,
@@ -122,21 +122,21 @@ impl Watches {
         tokio::spawn(async move {
             let mut listed = Some(listed);
             let mut events = watcher(api, config.page_size(PAGE_SIZE)).boxed();
-            let mut pause = FIRST_RETRY;
+            let mut failures: u32 = 0;
             while let Some(event) = events.next().await {
                 match event {
                     Ok(event) => {
                         let ends_list = matches!(event, Event::InitDone);
                         if !matches!(event, Event::Init) {
-                            pause = FIRST_RETRY;
+                            failures = 0;
                         }
                         handle(event);
                         drop(listed.take_if(|_| ends_list));
                     }
                     Err(error) => {
                         tracing::warn!(kind = %K::kind(&()), %error, "A watch failed; retrying");
-                        tokio::time::sleep(pause).await;
-                        pause = LONGEST_RETRY.min(pause * 2);
+                        tokio::time::sleep(RETRY.after(failures)).await;
+                        failures = failures.saturating_add(1);
                     }
                 }
             }

@@ -114,18 +114,16 @@ fn certify(
     };
     let problem = match &store.issuer {
         Some(Ok(Issuer { authority, lifetime })) => {
-            let identity =
-                match held.filter(|held| authority.renewal_time(held, *lifetime, now) > now) {
-                    Some(held) => held,
-                    None => authority
-                        .issue(&Request::client(common_name, *lifetime), now)
-                        .map_err(|error| unable(&format!("its CA {error}")))?,
-                };
-            return Ok(Some(authority.renewal_time(
-                credentials.identity.insert(identity),
-                *lifetime,
-                now,
-            )));
+            let dated = |it: Identity| (authority.renewal_time(&it, *lifetime, now), it);
+            let (renewal, identity) = match held.map(dated).filter(|(due, _)| *due > now) {
+                Some(kept) => kept,
+                None => authority
+                    .issue(&Request::client(common_name, *lifetime), now)
+                    .map(dated)
+                    .map_err(|error| unable(&format!("its CA {error}")))?,
+            };
+            credentials.identity = Some(identity);
+            return Ok(Some(renewal));
         }
         Some(Err(fault)) => unable(&fault.message),
         None => unable("its owner has to set spec.tenantCertificates"),

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::identity;
-use crate::api::{EtcdTenant, ObjectKey, Problem, Reason};
+use crate::api::{EtcdTenant, ObjectKey, Problem, Reason, Usage};
 use crate::controller::cluster::Store;
 use crate::controller::runtime::{Kind, Outcome, Pass};
 use crate::etcd::record::{MigrationId, Record, Slot, State};
+use crate::etcd::{self, Prefix};
 
 /// Far more than a tenant that is restored with an old manifest has to follow.
 const MOST_HOPS: usize = 32;
@@ -18,6 +19,11 @@ pub struct Home {
 }
 
 impl Home {
+    pub async fn read(store: Arc<Store>, tenant: &ObjectKey) -> Outcome<Self> {
+        let slot = store.connection.read_record(&store.id, &identity::role(tenant)).await?;
+        Ok(Self { store, slot })
+    }
+
     /// The record, if it is this Kubernetes cluster's.
     pub fn own_record(&self) -> Option<&Record> {
         self.slot.record.as_ref().filter(|record| record.owner_id == self.store.owner_id)
@@ -34,6 +40,11 @@ impl Home {
     /// Whether the tenant lives here, and no fence or move is left half done.
     pub fn is_steady(&self) -> bool {
         matches!(self.slot.state(), Some(State::Active | State::Leaving { .. }))
+    }
+
+    pub async fn usage(&self, prefix: &Prefix) -> etcd::Result<Usage> {
+        let extent = self.store.connection.measure(prefix).await?;
+        Ok(Usage { keys: extent.keys, bytes: extent.bytes })
     }
 
     pub fn check_owner(&self) -> Result<(), Problem> {
@@ -59,12 +70,12 @@ pub fn check_allowed(store: &Store, tenant: &ObjectKey) -> Result<(), Problem> {
 
 /// Follows the tenant's moves. A record that is still `Incoming` at the end is one whose move is final.
 pub async fn find<K: Kind>(pass: &mut Pass<'_, K>, tenant: &EtcdTenant) -> Outcome<Home> {
-    let role = identity::role(&ObjectKey::of(tenant));
+    let key = ObjectKey::of(tenant);
     let mut store =
         pass.store(&tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))?;
     let mut moved_by: Option<MigrationId> = None;
     for _ in 0..MOST_HOPS {
-        let home = Home { slot: store.read_record(&role).await?, store };
+        let home = Home::read(store, &key).await?;
         let (next, by) = match home.own_record().map(|record| &record.state) {
             Some(State::Moved { migration, to }) => (to, Some(migration.clone())),
             Some(State::Incoming { migration, from, .. })
@@ -77,6 +88,7 @@ pub async fn find<K: Kind>(pass: &mut Pass<'_, K>, tenant: &EtcdTenant) -> Outco
         store = pass.store_at(next)?;
         moved_by = by;
     }
+    let role = identity::role(&key);
     Err(Reason::IdentityConflict.because(format!(
         "the records of {role} point at each other, as after a restore; delete _etcdetcetc/tenants/{role} where the keys are stale"
     )).into())

@@ -11,13 +11,13 @@ mod handover;
 mod identity;
 mod locate;
 mod outputs;
+mod patrol;
 mod proof;
 mod quota;
 mod report;
 mod serve;
 
-use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -26,11 +26,12 @@ pub use self::account::revoke;
 pub use self::claim::vet as vet_prefix;
 use self::credentials::Credentials;
 pub use self::handover::{check_names_free, has_only, rehearse, reopen};
-pub use self::identity::{assigned_prefix, role};
+pub use self::identity::assigned_prefix;
 pub use self::locate::{Home, check_allowed};
+use self::patrol::{Settled, resync_time};
 use super::Context;
 use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Topic, is_released, is_terminating};
-use crate::api::{ConditionType, EtcdTenant, ObjectKey, Truth};
+use crate::api::{ConditionType, EtcdTenant, ObjectKey, Truth, Usage};
 use crate::etcd::Token;
 
 /// Many tenants that come at once then make one write to their cluster's status.
@@ -52,18 +53,6 @@ pub fn topic(tenant: &ObjectKey) -> Topic {
 fn is_urgent(tenant: &EtcdTenant) -> bool {
     let status = tenant.status.as_ref();
     status.is_some_and(|status| status.conditions.is(ConditionType::Migrating, Truth::True))
-}
-
-/// A random time, within `shares` of the resync interval from now.
-///
-/// It falls on a beat that all tenants share: a few passes at once cost far less than each alone.
-fn resync_time(context: &Context, shares: Range<f64>) -> Instant {
-    const BEATS_PER_INTERVAL: u32 = 25;
-    static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
-    let interval = context.settings.resync_interval;
-    let beat = interval / BEATS_PER_INTERVAL;
-    let wait = FIRST_BEAT.elapsed() + interval.mul_f64(rand::random_range(shares));
-    *FIRST_BEAT + beat.mul_f64(wait.div_duration_f64(beat).ceil())
 }
 
 impl Kind for EtcdTenant {
@@ -91,14 +80,20 @@ pub struct Reconciler {
     token: Option<Token>,
     /// When the credentials are to be tried again, and the usage measured.
     resync_at: Instant,
+    settled: Option<Settled>,
+    /// From the patrol, for the pass that it brings.
+    measured: Option<Usage>,
 }
 
 impl Reconcile for Reconciler {
     type Object = EtcdTenant;
 
+    const RESYNCS_PER_PASS: u32 = 12;
+
     fn new(context: &Arc<Context>, _: &ObjectKey) -> Self {
         // Spread over an interval, so that a restart brings no storm of logins.
-        Self { proven: None, token: None, resync_at: resync_time(context, 0.0..0.86) }
+        let resync_at = resync_time(context, 0.0..0.86);
+        Self { proven: None, token: None, resync_at, settled: None, measured: None }
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {
@@ -107,10 +102,16 @@ impl Reconcile for Reconciler {
     }
 
     async fn reconcile(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {
+        self.settled = None;
+        let measured = self.measured.take();
         if is_terminating(&*pass.object) {
             return deletion::finish(pass).await;
         }
         pass.add_finalizer().await?;
-        self.serve(pass).await
+        self.serve(pass, measured).await
+    }
+
+    async fn patrol(&mut self, context: &Context) {
+        self.wait_for_drift(context).await;
     }
 }

@@ -9,17 +9,22 @@ use super::account::{self, Account};
 use super::credentials::{self, Credentials, Inputs};
 use super::locate::{self, Home};
 use super::outputs::{self, Outputs};
+use super::patrol::{NEXT_RESYNC, Settled, resync_time};
 use super::quota::Standing;
-use super::{Reconciler, TenantPass, claim, is_urgent, proof, report, resync_time};
+use super::{Reconciler, TenantPass, claim, is_urgent, proof, report};
 use crate::api::{EtcdCluster, Reason, Usage};
 use crate::controller::migration;
-use crate::controller::runtime::{Outcome, Setback, is_terminating};
+use crate::controller::runtime::{Outcome, Setback};
 use crate::etcd::Prefix;
 use crate::etcd::auth::{Access, Change, Grant};
 use crate::etcd::record::{Guards, Record, State};
 
 impl Reconciler {
-    pub(super) async fn serve(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {
+    pub(super) async fn serve(
+        &mut self,
+        pass: &mut TenantPass<'_>,
+        measured: Option<Usage>,
+    ) -> Outcome<String> {
         let tenant = Arc::clone(&pass.object);
         let mut home = locate::find(pass, &tenant).await?;
         // Its own record under another owner ID cannot be revoked, so that has to be said first.
@@ -47,11 +52,15 @@ impl Reconciler {
                 return Err(setback);
             }
         };
-        let standing = self.measure(pass, &home, &prefix).await?;
-        match standing.excess().filter(|_| standing.access() == Access::Read) {
-            Some(problem) => Err(problem.into()),
-            None => Ok(format!("the credentials reach {prefix} and nothing else")),
+        let standing = self.measure(pass, &home, &prefix, measured).await?;
+        if let Some(problem) = standing.excess().filter(|_| standing.access() == Access::Read) {
+            pass.waker.wake_by(self.resync_at);
+            return Err(problem.into());
         }
+        let message = format!("the credentials reach {prefix} and nothing else");
+        let grant = Grant::on(&prefix, standing.access());
+        self.settled = Some(Settled { home, prefix, grant, usage: standing.usage });
+        Ok(message)
     }
 
     /// Gives the tenant its account and its outputs, and returns its prefix.
@@ -116,7 +125,10 @@ impl Reconciler {
             .connection
             .change_auth(&account.changes(&grant(pass, home, &record.prefix), None))
             .await?;
-        let measured = self.measure(pass, home, &record.prefix).await;
+        let measured = self.measure(pass, home, &record.prefix, None).await;
+        if measured.is_ok() {
+            pass.waker.wake_by(self.resync_at);
+        }
         retire(pass, home, record, false).await.and(measured.map(drop))
     }
 
@@ -156,13 +168,15 @@ impl Reconciler {
         pass: &mut TenantPass<'_>,
         home: &Home,
         prefix: &Prefix,
+        measured: Option<Usage>,
     ) -> Outcome<Standing> {
         let before = standing(pass, home);
         if before.usage.is_none() || pass.due_since >= self.resync_at {
-            // A little short of the interval, which by default is also how long etcd keeps an unused token.
-            let next = resync_time(pass.context, 0.8..0.86);
-            let extent = home.store.connection.measure(prefix).await?;
-            pass.status.usage = Some(Usage { keys: extent.keys, bytes: extent.bytes });
+            let next = resync_time(pass.context, NEXT_RESYNC);
+            pass.status.usage = Some(match measured {
+                Some(usage) => usage,
+                None => home.usage(prefix).await?,
+            });
             let after = standing(pass, home);
             if after.access() != before.access() {
                 // Every later pass takes the access from the usage in the status.
@@ -175,7 +189,6 @@ impl Reconciler {
             }
             self.resync_at = next;
         }
-        pass.waker.wake_by(self.resync_at);
         let standing = standing(pass, home);
         report::describe_quota(pass, standing);
         Ok(standing)
@@ -246,14 +259,15 @@ async fn register(
 async fn move_in(pass: &mut TenantPass<'_>, home: &Home) -> Outcome<()> {
     let cluster = &home.store.cluster;
     let is_newcomer = home.own_record().is_none_or(|record| record.user.is_none());
-    let check_open = |pass: &TenantPass<'_>| match pass.context.clusters.get(cluster) {
-        Some(object) if !(is_newcomer && is_terminating(&*object)) => Ok(object),
-        _ => Err(Setback::Waiting(
-            Reason::ClusterNotReady
-                .because(format!("the EtcdCluster {cluster} is being deleted; choose another")),
-        )),
+    let clusters = &pass.context.clusters;
+    let check_open = || {
+        let open = if is_newcomer { clusters.live(cluster) } else { clusters.get(cluster) };
+        open.ok_or_else(|| {
+            let message = format!("the EtcdCluster {cluster} is being deleted; choose another");
+            Setback::Waiting(Reason::ClusterNotReady.because(message))
+        })
     };
-    let cached = check_open(pass)?;
+    let cached = check_open()?;
     if is_newcomer {
         // A prefix is for ever, and an override applied along with its tenant may not have reached the cache.
         let live =
@@ -269,7 +283,7 @@ async fn move_in(pass: &mut TenantPass<'_>, home: &Home) -> Outcome<()> {
         pass.status.role = Some(home.slot.role.clone());
         pass.save_status().await?;
         // The cluster counts its tenants only after its deletion shows in this same cache.
-        check_open(pass)?;
+        check_open()?;
     }
     Ok(())
 }

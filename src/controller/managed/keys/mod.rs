@@ -70,8 +70,10 @@ impl Keys {
         let supplied = Supplied::read(pass, layout, spec).await?;
         let nothing = Supplied::default();
         let own_order = order(pass, situation, &nothing);
-        let order =
-            supplied.as_ref().map_err(Problem::clone).and_then(|it| order(pass, situation, it));
+        let order = supplied
+            .as_ref()
+            .map_err(Problem::clone)
+            .and_then(|supplied| Ok(Order { supplied, ..own_order.clone()? }));
 
         let (vault, fault) = match (&found, &order) {
             (Some(secret), _) => {

@@ -12,6 +12,7 @@ use crate::etcd::members::ROOT;
 use crate::pki::{self, Authority, Bundle, Identity, Request};
 
 /// All that decides what the vault should hold.
+#[derive(Clone)]
 pub struct Order<'a> {
     pub layout: &'a Layout,
     pub supplied: &'a Supplied,
@@ -88,8 +89,7 @@ impl Order<'_> {
     /// For when the user's Secrets cannot be used: what came from them stays, and the rest must not run out.
     pub fn only_renew(&self, vault: &Vault) -> Vault {
         let foreign = |leaf: &Identity| {
-            let cas = std::iter::once(&vault.cas).chain(&vault.previous_cas);
-            let mut cas = cas.flat_map(|cas| [&cas.client, &cas.peer]);
+            let mut cas = vault.all_cas().flat_map(|cas| [&cas.client, &cas.peer]);
             let is_own = cas.any(|ca| ca.anchor().vouches_for(leaf.leaf()));
             (!is_own).then(|| (leaf.clone(), leaf.chain().clone()))
         };
@@ -206,8 +206,7 @@ pub fn signer<'a>(
     own: fn(&Cas) -> &Authority,
     trusted: &Bundle,
 ) -> Option<&'a Authority> {
-    let all = std::iter::once(&vault.cas).chain(&vault.previous_cas);
-    all.map(own).find(|ca| trusted.covers(&ca.anchor()))
+    vault.all_cas().map(own).find(|ca| trusted.covers(&ca.anchor()))
 }
 
 fn ca_renewal_time(cas: &Cas) -> Timestamp {

@@ -157,6 +157,11 @@ impl Writer {
 }
 
 impl Vault {
+    /// The newest first.
+    pub fn all_cas(&self) -> impl Iterator<Item = &Cas> {
+        std::iter::once(&self.cas).chain(&self.previous_cas)
+    }
+
     /// Fails with the key that is missing or damaged.
     pub fn read(data: &Data) -> Read<Self> {
         let reader = Reader(data);

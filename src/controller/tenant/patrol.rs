@@ -1,0 +1,115 @@
+//! The resync of a Ready tenant. Watches tell of changes in Kubernetes, so only etcd is asked.
+//!
+//! It mends nothing: any difference, or any doubt, brings a pass.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::Reconciler;
+use super::account::Account;
+use super::credentials::Credentials;
+use super::locate::Home;
+use crate::api::Usage;
+use crate::controller::Context;
+use crate::etcd::auth::Grant;
+use crate::etcd::proof::Reach;
+use crate::etcd::{self, Prefix, Token};
+
+/// For one etcd. The cluster's own probe tries the CA, so beyond these a sample will do.
+const HANDSHAKES_PER_RESYNC: u32 = 100;
+
+/// A little short of the interval, which by default is also how long etcd keeps an unused token.
+pub const NEXT_RESYNC: Range<f64> = 0.8..0.86;
+
+/// How a pass that ended Ready left etcd.
+pub struct Settled {
+    pub home: Home,
+    pub prefix: Prefix,
+    pub grant: Grant,
+    pub usage: Option<Usage>,
+}
+
+/// A random time, within `shares` of the resync interval from now.
+///
+/// It falls on a beat that all tenants share: a few checks at once cost far less than each alone.
+pub fn resync_time(context: &Context, shares: Range<f64>) -> Instant {
+    const BEATS_PER_INTERVAL: u32 = 25;
+    static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let interval = context.settings.resync_interval;
+    let beat = interval / BEATS_PER_INTERVAL;
+    let wait = FIRST_BEAT.elapsed() + interval.mul_f64(rand::random_range(shares));
+    *FIRST_BEAT + beat.mul_f64(wait.div_duration_f64(beat).ceil())
+}
+
+impl Reconciler {
+    pub(super) async fn wait_for_drift(&mut self, context: &Context) {
+        let (Some(settled), Some((_, credentials))) = (&self.settled, &self.proven) else {
+            return std::future::pending().await;
+        };
+        loop {
+            sleep_until(self.resync_at).await;
+            let _permit = context.lanes.enter(settled.home.store.cluster.clone()).await;
+            let next = resync_time(context, NEXT_RESYNC);
+            // Boxed, so that a tenant at rest holds no memory for it.
+            let check = Box::pin(settled.check(context, credentials, &mut self.token));
+            let usage = check.await.ok().flatten();
+            if usage.is_none() || usage != settled.usage {
+                self.measured = usage;
+                return;
+            }
+            self.resync_at = next;
+        }
+    }
+}
+
+impl Settled {
+    /// Gives the present usage, if all else is as it was left.
+    async fn check(
+        &self,
+        context: &Context,
+        credentials: &Credentials,
+        token: &mut Option<Token>,
+    ) -> etcd::Result<Option<Usage>> {
+        let Home { store, slot } = &self.home;
+        let connection = &store.connection;
+        let users: Vec<&String> = slot.record.iter().flat_map(|record| record.users()).collect();
+        let (present, account) = tokio::try_join!(
+            connection.read_record(&store.id, &slot.role),
+            Account::observe(connection, &slot.role, users),
+        )?;
+        if present.record != slot.record
+            || !account.changes(&self.grant, Some(credentials)).is_empty()
+            || !self.admits(context, credentials, token).await?
+        {
+            return Ok(None);
+        }
+        self.home.usage(&self.prefix).await.map(Some)
+    }
+
+    async fn admits(
+        &self,
+        context: &Context,
+        credentials: &Credentials,
+        token: &mut Option<Token>,
+    ) -> etcd::Result<bool> {
+        let store = &self.home.store;
+        let connection = &store.connection;
+        if let Some(login) = credentials.login() {
+            let token = match token {
+                Some(token) => token,
+                None => token.insert(connection.log_in_as(&login).await?),
+            };
+            return Ok(connection.still_logged_in(token, &self.prefix).await);
+        }
+        let cluster = context.clusters.get(&store.cluster);
+        let tenants = cluster.and_then(|it| u32::try_from(it.status.as_ref()?.tenants).ok());
+        let tenants = tenants.unwrap_or(0).max(HANDSHAKES_PER_RESYNC);
+        if !rand::random_ratio(HANDSHAKES_PER_RESYNC, tenants) {
+            return Ok(true);
+        }
+        let reach = connection.try_as(credentials.identity.as_ref(), None, &self.prefix, false);
+        Ok(matches!(reach.await?, Reach { inside: true, outside: false, .. }))
+    }
+}
