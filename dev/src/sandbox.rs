@@ -60,6 +60,12 @@ pub fn command(program: impl AsRef<OsStr>) -> Result<Command> {
     Ok(command)
 }
 
+/// What the environment tells Go's runtime, for servers that inherit no environment.
+pub(crate) fn go_settings() -> impl Iterator<Item = (&'static str, String)> {
+    let names = ["GOMAXPROCS", "GOGC", "GOMEMLIMIT"].into_iter();
+    names.filter_map(|name| Some((name, std::env::var(name).ok()?)))
+}
+
 /// A private temporary folder that goes when it is dropped or this process ends.
 #[derive(Debug)]
 pub struct Folder(TempDir);

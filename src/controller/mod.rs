@@ -15,16 +15,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::api::ListParams;
 use kube::core::{PartialObjectMeta, Request};
-use kube::{Api, Client};
+use kube::{Api, Client, CustomResourceExt, Resource};
 use tokio_util::sync::CancellationToken;
 
 use self::context::Context;
 use self::runtime::Watches;
+use crate::api::{EtcdCluster, EtcdMember, EtcdTenant, EtcdTenantMigration};
 use crate::telemetry::Telemetry;
-use crate::{Error, Settings, api};
+use crate::{Error, Settings};
 
 /// How long a stop waits for cutovers: well within a pod's grace period.
 const LAST_CUTOVERS: Duration = Duration::from_secs(10);
@@ -60,9 +60,7 @@ pub async fn run(
 pub async fn check_access(client: &Client, settings: &Settings) -> Result<(), Error> {
     const PATIENCE: Duration = Duration::from_secs(30);
     let mut missing = BTreeSet::new();
-    for (crd, path) in
-        api::definitions().iter().flat_map(|definition| list_paths(definition, settings))
-    {
+    for (crd, path) in list_paths(settings) {
         let request = Request::new(path);
         let list = async {
             let request = request
@@ -100,21 +98,19 @@ pub async fn check_access(client: &Client, settings: &Settings) -> Result<(), Er
     )))
 }
 
-/// Where the operator lists a kind, each with the name of its CRD.
-fn list_paths(definition: &CustomResourceDefinition, settings: &Settings) -> Vec<(String, String)> {
-    let (group, plural) = (&definition.spec.group, &definition.spec.names.plural);
-    let namespaces =
-        settings.namespaces().into_iter().filter(|_| definition.spec.scope == "Namespaced");
-    let mut scopes: Vec<String> = namespaces.map(|name| format!("/namespaces/{name}")).collect();
-    if scopes.is_empty() {
-        scopes.push(String::new());
+/// Where the operator lists each of its kinds, with the name of the CRD.
+fn list_paths(settings: &Settings) -> Vec<(&'static str, String)> {
+    fn path<K: CustomResourceExt + Resource<DynamicType = ()>>(
+        namespace: Option<&str>,
+    ) -> (&'static str, String) {
+        (K::crd_name(), K::url_path(&(), namespace))
     }
-    scopes
-        .iter()
-        .map(|scope| {
-            (format!("{plural}.{group}"), format!("/apis/{group}/v1alpha1{scope}/{plural}"))
-        })
-        .collect()
+    let namespaces = settings.namespaces();
+    let scopes = namespaces.iter().map(|name| Some(&**name));
+    let scopes = scopes.chain(namespaces.is_empty().then_some(None));
+    let kinds = [path::<EtcdCluster>, path::<EtcdMember>, path::<EtcdTenant>];
+    let paths = scopes.flat_map(|scope| kinds.map(|path| path(scope)));
+    paths.chain([path::<EtcdTenantMigration>(None)]).collect()
 }
 
 /// The metadata of one kind, in each namespace that is served.

@@ -12,8 +12,14 @@ use crate::cargo::{self, Cargo};
 use crate::tools::{self, Purpose};
 use crate::{kind, process, system};
 
-/// The tests mostly wait on servers, so the number of cores is a poor guide.
-const TEST_THREADS: &str = "4";
+const DEFAULTS: [(&str, &str); 4] = [
+    // The tests mostly wait on servers, so the number of cores is a poor guide.
+    ("RUST_TEST_THREADS", "4"),
+    // Dozens of Go servers share the cores, and would spend them on idle threads and collections.
+    ("GOMAXPROCS", "1"),
+    ("GOGC", "300"),
+    ("GOMEMLIMIT", "1GiB"),
+];
 
 /// The module of the tests that need real pods.
 const NODE_TESTS: &str = "on_a_node::";
@@ -47,9 +53,7 @@ pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options
         command.env(tools::FOLDER_VARIABLE, tools);
         // Tests poll with errors, and a backtrace for each would cost more than the servers do.
         command.env("RUST_LIB_BACKTRACE", "0");
-        if env::var_os("RUST_TEST_THREADS").is_none() {
-            command.env("RUST_TEST_THREADS", TEST_THREADS);
-        }
+        command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         Ok(command)
     };
     let passes = |command: &mut Command| {

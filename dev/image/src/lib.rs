@@ -30,7 +30,7 @@ pub struct Image {
     pub links: Vec<(String, String)>,
     pub entrypoint: Vec<String>,
     pub command: Vec<String>,
-    /// As `NAME=value`. By default only `PATH` is set.
+    /// As `NAME=value`, beside `PATH`.
     pub env: Vec<String>,
     /// Root if empty.
     pub user: String,
@@ -54,14 +54,14 @@ impl Image {
             "an image holds Linux programs, and this is {OS}: use the Dockerfile"
         );
         let layer = self.layer()?;
-        let default_env = vec![format!("PATH={BIN}:/bin")];
+        let path_variable = format!("PATH={BIN}:/bin");
         let config = json!({
             "architecture": if ARCH == "aarch64" { "arm64" } else { "amd64" },
             "os": "linux",
             "config": {
                 "Entrypoint": self.entrypoint,
                 "Cmd": self.command,
-                "Env": if self.env.is_empty() { &default_env } else { &self.env },
+                "Env": Vec::from_iter([&path_variable].into_iter().chain(&self.env)),
                 "User": self.user,
             },
             "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{:x}", Sha256::digest(&layer))]},

@@ -171,6 +171,7 @@ impl Builder {
             let mut command = sandbox::command(&program)?;
             // etcd refuses to start when an ETCD_* variable shadows a flag.
             command.env_clear().args(["--name", &name, "--data-dir"]).arg(&data_dir);
+            command.envs(sandbox::go_settings().filter(|_| self.cuts_corners));
             command.args(["--listen-client-urls", &listen, "--advertise-client-urls", &endpoint]);
             command.args([
                 "--listen-peer-urls",

@@ -40,6 +40,7 @@ pub(super) async fn preload() -> Result<()> {
             // 3.4 has no etcdutl.
             programs: programs.into_iter().filter(|program| program.exists()).collect(),
             command: vec![format!("{BIN}/etcd")],
+            env: sandbox::go_settings().map(|(name, value)| format!("{name}={value}")).collect(),
             ..Image::default()
         })
         .await?;

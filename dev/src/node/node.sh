@@ -47,6 +47,14 @@ delegate)
     echo $$ >"$cgroup/servers/cgroup.procs"
     sed 's/[^ ][^ ]*/+&/g' "$cgroup/cgroup.controllers" >"$cgroup/cgroup.subtree_control"
   done <"$folder/cgroups"
+  # As on a real node, pods together outweigh its servers. Starved, etcd members hold elections.
+  while read -r cgroup; do
+    for weight in cpu.shares=10240 cpu.weight=1000; do
+      [ -e "$cgroup/${weight%=*}" ] || continue
+      mkdir "$cgroup/k8s.io"
+      echo "${weight#*=}" >"$cgroup/k8s.io/${weight%=*}"
+    done
+  done <"$folder/cgroups"
   exec unshare --net --uts --ipc --mount --pid --fork --kill-child --mount-proc \
     sh "$0" init "$folder" "$@"
   ;;

@@ -117,8 +117,9 @@ async fn starting_scaling_updating_and_deleting_survive_a_crash_after_every_writ
             let port = Port::reserve()?;
             let _diversion = node.divert(*pod, 2379, &port)?;
             let hub = scene.apply_managed("hub", json!({"deletionPolicy": "Delete"})).await?;
-            let host = |service: &str| format!("{service}.{}.svc.cluster.local", scene.platform);
-            let names = Profile::nameless().host(&host("hub-client")).host(&host("*.hub-peer"));
+
+            let names =
+                Profile::nameless().host(&scene.host("hub-client")).host(&scene.host("*.hub-peer"));
             let _proxy =
                 faults.before_managed_etcd(node, port, &hub.authority().await?, names).await?;
             ensure_no_orphan(&hub, 0).await?;

@@ -319,9 +319,8 @@ async fn what_keeps_a_member_from_starting_shows_in_the_cluster() -> Result<()> 
 async fn own_certificates_are_checked_used_and_exchanged() -> Result<()> {
     on_node(async |node| {
         let scene = Scene::installed(node, json!({})).await?;
-        let host = |service: &str| format!("{service}.{}.svc.cluster.local", scene.platform);
-        let peer = || Profile::nameless().host(&host("*.hub-peer"));
-        let server = || peer().host(&host("hub-client"));
+        let peer = || Profile::nameless().host(&scene.host("*.hub-peer"));
+        let server = || peer().host(&scene.host("hub-client"));
         let store = async |name: &str, ca: &Authority, profile: Profile| {
             let mut data = ca.issue(profile)?.data();
             data.insert("ca.crt".into(), ca.root().into());
@@ -335,7 +334,7 @@ async fn own_certificates_are_checked_used_and_exchanged() -> Result<()> {
 
         hub.not_ready_saying("SecretNotFound", &["serverSecretRef"]).await?;
         store("server", &issuing, peer()).await?;
-        hub.not_ready_saying("InvalidSecret", &["Secret server", &host("hub-client")]).await?;
+        hub.not_ready_saying("InvalidSecret", &["Secret server", &scene.host("hub-client")]).await?;
         store("server", &issuing, server().only_for_servers()).await?;
         hub.not_ready_saying("InvalidSecret", &["Secret server", "clientAuth"]).await?;
         store("server", &issuing, server().key(KeyKind::RsaPkcs1)).await?;

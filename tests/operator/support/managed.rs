@@ -19,7 +19,7 @@ pub fn managed_spec(extra: Value) -> Value {
         "version": Version::V3_5.number().expect("an installed etcd"),
         "imageRepository": ETCD_REPOSITORY,
         "options": {"unsafe-no-fsync": "true", "bcrypt-cost": 4},
-        "pod": {"resources": {"requests": {"cpu": 0.005}}},
+        "pod": {"resources": {"requests": {"cpu": 0.025}}},
     });
     with_fields(light, &extra)
 }
@@ -32,6 +32,11 @@ impl<O> Scene<O> {
             self.kube.apply(manifest("EtcdCluster", &self.platform, name, spec, json!({}))).await?;
         let admin_secret = self.kube.secret(&self.platform, &format!("{name}-admin"));
         Ok(Managed(Cluster { object, admin_secret }))
+    }
+
+    /// The full name of a Service, or of a pod behind one, beside the clusters.
+    pub fn host(&self, service: &str) -> String {
+        format!("{service}.{}.svc.cluster.local", self.platform)
     }
 
     /// Also waits until it has settled.

@@ -35,8 +35,9 @@ impl Moving {
 
     pub async fn tapped() -> Result<Self> {
         let faults = Faults::new();
-        let proxy = faults.before_api_server(&shared_plane().await?.api_server).await?;
-        let scene = Scene::with(|operator| operator.through(&proxy)).await?;
+        let (plane, namespaces) = (shared_plane().await?, Namespaces::without_neighbour());
+        let proxy = faults.before_api_server(&plane.api_server).await?;
+        let scene = Scene::on(plane, namespaces, |operator| operator.through(&proxy)).await?;
         Self::on(scene, [Etcd::builder(), Etcd::builder()], faults, Some(proxy)).await
     }
 

@@ -42,6 +42,12 @@ impl Namespaces {
         let name = |role| format!("{role}-{number:04}");
         Self { platform: name("platform"), team: name("team"), neighbour: name("neighbour") }
     }
+
+    /// For an operator that starts again and again, and lists each kind in each namespace.
+    pub fn without_neighbour() -> Self {
+        let unique = Self::unique();
+        Self { neighbour: unique.platform.clone(), ..unique }
+    }
 }
 
 impl Scene {

@@ -40,8 +40,10 @@ pub async fn sweep(
         let _running = RUNNING.acquire().await?;
         let etcd = etcd.clone().start().await?;
         let wiretap = Wiretap::before(&etcd).await?;
-        let scene =
-            Scene::with(|operator| operator.through(&wiretap.api_server).without_timers()).await?;
+        let scene = Scene::on(shared_plane().await?, Namespaces::without_neighbour(), |operator| {
+            operator.through(&wiretap.api_server).without_timers()
+        })
+        .await?;
         let run = Run { scene, etcd, wiretap, trial, steps: Default::default() };
         story(&run).await?;
         anyhow::Ok(run.steps.into_inner())
