@@ -1,21 +1,41 @@
 //! Changing what a managed cluster runs, and how much room it has.
 
+use std::{collections::BTreeSet, convert::Infallible, pin::pin};
+
+use futures::TryStreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, ResourceExt,
+    runtime::watcher::{Config, Event, watcher},
+};
 use testbed::node::{ETCD_REPOSITORY, FIXED_CLASS};
 
 use crate::support::*;
 
-/// Waits until it has settled, and fails if two members are ever down together.
-async fn roll(hub: &Managed) -> Result<()> {
-    hub.in_time("the change to roll through", async || {
-        let pods = hub.parts("Pod").await?;
-        let is_up = |pod: &&Value| {
-            pod["status"]["containerStatuses"][0]["ready"] == true
-                && pod["metadata"]["deletionTimestamp"].is_null()
+/// Sees every change to the pods, and fails once two members are stopped together.
+///
+/// A member is up from its first readiness until its etcd is told to end. Readiness itself is no
+/// measure: an election, which any stall of the machine can bring, takes it from all at once.
+async fn forbid_two_stopped(hub: &Managed) -> Result<Infallible> {
+    let pods = Api::<Pod>::namespaced(hub.kube().client(), &hub.namespace);
+    let (mut events, mut up) = (pin!(watcher(pods, Config::default())), BTreeSet::new());
+    while let Some(event) = events.try_next().await? {
+        let (Event::InitApply(pod) | Event::Apply(pod) | Event::Delete(pod)) = &event else {
+            continue;
         };
-        assert!(pods.iter().filter(is_up).count() >= 2, "two members are down: {pods:#?}");
-        hub.ensure_settled().await
-    })
-    .await
+        let etcd = pod.status.as_ref().and_then(|it| it.container_statuses.as_ref()?.first());
+        let running = etcd.filter(|etcd| etcd.state.iter().any(|state| state.running.is_some()));
+        match running.filter(|_| pod.metadata.deletion_timestamp.is_none()) {
+            Some(etcd) if !matches!(event, Event::Delete(_)) => {
+                up.extend(etcd.ready.then(|| pod.name_any()))
+            }
+            _ if up.remove(&pod.name_any()) => {
+                ensure!(up.len() >= 2, "{} stopped while only {up:?} were up", pod.name_any())
+            }
+            _ => {}
+        }
+    }
+    anyhow::bail!("the watch has ended")
 }
 
 /// Runs the commands with which the manual waits for a change.
@@ -43,63 +63,75 @@ async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -
         let hub = scene.managed("hub", json!({"version": old})).await?;
         let app = scene.tenant(&hub, "app", tls_mode()).await?;
         let (ticker, members) = (Ticker::start(&app).await?, hub.members().await?);
-        assert_eq!(hub.text("/status/version").await?, old);
+        let story = async {
+            assert_eq!(hub.text("/status/version").await?, old);
 
-        let pods = hub.pod_uids().await?;
-        for (version, mend) in [("3.7.1", "latest 3.6 first"), ("3.6.14", "3.5.26")] {
-            hub.edit(json!({"version": version})).await?;
-            hub.not_ready_saying("InvalidSpec", &["spec.managed.version", mend]).await?;
-            hub.progressing("Updating", &["corrected"]).await?;
-        }
-        app.ensure_works().await?;
-        assert_eq!(hub.pod_uids().await?, pods);
-
-        node.tag_image(&format!("{ETCD_REPOSITORY}:v{old}"), &format!("{ETCD_REPOSITORY}:v3.5.17"))
-            .await?;
-        hub.edit(json!({"version": "3.5.17"})).await?;
-        hub.progressing("Updating", &["another etcd version than its image is tagged with"])
-            .await?;
-        assert_eq!(hub.pod_uids().await?.intersection(&pods).count(), 2);
-
-        hub.edit(json!({"version": new})).await?;
-        tokio::try_join!(roll(&hub), async {
-            wait_as_the_manual_says(&hub).await?;
-            for member in &members {
-                assert_eq!(hub.part("EtcdMember", member).text("/status/version").await?, new);
+            let pods = hub.pod_uids().await?;
+            for (version, mend) in [("3.7.1", "latest 3.6 first"), ("3.6.14", "3.5.26")] {
+                hub.edit(json!({"version": version})).await?;
+                hub.not_ready_saying("InvalidSpec", &["spec.managed.version", mend]).await?;
+                hub.progressing("Updating", &["corrected"]).await?;
             }
-            Ok(())
-        })?;
-        let restarts = hub.notes("MemberRestarted").await?;
-        assert!(restarts.len() == 4 && restarts[3].ends_with(&members[2]), "{restarts:?}");
-        assert_eq!(hub.notes("LeaderMoved").await?.len(), 1);
+            app.ensure_works().await?;
+            assert_eq!(hub.pod_uids().await?, pods);
 
-        let pods = hub.pod_uids().await?;
-        hub.edit(json!({"options": {"heartbeat-interval": "soon"}})).await?;
-        hub.progressing("Updating", &["heartbeat-interval"]).await?;
-        hub.wait_condition("Degraded", "True").await?;
-        hub.throughout(A_RESYNC, "two members stay as they were", async || {
-            ensure!(
-                hub.pod_uids().await?.intersection(&pods).count() == 2 && hub.is_ready().await?
-            );
-            Ok(())
-        })
-        .await?;
-        hub.edit(json!({"options": {"heartbeat-interval": null}})).await?;
-        roll(&hub).await?;
-        assert_eq!(hub.pod_uids().await?.intersection(&pods).count(), 2);
-
-        // The backend quota follows the volumes, and that takes one more round.
-        assert_eq!(quota(&hub).await?, (4u64 << 30).to_string());
-        hub.edit(json!({"storage": {"size": "15Gi"}})).await?;
-        for member in &members {
-            hub.claim(member).wait_field("/status/capacity/storage", json!("15Gi")).await?;
-            let flag = "/spec/template/options/quota-backend-bytes";
-            hub.part("EtcdMember", member)
-                .wait_field(flag, json!((6u64 << 30).to_string()))
+            node.tag_image(
+                &format!("{ETCD_REPOSITORY}:v{old}"),
+                &format!("{ETCD_REPOSITORY}:v3.5.17"),
+            )
+            .await?;
+            hub.edit(json!({"version": "3.5.17"})).await?;
+            hub.progressing("Updating", &["another etcd version than its image is tagged with"])
                 .await?;
+            assert_eq!(hub.pod_uids().await?.intersection(&pods).count(), 2);
+
+            hub.edit(json!({"version": new})).await?;
+            tokio::try_join!(hub.settled(), async {
+                wait_as_the_manual_says(&hub).await?;
+                for member in &members {
+                    assert_eq!(hub.part("EtcdMember", member).text("/status/version").await?, new);
+                }
+                Ok(())
+            })?;
+            let restarts = hub.notes("MemberRestarted").await?;
+            assert!(restarts.len() == 4 && restarts[3].ends_with(&members[2]), "{restarts:?}");
+            assert_eq!(hub.notes("LeaderMoved").await?.len(), 1);
+
+            let pods = hub.pod_uids().await?;
+            hub.edit(json!({"options": {"heartbeat-interval": "soon"}})).await?;
+            hub.progressing("Updating", &["heartbeat-interval"]).await?;
+            hub.wait_condition("Degraded", "True").await?;
+            hub.throughout(A_RESYNC, "two members stay as they were", async || {
+                ensure!(
+                    hub.pod_uids().await?.intersection(&pods).count() == 2
+                        && hub.is_ready().await?
+                );
+                Ok(())
+            })
+            .await?;
+            hub.edit(json!({"options": {"heartbeat-interval": null}})).await?;
+            hub.settled().await?;
+            assert_eq!(hub.pod_uids().await?.intersection(&pods).count(), 2);
+
+            // The backend quota follows the volumes, and that takes one more round.
+            assert_eq!(quota(&hub).await?, (4u64 << 30).to_string());
+            hub.edit(json!({"storage": {"size": "15Gi"}})).await?;
+            for member in &members {
+                hub.claim(member).wait_field("/status/capacity/storage", json!("15Gi")).await?;
+                let flag = "/spec/template/options/quota-backend-bytes";
+                hub.part("EtcdMember", member)
+                    .wait_field(flag, json!((6u64 << 30).to_string()))
+                    .await?;
+            }
+            hub.settled().await?;
+            assert_eq!(hub.members_with("EtcdMember").await?, members.iter().cloned().collect());
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            biased;
+            Err(error) = forbid_two_stopped(&hub) => return Err(error),
+            outcome = story => outcome?,
         }
-        roll(&hub).await?;
-        assert_eq!(hub.members_with("EtcdMember").await?, members.into_iter().collect());
         ticker.finish_unhindered().await
     })
     .await
