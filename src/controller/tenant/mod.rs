@@ -80,6 +80,8 @@ pub struct Reconciler {
     token: Option<Token>,
     /// When the credentials are to be tried again, and the usage measured.
     resync_at: Instant,
+    /// Counts the patrols, from a random start.
+    round: u64,
     settled: Option<Settled>,
     /// From the patrol, for the pass that it brings.
     measured: Option<Usage>,
@@ -93,7 +95,8 @@ impl Reconcile for Reconciler {
     fn new(context: &Arc<Context>, _: &ObjectKey) -> Self {
         // Spread over an interval, so that a restart brings no storm of logins.
         let resync_at = resync_time(context, 0.0..0.86);
-        Self { proven: None, token: None, resync_at, settled: None, measured: None }
+        let round = rand::random::<u32>().into();
+        Self { proven: None, token: None, resync_at, round, settled: None, measured: None }
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {

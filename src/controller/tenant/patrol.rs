@@ -17,8 +17,8 @@ use crate::etcd::auth::Grant;
 use crate::etcd::proof::Reach;
 use crate::etcd::{self, Prefix, Token};
 
-/// For one etcd. The cluster's own probe tries the CA, so beyond these a sample will do.
-const HANDSHAKES_PER_RESYNC: u32 = 100;
+/// For one etcd. The cluster's own probe tries the CA, so more tenants than this take turns.
+const HANDSHAKES_PER_RESYNC: u64 = 100;
 
 /// A little short of the interval, which by default is also how long etcd keeps an unused token.
 pub const NEXT_RESYNC: Range<f64> = 0.8..0.86;
@@ -43,6 +43,10 @@ pub fn resync_time(context: &Context, shares: Range<f64>) -> Instant {
     *FIRST_BEAT + beat.mul_f64(wait.div_duration_f64(beat).ceil())
 }
 
+fn has_turn(round: u64, tenants: u64) -> bool {
+    round.is_multiple_of(tenants.div_ceil(HANDSHAKES_PER_RESYNC).max(1))
+}
+
 impl Reconciler {
     pub(super) async fn wait_for_drift(&mut self, context: &Context) {
         let (Some(settled), Some((_, credentials))) = (&self.settled, &self.proven) else {
@@ -52,8 +56,12 @@ impl Reconciler {
             sleep_until(self.resync_at).await;
             let _permit = context.lanes.enter(settled.home.store.cluster.clone()).await;
             let next = resync_time(context, NEXT_RESYNC);
+            self.round += 1;
+            let cluster = context.clusters.get(&settled.home.store.cluster);
+            let tenants = cluster.and_then(|it| Some(it.status.as_ref()?.tenants)).unwrap_or(0);
+            let shakes_hands = has_turn(self.round, tenants.unsigned_abs());
             // Boxed, so that a tenant at rest holds no memory for it.
-            let check = Box::pin(settled.check(context, credentials, &mut self.token));
+            let check = Box::pin(settled.check(credentials, &mut self.token, shakes_hands));
             let usage = check.await.ok().flatten();
             if usage.is_none() || usage != settled.usage {
                 self.measured = usage;
@@ -68,9 +76,9 @@ impl Settled {
     /// Gives the present usage, if all else is as it was left.
     async fn check(
         &self,
-        context: &Context,
         credentials: &Credentials,
         token: &mut Option<Token>,
+        shakes_hands: bool,
     ) -> etcd::Result<Option<Usage>> {
         let Home { store, slot } = &self.home;
         let connection = &store.connection;
@@ -81,7 +89,7 @@ impl Settled {
         )?;
         if present.record != slot.record
             || !account.changes(&self.grant, Some(credentials)).is_empty()
-            || !self.admits(context, credentials, token).await?
+            || !self.admits(credentials, token, shakes_hands).await?
         {
             return Ok(None);
         }
@@ -90,12 +98,11 @@ impl Settled {
 
     async fn admits(
         &self,
-        context: &Context,
         credentials: &Credentials,
         token: &mut Option<Token>,
+        shakes_hands: bool,
     ) -> etcd::Result<bool> {
-        let store = &self.home.store;
-        let connection = &store.connection;
+        let connection = &self.home.store.connection;
         if let Some(login) = credentials.login() {
             let token = match token {
                 Some(token) => token,
@@ -103,13 +110,21 @@ impl Settled {
             };
             return Ok(connection.still_logged_in(token, &self.prefix).await);
         }
-        let cluster = context.clusters.get(&store.cluster);
-        let tenants = cluster.and_then(|it| u32::try_from(it.status.as_ref()?.tenants).ok());
-        let tenants = tenants.unwrap_or(0).max(HANDSHAKES_PER_RESYNC);
-        if !rand::random_ratio(HANDSHAKES_PER_RESYNC, tenants) {
+        if !shakes_hands {
             return Ok(true);
         }
         let reach = connection.try_as(credentials.identity.as_ref(), None, &self.prefix, false);
         Ok(matches!(reach.await?, Reach { inside: true, outside: false, .. }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_certificate_is_tried_at_each_resync_until_its_cluster_is_crowded() {
+        let turns = |tenants| (1..=20).filter(|round| has_turn(*round, tenants)).count();
+        assert_eq!([0, 100, 101, 1000].map(turns), [20, 20, 10, 2]);
     }
 }
