@@ -10,6 +10,7 @@ use etcd_client::{
     Compare, CompareOp, EventType, GetOptions, LeaseTimeToLiveOptions, PutOptions, Txn, TxnOp,
     WatchOptions,
 };
+use futures::{StreamExt, TryStreamExt, stream};
 use testbed::{Faults, wait::PATIENCE};
 
 use crate::support::*;
@@ -387,31 +388,47 @@ async fn a_chosen_prefix_and_a_read_only_quota_come_along() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_tenant_that_writes_as_fast_as_it_can_still_gets_its_cutover() -> Result<()> {
+async fn a_tenant_that_never_stops_writing_still_gets_its_cutover() -> Result<()> {
     let moving = Moving::start().await?;
     let tenant = moving.tenant("app", json!({})).await?;
-    let client = tenant.access().await?.connect().await?;
-    let flood = |number: usize| {
-        let (mut client, key) = (client.clone(), tenant.key(&number.to_string()));
-        async move {
-            let mut last = None;
-            for count in 0..200_000 {
-                if client.put(key.as_str(), count.to_string(), None).await.is_err() {
-                    break;
-                }
-                last = Some(count.to_string());
+    let mut client = tenant.access().await?.connect().await?;
+    let mut written = Data::new();
+    let write_until_fenced = async {
+        for count in 0..50_000 {
+            let (key, value) = (tenant.key(&(count % 256).to_string()), count.to_string());
+            if let Err(error) = client.put(key.as_str(), value.as_str(), None).await {
+                return Ok(error.to_string());
             }
-            (key, last)
+            written.insert(key, value);
         }
+        anyhow::bail!("the writes were never stopped")
     };
     let migration = moving.migrate(&tenant, json!({"maxPause": "30s"})).await?;
-    let (written, ready) =
-        tokio::join!(futures::future::join_all((0..4).map(flood)), migration.ready());
-    ready?;
-    for (key, last) in written {
-        assert!(last.is_some() && moving.target.etcd.root().get(&key).await? == last);
-    }
+    let (refusal, _) = tokio::try_join!(write_until_fenced, migration.ready())?;
+    assert!(refusal.contains("permission denied") || refusal.contains("auth"), "{refusal}");
+    assert_eq!(moving.target.etcd.root().list(&tenant.prefix()).await?, written);
     Ok(())
+}
+
+#[tokio::test]
+async fn a_tenant_that_outruns_the_copy_is_told_so() -> Result<()> {
+    let moving = Moving::start().await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let (client, key) = (tenant.access().await?.connect().await?, tenant.key("hot"));
+    let migration = moving.sync(&tenant, json!({"revisions": "Reset"})).await?;
+    // The source takes many changes of one key at once, and the target one by one.
+    let put = async |_| client.kv_client().put(key.as_str(), "", None).await.map(drop);
+    let flood = stream::iter(0..500_000).map(put).buffer_unordered(32).try_collect::<()>();
+    let told = migration.eventually("its lag to show", async || {
+        let status = migration.field("/status").await?;
+        ensure!(status["lagRevisions"].as_i64() > Some(0), "no lag");
+        ensure!(status.to_string().contains("faster than it can be copied"), "no hint");
+        Ok(())
+    });
+    tokio::select! {
+        ended = flood => anyhow::bail!("the writes ended first: {ended:?}"),
+        told = told => told,
+    }
 }
 
 #[tokio::test]

@@ -191,6 +191,9 @@ fn steer(pass: &mut MigrationPass<'_>, mover: &mut Mover) -> Setback {
         Err(setback) => setback,
         Ok(clearance) => mover.obstacle().unwrap_or_else(|| match (pass.status.phase, clearance) {
             (Phase::Copying, _) => in_progress("copying the keys"),
+            _ if pass.status.lag_revisions > 0 => in_progress(
+                "catching up with the source; if status.lagRevisions keeps growing, the tenant writes faster than it can be copied, and the move waits until it writes less",
+            ),
             _ if pass.object.spec.cutover == Cutover::Manual => {
                 in_progress("following the source; set spec.cutover to Automatic to cut over")
             }

@@ -13,6 +13,8 @@ use crate::etcd::{Connection, Error, Prefix, Result, Version, revision};
 /// Before this release, a progress report could overtake the events that it vouched for.
 const HONEST_PROGRESS: Version = Version::v3(5, 13);
 const DELIVERY_BYTES: usize = 4 << 20;
+/// Each may need a transaction of its own, and progress is reported only between deliveries.
+const DELIVERY_CHANGES: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
@@ -116,7 +118,8 @@ impl Feed {
                 response?.ok_or_else(|| Error::Unreachable("the watch ended".to_owned()))?,
                 &mut delivery,
             )?;
-            message = (delivery.bytes < DELIVERY_BYTES)
+            message = (delivery.bytes < DELIVERY_BYTES
+                && delivery.changes.len() < DELIVERY_CHANGES)
                 .then(|| self.stream.message().now_or_never())
                 .flatten();
         }

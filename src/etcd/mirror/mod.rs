@@ -200,12 +200,9 @@ impl Mirror {
     }
 
     async fn advance_to(&mut self, goal: i64, may_raise: bool) -> Result<()> {
-        let (began, mut heard) = (Instant::now(), Instant::now());
+        let (mut measured, mut heard, mut lag) = (Instant::now(), Instant::now(), 0);
         let mut wait = Duration::from_millis(2);
         while self.applied < goal || self.feed.as_ref().is_some_and(Feed::is_within_revision) {
-            if began.elapsed() >= NOTABLE_LAG {
-                self.shared.progress.lock().lag = (goal - self.applied).max(0);
-            }
             self.feed_mut()?.ask_for_progress().await?;
             let before = self.applied;
             if self.step(wait, may_raise).await? || self.applied > before {
@@ -217,8 +214,14 @@ impl Mirror {
                 // A member that lags confirms its old revision at once, again and again.
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
+            // Not against `goal`: a source that outruns the copy is further off once that is reached.
+            if may_raise && measured.elapsed() >= NOTABLE_LAG {
+                lag = (self.source.revision().await? - self.applied).max(0);
+                self.shared.progress.lock().lag = lag;
+                measured = Instant::now();
+            }
         }
-        self.shared.progress.lock().lag = 0;
+        self.shared.progress.lock().lag = lag;
         Ok(())
     }
 
