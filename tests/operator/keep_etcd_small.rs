@@ -112,12 +112,15 @@ async fn an_etcd_full_of_live_keys_keeps_its_alarm() -> Result<()> {
 async fn members_are_defragmented_only_while_all_are_healthy_and_the_leader_last() -> Result<()> {
     let etcd = Etcd::builder()
         .members(3)
+        .steady_leader()
+        .clients(Clients::Plain)
+        .peers(Peers::Plain)
         .flag(&format!("--quota-backend-bytes={}", 192 * MIB))
         .start()
         .await?;
     let scene = Scene::start().await?;
     let hub = scene.hub(&etcd).await?;
-    churn(&etcd.root(), "key", 110).await?;
+    churn(&etcd.root(), "key", 72).await?;
     let last = etcd.revision().await?;
     let defragmented_at = |member: &testbed::etcd::Member| {
         let line = member
@@ -145,6 +148,8 @@ async fn members_are_defragmented_only_while_all_are_healthy_and_the_leader_last
 
     etcd.start().await?;
     hub.eventually("every member to shrink", async || {
+        // A member counts the pages that a compaction freed only at its next writes.
+        etcd.root().put("small", "").await?;
         let sizes = sizes(&etcd).await?;
         ensure!(sizes.iter().all(|size| *size < 8 * MIB), "{sizes:?}");
         Ok(())

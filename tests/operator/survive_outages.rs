@@ -29,7 +29,8 @@ async fn one_member_down_degrades_and_two_lose_the_quorum() -> Result<()> {
 
 #[tokio::test]
 async fn calls_fail_over_from_a_closed_endpoint_and_a_frozen_one() -> Result<()> {
-    let (scene, etcd) = (Scene::start().await?, Etcd::builder().members(3).start().await?);
+    let etcd = Etcd::builder().members(3).steady_leader().start().await?;
+    let scene = Scene::start().await?;
     let closed = Port::reserve()?;
     let leader = etcd.leader().await?;
     let (follower, leader) = (&etcd.members[(leader + 1) % 3], &etcd.members[leader]);

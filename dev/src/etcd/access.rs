@@ -15,8 +15,13 @@ use crate::{
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What etcd answers when someone else's auth change overtakes a call. Real clients retry these.
-const OVERTAKEN: [&str; 2] = ["revision of auth store is old", "invalid auth token"];
+/// What etcd answers when an auth change or an election overtakes a call. Real clients retry these.
+const OVERTAKEN: [&str; 4] = [
+    "revision of auth store is old",
+    "invalid auth token",
+    "leader changed",
+    "previous leader failure",
+];
 
 /// What etcd answers when it knows the caller, or the lack of one, and says no.
 const REFUSALS: [&str; 4] =
@@ -101,7 +106,7 @@ impl Access {
         Ok(Client::connect([endpoint], Some(options)).await?)
     }
 
-    /// Makes a call on a new connection, again if an auth change overtakes it.
+    /// Makes a call on a new connection, again if it is overtaken.
     pub async fn call<T>(
         &self,
         call: impl AsyncFn(&mut Client) -> Result<T, etcd_client::Error>,

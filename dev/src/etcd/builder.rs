@@ -94,6 +94,11 @@ impl Builder {
         Self { cuts_corners: false, ..self }
     }
 
+    /// For tests that need the first leader to last, even on a busy machine.
+    pub fn steady_leader(self) -> Self {
+        self.flag("--election-timeout=10000")
+    }
+
     /// Signed tokens that last for `ttl`, such as `2s`, in place of simple ones.
     pub fn jwt(self, ttl: &str) -> Self {
         Self { jwt_ttl: Some(ttl.to_owned()), ..self }

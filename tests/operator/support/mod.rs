@@ -19,7 +19,7 @@ pub use testbed::{
     Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port,
     chart::{Helm, Release},
     data,
-    etcd::{Clients, Grant, Version},
+    etcd::{Clients, Grant, Peers, Version},
     eventually,
     listener::{Listener, http_get},
     operator::RESYNC,
