@@ -3,6 +3,7 @@
 mod cache;
 mod cargo;
 mod cli;
+mod failures;
 mod generate;
 mod image;
 mod kind;

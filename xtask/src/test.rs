@@ -5,10 +5,11 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use crate::cargo::{self, Cargo};
+use crate::failures::Failures;
 use crate::tools::{self, Purpose};
 use crate::{kind, process, system};
 
@@ -56,9 +57,7 @@ pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options
         command.envs(DEFAULTS.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
         Ok(command)
     };
-    let passes = |command: &mut Command| {
-        command.status().map(|status| status.success()).context("cannot run cargo")
-    };
+    let mut failures = Failures::default();
 
     let obstacle = match in_kind {
         true => Some("a kind node has no cargo".to_owned()),
@@ -67,9 +66,9 @@ pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options
     let skip = obstacle.iter().flat_map(|_| ["--skip", NODE_TESTS]);
     let later = (arguments.is_empty() && obstacle.is_none()).then_some(CHAOS_TEST);
     let skip = skip.chain(later.iter().flat_map(|name| ["--skip", name]));
-    let mut passed = passes(cargo_test(&[])?.args(arguments).args(skip))?;
+    let mut passed = failures.watch(cargo_test(&[])?.args(arguments).args(skip))?;
     if let Some(name) = later {
-        passed &= passes(cargo_test(&["--test=operator"])?.args(["--exact", name]))?;
+        passed &= failures.watch(cargo_test(&["--test=operator"])?.args(["--exact", name]))?;
     }
 
     if let Some(obstacle) = obstacle {
@@ -80,16 +79,16 @@ pub fn run(cargo: &Cargo, tools: &Path, Options { arguments, in_kind }: &Options
         if !for_kind.is_empty() {
             let runner = json!([cargo::workspace().join("dev/kind/run"), kind::CLUSTER]);
             let runner = format!("--config=target.'cfg(all())'.runner={runner}");
-            passed &=
-                passes(cargo_test(&["--test=operator", &runner])?.arg("--exact").args(for_kind))?;
+            passed &= failures
+                .watch(cargo_test(&["--test=operator", &runner])?.arg("--exact").args(for_kind))?;
         }
         let in_ci = process::variable("CI").is_some_and(|value| value == "true");
         eprint!("{}", notice(&left_out, &obstacle, in_ci)?);
     }
     match missing {
-        Some(missing) if !passed => bail!("the tests failed, and {missing}"),
+        Some(missing) if !passed => bail!("the tests failed, and {missing}{}", failures.summary()),
         Some(missing) if arguments.is_empty() => return Err(missing),
-        _ => ensure!(passed, "the tests failed"),
+        _ => ensure!(passed, "the tests failed{}", failures.summary()),
     }
     Ok(())
 }
