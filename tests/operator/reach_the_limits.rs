@@ -30,7 +30,22 @@ async fn the_lists_of_a_managed_cluster_are_bounded() -> Result<()> {
     for field in fields.chain(["options"]) {
         ensure_refused(scene.apply_managed("hub", past.clone()).await, field)?;
     }
-    scene.apply_managed("hub", spec(100)).await?.not_ready("Paused").await.map(drop)
+    let hub = scene.apply_managed("hub", spec(100)).await?;
+    hub.not_ready("Paused").await?;
+
+    let term =
+        json!({"key": "a", "operator": "In", "values": many(9000, |n| json!(format!("n{n:04}")))});
+    let nodes = json!({"nodeSelectorTerms": [{"matchExpressions": [term]}]});
+    let affinity =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": nodes}});
+    for (field, edit) in [
+        ("managed.pod", json!({"pod": {"affinity": affinity}})),
+        ("managed.options", json!({"pod": {"affinity": null}, "options": entries(1, 64 << 10)})),
+    ] {
+        hub.patch_spec(json!({"managed": edit})).await?;
+        hub.not_ready_saying("InvalidSpec", &[field, "64 KiB"]).await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]

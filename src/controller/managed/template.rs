@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use serde::Serialize;
 
 use crate::api::{DEFAULT_VOLUME_SIZE, ManagedSpec, OWNED_FLAGS, Problem, Size, Template};
 use crate::etcd::Version;
@@ -12,6 +13,8 @@ const QUOTA_FLAG: &str = "quota-backend-bytes";
 /// etcd's default, and the most that it recommends.
 const DEFAULT_QUOTA: u64 = 2 << 30;
 const LARGEST_QUOTA: u64 = 8 << 30;
+/// For `pod`, and for `options`. Each member gets copies, and the schema cannot bound what is nested.
+const SETTINGS_LIMIT: usize = 64 << 10;
 /// Earlier releases can leave records of members that keep 3.6 from starting.
 const LAST_STOP_BEFORE_3_6: Version = Version::v3(5, 26);
 
@@ -30,6 +33,8 @@ pub fn wanted(
         let fault = "it leaves the claim; give the file's path from the claim's root";
         return Err(Problem::invalid_field("spec.managed.bootstrap.snapshot.path", fault));
     }
+    check_size("spec.managed.pod", &spec.pod)?;
+    check_size("spec.managed.options", &spec.options)?;
     let size = volume_size(spec)?;
     let mut options =
         options(spec).map_err(|fault| Problem::invalid_field("spec.managed.options", fault))?;
@@ -45,6 +50,14 @@ pub fn wanted(
         options,
         trust,
     })
+}
+
+fn check_size(field: &str, settings: &impl Serialize) -> Result<(), Problem> {
+    if serde_json::to_vec(settings).is_ok_and(|json| json.len() <= SETTINGS_LIMIT) {
+        return Ok(());
+    }
+    let fault = format!("it is larger than {} KiB as JSON; shorten it", SETTINGS_LIMIT >> 10);
+    Err(Problem::invalid_field(field, fault))
 }
 
 /// The size that each claim asks for.
