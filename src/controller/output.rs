@@ -86,7 +86,12 @@ pub fn belongs_to<K: Kind>(output: &impl Resource, owner: &K) -> bool {
 }
 
 pub fn check_ownership<K: Kind, O: Object>(found: Option<&O>, owner: &K) -> Result<(), Problem> {
-    match found.filter(|output| !belongs_to(*output, owner)) {
+    refuse_foreign::<K, O>(found.filter(|output| !belongs_to(*output, owner)))
+}
+
+/// Fails if a `foreign` object has a name that a `K` needs.
+pub fn refuse_foreign<K: Kind, O: Object>(foreign: Option<&O>) -> Result<(), Problem> {
+    match foreign {
         None => Ok(()),
         Some(foreign) => Err(Reason::OutputConflict.because(format!(
             "the {} {} was not made for this {}, and is left alone; delete it, or choose another name",

@@ -6,8 +6,9 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 
 use super::layout::Layout;
-use crate::api::{EtcdMember, ObjectKey, Problem, Reason, names};
+use crate::api::{EtcdCluster, EtcdMember, ObjectKey, Problem, names};
 use crate::controller::Context;
+use crate::controller::output::{Output, refuse_foreign};
 use crate::controller::runtime::{Kubernetes, Object, Outcome, is_terminating};
 
 /// A digest of the spec that the operator wrote, and the generation that this gave.
@@ -33,7 +34,7 @@ impl Kept for Secret {
 
 impl Kept for ConfigMap {
     fn take(&mut self, wanted: &Self) -> bool {
-        crate::controller::output::Output::fill(self, wanted)
+        self.fill(wanted)
     }
 }
 
@@ -96,14 +97,7 @@ impl<'a> Keeper<'a> {
     }
 
     pub fn check_ownership<K: Object>(self, found: Option<&K>) -> Result<(), Problem> {
-        match found.filter(|object| !self.layout.may_adopt(*object)) {
-            None => Ok(()),
-            Some(foreign) => Err(Reason::OutputConflict.because(format!(
-                "the {} {} was not made for this EtcdCluster, and is left alone; delete it, or give the cluster another name",
-                K::kind(&()),
-                foreign.name_any()
-            ))),
-        }
+        refuse_foreign::<EtcdCluster, K>(found.filter(|object| !self.layout.may_adopt(*object)))
     }
 
     /// `listed` is what a list by label gave, which misses an object that has lost its label.
