@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use etcd_client::{AlarmAction, AlarmType};
 use futures::future::join_all;
-use tokio::time::timeout;
 
 use super::connection::CALL_TIMEOUT;
 use super::{Connection, Endpoint, Error, Link, Login, Result, Version, transport};
@@ -287,9 +286,7 @@ impl Connection {
         }
         // 3.4 tells only through a login. One for a user that does not exist costs no password check.
         let nobody = &Login { username: NOBODY.to_owned(), password: NOBODY.into() };
-        let attempt = self
-            .on_any_link(|link| async move { timeout(CALL_TIMEOUT, link.log_in(nobody)).await? });
-        match attempt.await {
+        match self.log_in_unpaced(nobody).await {
             Err(Error::AuthDisabled) => Ok(false),
             Ok(_) | Err(Error::WrongPassword) => Ok(true),
             Err(error) => Err(error),

@@ -46,9 +46,12 @@ impl Connection {
 
     /// Checks the password alone, on root's connection.
     pub async fn log_in_as(&self, login: &Login) -> Result<Token> {
-        let attempt = self
-            .on_any_link(|link| async move { timeout(CALL_TIMEOUT, link.log_in(login)).await? });
-        self.pacer.log_in(attempt).await
+        self.pacer.log_in(self.log_in_unpaced(login)).await
+    }
+
+    pub(super) async fn log_in_unpaced(&self, login: &Login) -> Result<Token> {
+        self.on_any_link(|link| async move { timeout(CALL_TIMEOUT, link.log_in(login)).await? })
+            .await
     }
 
     /// Whether `token` still reads `prefix`. etcd ends a user's tokens when its password changes.

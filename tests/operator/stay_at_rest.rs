@@ -32,7 +32,7 @@ async fn settled_objects_cause_no_writes_and_no_logins() -> Result<()> {
     let role_checks = || wiretap.faults.calls("Auth/RoleGet");
     let six = async || (role_checks() >= 6).then_some(()).context("too few");
     tenant.eventually("three checks of each tenant", six).await?;
-    assert!(wiretap.faults.calls("/secrets/generated-etcd") < role_checks() / 2);
+    assert!((1..role_checks() / 2).contains(&wiretap.faults.calls("/secrets/generated-etcd")));
     Ok(())
 }
 

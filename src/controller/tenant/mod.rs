@@ -83,7 +83,7 @@ pub struct Reconciler {
     /// Counts the patrols, from a random start.
     round: u64,
     settled: Option<Settled>,
-    /// From the patrol, for the pass that it brings.
+    /// From a patrol that found nothing else changed, for the pass that it brings.
     measured: Option<Usage>,
 }
 

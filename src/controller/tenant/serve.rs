@@ -39,7 +39,7 @@ impl Reconciler {
         }
         home.check_owner()?;
 
-        let prefix = match self.provide(pass, &mut home).await {
+        let prefix = match self.provide(pass, &mut home, measured.is_some()).await {
             Ok(prefix) => prefix,
             Err(setback) => {
                 let is_etcd_failing = matches!(&setback, Setback::Transient(problem) if problem.reason == Reason::ClusterNotReady);
@@ -64,7 +64,12 @@ impl Reconciler {
     }
 
     /// Gives the tenant its account and its outputs, and returns its prefix.
-    async fn provide(&mut self, pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<Prefix> {
+    async fn provide(
+        &mut self,
+        pass: &mut TenantPass<'_>,
+        home: &mut Home,
+        is_patrolled: bool,
+    ) -> Outcome<Prefix> {
         let tenant = Arc::clone(&pass.object);
         home.store.check_writable()?;
         let was_settled = is_settled(pass, home);
@@ -94,8 +99,9 @@ impl Reconciler {
         let is_published =
             published.as_ref().is_some_and(|published| published.act_like(&credentials));
         let is_vouched_for = was_settled && is_published && changes.is_empty();
+        let is_due = pass.due_since >= self.resync_at && !is_patrolled;
         let did_set_password =
-            self.prove(pass, home, &record.prefix, &credentials, is_vouched_for).await?;
+            self.prove(pass, home, &record.prefix, &credentials, is_vouched_for, is_due).await?;
         if was_settled && pass.status.username.as_ref() == Some(&credentials.username) {
             let kept_password =
                 published.is_some_and(|published| published.has_password_of(&credentials));
@@ -132,7 +138,7 @@ impl Reconciler {
         retire(pass, home, record, false).await.and(measured.map(drop))
     }
 
-    /// Tries the credentials, unless an earlier pass vouches for them and no resync is due. Says whether the password had to be set.
+    /// Tries the credentials, unless an earlier pass vouches for them and no check `is_due`. Says whether the password had to be set.
     async fn prove(
         &mut self,
         pass: &TenantPass<'_>,
@@ -140,6 +146,7 @@ impl Reconciler {
         prefix: &Prefix,
         credentials: &Credentials,
         is_vouched_for: bool,
+        is_due: bool,
     ) -> Outcome<bool> {
         let is_proven = self
             .proven
@@ -148,7 +155,7 @@ impl Reconciler {
         let holds = match &self.token {
             _ if !is_vouched_for => false,
             // Just after a start, the status is all that there is to go by.
-            _ if pass.due_since < self.resync_at => is_proven || self.proven.is_none(),
+            _ if !is_due => is_proven || self.proven.is_none(),
             Some(token) if is_proven => home.store.connection.still_logged_in(token, prefix).await,
             _ => false,
         };
