@@ -4,6 +4,10 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use etcdetcetc::Settings;
 
+/// glibc's allocator would take a fifth of the CPU at a start.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A Kubernetes operator that makes etcd a shared service.
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true)]
