@@ -233,6 +233,31 @@ async fn a_ca_that_cannot_serve_is_explained() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_tenant_stops_being_ready_when_etcd_stops_trusting_its_certificate() -> Result<()> {
+    let ca = Authority::new("tenants")?;
+    let etcd = Etcd::builder().clients(Clients::MutualTls).also_trust(&ca).start().await?;
+    let scene = Scene::start().await?;
+    let hub = scene.apply_cluster("hub", &etcd.root(), scene.issuer("hub-ca", &ca).await?).await?;
+    let tenants = [
+        scene.tenant(&hub, "tls", tls_mode()).await?,
+        scene.tenant(&hub, "password", json!({})).await?,
+    ];
+
+    // As in a rolling restart, the operator sees no outage.
+    scene.operator.kill();
+    etcd.restart_trusting(&[]).await?;
+    scene.operator.restart()?;
+    for tenant in &tenants {
+        tenant.not_ready_saying("CertificatesNotConfigured", &["trust"]).await?;
+    }
+    etcd.restart_trusting(&[&ca]).await?;
+    for tenant in &tenants {
+        tenant.works().await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_peer_port_that_a_tenant_could_use_is_warned_about() -> Result<()> {
     for (peers, isolated) in
         [(Peers::SeparateCa, "True"), (Peers::SharedCa, "False"), (Peers::Plain, "False")]

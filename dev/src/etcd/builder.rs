@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Etcd, Member};
+use super::{Etcd, Member, TRUST_FILE};
 use crate::{
     Port,
     pki::{Authority, Key, KeyKind, Profile},
@@ -206,7 +206,7 @@ impl Builder {
             server_ca,
             client_ca,
             trusted,
-            _folder: folder,
+            folder,
         };
         etcd.initialize().await?;
         Ok(etcd)
@@ -229,7 +229,7 @@ impl Builder {
         ];
         if self.clients == Clients::MutualTls {
             flags.push("--client-cert-auth".to_owned());
-            flags.push(format!("--trusted-ca-file={}", folder.write("clients-ca.crt", trusted)?));
+            flags.push(format!("--trusted-ca-file={}", folder.write(TRUST_FILE, trusted)?));
         }
         Ok(flags)
     }

@@ -22,6 +22,8 @@ use crate::{
     sandbox::Folder,
 };
 
+const TRUST_FILE: &str = "clients-ca.crt";
+
 /// A running etcd cluster. Dropping it kills the members and removes their data.
 #[derive(Debug)]
 pub struct Etcd {
@@ -35,7 +37,7 @@ pub struct Etcd {
     pub(crate) trusted: String,
     auth: bool,
     root_identity: Identity,
-    _folder: Folder,
+    folder: Folder,
 }
 
 /// One etcd process.
@@ -130,6 +132,14 @@ impl Etcd {
     pub async fn start(&self) -> Result<()> {
         self.members.iter().try_for_each(Member::start)?;
         self.wait_until_serving(self.root()).await
+    }
+
+    /// Restarts every member, to trust only its own CAs and `others` for clients.
+    pub async fn restart_trusting(&self, others: &[&Authority]) -> Result<()> {
+        let all = [&[&self.client_ca, &self.server_ca], others].concat();
+        self.folder.write(TRUST_FILE, String::from_iter(all.iter().map(|ca| ca.root())))?;
+        self.stop();
+        self.start().await
     }
 
     /// Suspends every member: connections open, and nothing answers.

@@ -32,6 +32,11 @@ impl Credentials {
             == other.password.as_ref().map(ExposeSecret::expose_secret)
     }
 
+    /// Whether they have a certificate that the cluster's own probe of its CA does not vouch for.
+    pub fn is_certificate_in_doubt(&self, store: &Store) -> bool {
+        self.identity.is_some() && !matches!(store.issuer, Some(Ok(_)))
+    }
+
     /// Whether etcd cannot tell them apart.
     pub fn act_like(&self, other: &Self) -> bool {
         self.username == other.username

@@ -80,6 +80,8 @@ pub struct Reconciler {
     token: Option<Token>,
     /// When the credentials are to be tried again, and the usage measured.
     resync_at: Instant,
+    /// From when a proof falls due or fails until one passes, so that no retry ends Ready without it.
+    is_proof_owed: bool,
     /// Counts the patrols, from a random start.
     round: u64,
     settled: Option<Settled>,
@@ -96,7 +98,15 @@ impl Reconcile for Reconciler {
         // Spread over an interval, so that a restart brings no storm of logins.
         let resync_at = resync_time(context, 0.0..0.86);
         let round = rand::random::<u32>().into();
-        Self { proven: None, token: None, resync_at, round, settled: None, measured: None }
+        Self {
+            proven: None,
+            token: None,
+            resync_at,
+            is_proof_owed: false,
+            round,
+            settled: None,
+            measured: None,
+        }
     }
 
     fn lane(tenant: &EtcdTenant) -> Option<ObjectKey> {
@@ -107,6 +117,7 @@ impl Reconcile for Reconciler {
     async fn reconcile(&mut self, pass: &mut TenantPass<'_>) -> Outcome<String> {
         self.settled = None;
         let measured = self.measured.take();
+        self.is_proof_owed |= pass.due_since >= self.resync_at && measured.is_none();
         if is_terminating(&*pass.object) {
             return deletion::finish(pass).await;
         }

@@ -103,6 +103,9 @@ impl Settled {
         shakes_hands: bool,
     ) -> etcd::Result<bool> {
         let connection = &self.home.store.connection;
+        if credentials.is_certificate_in_doubt(&self.home.store) {
+            return Ok(false);
+        }
         if let Some(login) = credentials.login() {
             let token = match token {
                 Some(token) => token,

@@ -39,7 +39,7 @@ impl Reconciler {
         }
         home.check_owner()?;
 
-        let prefix = match self.provide(pass, &mut home, measured.is_some()).await {
+        let prefix = match self.provide(pass, &mut home).await {
             Ok(prefix) => prefix,
             Err(setback) => {
                 let is_etcd_failing = matches!(&setback, Setback::Transient(problem) if problem.reason == Reason::ClusterNotReady);
@@ -64,12 +64,7 @@ impl Reconciler {
     }
 
     /// Gives the tenant its account and its outputs, and returns its prefix.
-    async fn provide(
-        &mut self,
-        pass: &mut TenantPass<'_>,
-        home: &mut Home,
-        is_patrolled: bool,
-    ) -> Outcome<Prefix> {
+    async fn provide(&mut self, pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<Prefix> {
         let tenant = Arc::clone(&pass.object);
         home.store.check_writable()?;
         let was_settled = is_settled(pass, home);
@@ -99,9 +94,8 @@ impl Reconciler {
         let is_published =
             published.as_ref().is_some_and(|published| published.act_like(&credentials));
         let is_vouched_for = was_settled && is_published && changes.is_empty();
-        let is_due = pass.due_since >= self.resync_at && !is_patrolled;
         let did_set_password =
-            self.prove(pass, home, &record.prefix, &credentials, is_vouched_for, is_due).await?;
+            self.prove(pass, home, &record.prefix, &credentials, is_vouched_for).await?;
         if was_settled && pass.status.username.as_ref() == Some(&credentials.username) {
             let kept_password =
                 published.is_some_and(|published| published.has_password_of(&credentials));
@@ -138,7 +132,7 @@ impl Reconciler {
         retire(pass, home, record, false).await.and(measured.map(drop))
     }
 
-    /// Tries the credentials, unless an earlier pass vouches for them and no check `is_due`. Says whether the password had to be set.
+    /// Tries the credentials, unless an earlier pass vouches for them and no proof is owed. Says whether the password had to be set.
     async fn prove(
         &mut self,
         pass: &TenantPass<'_>,
@@ -146,7 +140,6 @@ impl Reconciler {
         prefix: &Prefix,
         credentials: &Credentials,
         is_vouched_for: bool,
-        is_due: bool,
     ) -> Outcome<bool> {
         let is_proven = self
             .proven
@@ -155,16 +148,20 @@ impl Reconciler {
         let holds = match &self.token {
             _ if !is_vouched_for => false,
             // Just after a start, the status is all that there is to go by.
-            _ if !is_due => is_proven || self.proven.is_none(),
-            Some(token) if is_proven => home.store.connection.still_logged_in(token, prefix).await,
+            _ if !self.is_proof_owed => is_proven || self.proven.is_none(),
+            Some(token) if is_proven && !credentials.is_certificate_in_doubt(&home.store) => {
+                home.store.connection.still_logged_in(token, prefix).await
+            }
             _ => false,
         };
         let mut did_set_password = false;
         if !holds {
+            (self.is_proof_owed, self.token) = (true, None);
             let (role, is_urgent) = (&home.slot.role, is_urgent(&pass.object));
             let proof = proof::establish(&home.store, role, prefix, credentials, is_urgent).await?;
             (self.token, did_set_password) = (proof.token, proof.did_set_password);
         }
+        self.is_proof_owed = false;
         self.proven = Some((home.store.id.clone(), credentials.clone()));
         Ok(did_set_password)
     }
