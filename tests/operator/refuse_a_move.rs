@@ -218,9 +218,16 @@ async fn a_tenant_deleted_midway_ends_the_migration_and_keeps_its_keys_on_the_so
     tenant.access().await?.put(&tenant.key("key"), "kept").await?;
     let migration = moving.sync(&tenant, json!({})).await?;
 
+    moving.target.etcd.stop();
     tenant.delete().await?;
     migration.not_ready("TenantNotFound").await?;
+    let is_held_up =
+        async || anyhow::Ok(migration.condition("Synced").await?.says(&["cleaned up"]));
+    let told = async || is_held_up().await?.then_some(()).context("it does not");
+    migration.eventually("Synced to say that the copy is still there", told).await?;
+    moving.target.etcd.start().await?;
     migration.wait_field("/status/unfinished", Value::Null).await?;
+    assert!(!is_held_up().await?);
     tenant.gone().await?;
     moving.target.ensure_no_trace_of(&tenant).await?;
     let access = moving.tenant("app", json!({})).await?.ensure_works().await?;

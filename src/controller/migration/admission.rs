@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::terms::Terms;
-use super::{MigrationPass, enter, holder, id, in_progress, is_unfinished, refusal};
+use super::{MigrationPass, enter, holder, id, in_progress, is_unfinished};
 use crate::api::{
     CredentialMode, EtcdTenant, ObjectKey, Phase, Problem, QuotaAction, Reason, rounded_size,
 };
@@ -38,10 +38,12 @@ pub fn check_policy(
 ) -> Outcome<()> {
     let key = ObjectKey::of(tenant);
     if source.id == target.id {
-        return refusal(Reason::SameStore.because(format!(
-            "{} and {} lead to one and the same etcd; choose another target",
-            source.cluster, target.cluster
-        )));
+        return Err(Reason::SameStore
+            .because(format!(
+                "{} and {} lead to one and the same etcd; choose another target",
+                source.cluster, target.cluster
+            ))
+            .into());
     }
     for store in [source, target] {
         store.check_writable()?;
@@ -52,21 +54,21 @@ pub fn check_policy(
     let needs_issuer = tenant.spec.credential_mode == CredentialMode::Tls
         || (target.demands_certificate && !has_to_bring_one(source));
     if needs_issuer && !matches!(target.issuer, Some(Ok(_))) {
-        return refusal(Reason::CertificatesNotConfigured.because(format!(
+        return Err(Reason::CertificatesNotConfigured.because(format!(
             "the tenant needs a certificate for {}, which cannot issue one; set spec.tenantCertificates there, and see its CanIssueCertificates condition",
             target.cluster
-        )));
+        )).into());
     }
     if tenant::assigned_prefix(&key, &target.policy.chosen_prefixes) != *prefix {
-        return refusal(Reason::PrefixConflict.because(format!(
+        return Err(Reason::PrefixConflict.because(format!(
             "the tenant's prefix {prefix} cannot change; give it the same one in spec.tenantOverrides of {}", target.cluster
-        )));
+        )).into());
     }
     let usage = tenant.status.as_ref().and_then(|status| status.usage).unwrap_or_default();
     match target.policy.quota_for(&key) {
-        Some(quota) if quota.action == QuotaAction::ReadOnly && usage.bytes.unsigned_abs() > quota.bytes => refusal(Reason::TargetTooSmall.because(format!(
+        Some(quota) if quota.action == QuotaAction::ReadOnly && usage.bytes.unsigned_abs() > quota.bytes => Err(Reason::TargetTooSmall.because(format!(
             "the tenant would be read-only on {}, being over its quota of {} bytes there; raise that", target.cluster, quota.bytes
-        ))),
+        )).into()),
         _ => Ok(()),
     }
 }
@@ -91,10 +93,12 @@ impl Parties {
         match tenant.home() {
             None => return Err(in_progress("waiting for the tenant to be Ready")),
             Some(home) if *home != spec.source => {
-                return refusal(Reason::WrongSource.because(format!(
-                    "the tenant lives on {home}, not on {}; create a migration from there",
-                    spec.source
-                )));
+                return Err(Reason::WrongSource
+                    .because(format!(
+                        "the tenant lives on {home}, not on {}; create a migration from there",
+                        spec.source
+                    ))
+                    .into());
             }
             Some(_) => source.check_owner()?,
         }
@@ -117,7 +121,7 @@ impl Parties {
             mirror::find_lease_conflict(&source.store.connection, &target.store.connection, &prefix)
                 .await?
         {
-            return refusal(lease_conflict(lease));
+            return Err(lease_conflict(lease).into());
         }
         Ok(Self { source, target, prefix, guards })
     }
@@ -130,7 +134,7 @@ impl Parties {
         let gap = if terms.preserves_revisions { (from.revision - to).max(0) } else { 0 };
         let filler = gap.saturating_mul(BYTES_PER_REVISION);
         if gap > REVISIONS_PER_SECOND * mirror::RAISE_LIMIT.as_secs() as i64 {
-            return refusal(gap_too_large(gap, "would take more than ten minutes"));
+            return Err(gap_too_large(gap, "would take more than ten minutes").into());
         }
         // Where all of the source would fit, the tenant need not be measured.
         if from.used_bytes.saturating_mul(2).saturating_add(filler) <= room {
@@ -142,12 +146,12 @@ impl Parties {
         if needed > room {
             let [needed, room] =
                 [needed, room.max(0)].map(|bytes| rounded_size(bytes.unsigned_abs()));
-            return refusal(Reason::TargetTooSmall.because(format!(
+            return Err(Reason::TargetTooSmall.because(format!(
                 "the tenant needs about {needed}, and the target has {room} to spare; compact it, or raise its --quota-backend-bytes"
-            )));
+            )).into());
         }
         if needed.saturating_add(filler) > room {
-            return refusal(gap_too_large(gap, "could fill the target"));
+            return Err(gap_too_large(gap, "could fill the target").into());
         }
         Ok(())
     }
@@ -207,7 +211,7 @@ fn check_no_rerun(pass: &MigrationPass<'_>, tenant: &EtcdTenant, record: &Record
     };
     if record.moves.iter().any(ran_before_restore) {
         let message = "a migration of this name has already moved this tenant's keys; delete it, or, to move them again, use another name";
-        return refusal(Reason::WrongSource.because(message));
+        return Err(Reason::WrongSource.because(message).into());
     }
     Ok(())
 }
@@ -236,21 +240,21 @@ async fn vet_target(pass: &MigrationPass<'_>, target: &Home, prefix: &Prefix) ->
         ))));
     }
     let not_empty = |whose: &str| {
-        refusal(Reason::TargetNotEmpty.because(format!(
+        Err(Reason::TargetNotEmpty.because(format!(
         "{cluster} has keys under {prefix} that {whose}, and they are never overwritten; delete them, or choose another target"
-    )))
+    )).into())
     };
     let record = target.own_record();
     match record.map(|record| &record.state) {
         _ if record.is_some_and(|record| record.prefix != *prefix) => {
-            return refusal(Reason::PrefixConflict.because(format!(
+            return Err(Reason::PrefixConflict.because(format!(
                 "{cluster} remembers this tenant under another prefix; delete its keys and _etcdetcetc/tenants/{role} there"
-            )));
+            )).into());
         }
         Some(State::Active | State::Leaving { .. } | State::Fenced { .. }) => {
-            return refusal(Reason::IdentityConflict.because(format!(
+            return Err(Reason::IdentityConflict.because(format!(
                 "{role} is live on {cluster} too; if that copy is stale, delete its user, its role, its keys and _etcdetcetc/tenants/{role} there"
-            )));
+            )).into());
         }
         Some(State::Released) if store.connection.has_keys(prefix).await? => {
             return not_empty("a deleted tenant of this name retained");

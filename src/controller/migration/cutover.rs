@@ -11,7 +11,7 @@ use super::mover::Clearance;
 use super::{admission, in_progress};
 use crate::api::{EtcdTenant, ObjectKey};
 use crate::controller::Context;
-use crate::controller::runtime::{Outcome, Setback, is_terminating};
+use crate::controller::runtime::{Outcome, Setback};
 use crate::controller::tenant::{self, Home};
 use crate::etcd::auth::Access;
 use crate::etcd::mirror::{Fault, Mirror};
@@ -96,12 +96,7 @@ impl Cutover<'_> {
 
     /// Returns when the pause began.
     async fn hand_over(&mut self, begin: impl FnOnce() -> bool) -> Result<Instant, Attempt> {
-        let tenant = self
-            .context
-            .tenants
-            .get(self.tenant)
-            .filter(|tenant| !is_terminating(&**tenant))
-            .ok_or(Attempt::Overtaken)?;
+        let tenant = self.context.tenants.live(self.tenant).ok_or(Attempt::Overtaken)?;
         let mut source = self.read_source().await?;
         let leaving = State::Leaving { migration: self.migration.clone() };
         let record = match source.own_record() {

@@ -6,7 +6,9 @@ use jiff::Timestamp;
 
 use super::terms::Terms;
 use super::{MigrationPass, Reconciler, admission, enter, holder, id, in_progress};
-use crate::api::{self, ConditionType, EtcdTenant, ObjectKey, Phase, Problem, Reason, Truth};
+use crate::api::{
+    self, ConditionType, EtcdTenant, ObjectKey, Phase, Problem, Reason, Truth, Verdict,
+};
 use crate::controller::runtime::{Note, Outcome, Setback, is_abandoned, is_terminating};
 use crate::controller::tenant::{self, Home};
 use crate::etcd::mirror;
@@ -127,13 +129,16 @@ pub async fn fail(pass: &mut MigrationPass<'_>, problem: &Problem) -> Outcome<()
     ));
     enter(pass, Phase::Failed);
     pass.set(ConditionType::Ready, (&problem).into());
-    pass.set(
-        ConditionType::Synced,
-        Truth::False.because("Failed", "the copy is no longer kept up"),
-    );
+    pass.set(ConditionType::Synced, given_up(None));
     pass.save_status().await?;
     pass.note(Note::warning(problem.reason.into(), problem.message));
     Ok(())
+}
+
+fn given_up(obstacle: Option<&Problem>) -> Verdict {
+    let rest = obstacle.map(|it| format!(", and cannot be cleaned up yet: {}", it.message));
+    let message = format!("the copy is no longer kept up{}", rest.unwrap_or_default());
+    Truth::False.because("Failed", message)
 }
 
 impl Reconciler {
@@ -142,7 +147,12 @@ impl Reconciler {
         let reason =
             ready.and_then(|ready| ready.reason.parse().ok()).unwrap_or(Reason::VerificationFailed);
         let problem = reason.because(ready.map(|ready| ready.message.clone()).unwrap_or_default());
-        if self.undo(pass, reason == Reason::VerificationFailed).await.is_err() {
+        let undone = self.undo(pass, reason == Reason::VerificationFailed).await;
+        if pass.status.phase == Phase::Failed {
+            let obstacle = undone.as_ref().err().and_then(Setback::problem);
+            pass.set(ConditionType::Synced, given_up(obstacle));
+        }
+        if undone.is_err() {
             pass.waker.wake_within(pass.context.settings.health_interval);
         }
         Setback::Stalled(problem)

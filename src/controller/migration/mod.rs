@@ -249,7 +249,3 @@ fn enter(pass: &mut MigrationPass<'_>, phase: Phase) {
         pass.note(Note::normal(phase.into(), message));
     }
 }
-
-fn refusal<T>(problem: Problem) -> Outcome<T> {
-    Err(Setback::Stalled(problem))
-}
