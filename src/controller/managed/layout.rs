@@ -218,6 +218,11 @@ pub mod tests {
     }
 
     #[test]
+    fn the_token_has_the_namespace_the_name_and_the_uid() {
+        assert_eq!(example("hub", json!({"version": "3.5.30"})).0.token(), "platform_hub_1");
+    }
+
+    #[test]
     fn any_cluster_name_gives_legal_and_distinct_names() {
         let mut seen = BTreeSet::new();
         for name in

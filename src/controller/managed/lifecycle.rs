@@ -41,7 +41,7 @@ pub fn check_vacant(
         return Ok(());
     }
     exists(format!(
-        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name one that is not stale in spec.managed.bootstrap.snapshot.claimName; to start empty, delete them or choose another name",
+        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name that of a member that ran to the end, and is not stale, in spec.managed.bootstrap.snapshot.claimName; to start empty, delete them or choose another name",
         claims.join(", ")
     ))
 }

@@ -108,7 +108,7 @@ fn explain(silence: &Silence, layout: &Layout, are_most_ready: bool) -> Finding 
     let refusal = errors.clone().find_map(|(host, error)| match error {
         Error::Tls(_) | Error::CertificateRequired | Error::CertificateRefused(_) => {
             Some(Reason::TlsFailed.because(format!(
-                "{host} does not take the certificates in the Secret {}; if they have just changed, this passes once the pods have them. If a CA had expired, set replicas to 0 and back, so that the members load the new one",
+                "{host} does not take the certificates in the Secret {}; if they have just changed, this passes once the pods have them. If a CA had expired, the members have to load the new one: set replicas to 0 and back, or, with ephemeral storage, make the cluster anew",
                 layout.keys_secret()
             )))
         }

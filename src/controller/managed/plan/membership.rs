@@ -84,7 +84,7 @@ fn clear_up(ledger: &Ledger, quorum: &Quorum) -> Option<Work> {
                 Activity::Scaling.doing(Action::Remove(id), format!("removing {name}"))
             }
             _ => Activity::Scaling.waiting(format!(
-                "etcd has a member that the operator did not add; run `etcdctl member remove {id:x}`"
+                "etcd's member {id:x} has a peer URL that the operator did not give; if it was changed, change it back, or else run `etcdctl member remove {id:x}`"
             )),
         });
     }

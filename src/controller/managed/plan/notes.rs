@@ -64,6 +64,8 @@ fn next_stage(seat: &Seat, seen: &Sighting, world: &World, is_origin_current: bo
         return seat.stage;
     };
     let is_ready = seen.pod.as_ref().is_some_and(|pod| pod.is_ready && !pod.is_terminating);
+    // A member at an unknown peer URL may be this one, and its claim must not go.
+    let are_all_known = quorum.members.iter().all(|listed| listed.name.is_some());
     match (seat.stage, world.listed(&seat.name)) {
         (Stage::Seeding | Stage::Restored, Some(_))
             if quorum.members.len() == 1 && is_origin_current =>
@@ -71,7 +73,9 @@ fn next_stage(seat: &Seat, seen: &Sighting, world: &World, is_origin_current: bo
             Stage::Voting
         }
         (Stage::Joining, Some(_)) => Stage::Learning,
-        (Stage::Learning | Stage::Promoting | Stage::Voting | Stage::Leaving, None) => {
+        (Stage::Learning | Stage::Promoting | Stage::Voting | Stage::Leaving, None)
+            if are_all_known =>
+        {
             Stage::Removed
         }
         (Stage::Learning | Stage::Promoting, Some(listed)) if !listed.is_learner => Stage::Voting,

@@ -5,7 +5,8 @@ mod model;
 use proptest::prelude::*;
 
 use self::model::{BAD, DEAF, Event, Model};
-use crate::api::Stage;
+use super::{Contact, Listed, World, plan};
+use crate::api::{ClusterPhase, Stage};
 use crate::testing::seeded;
 
 fn events() -> impl Strategy<Value = Vec<Event>> {
@@ -44,6 +45,34 @@ fn scaling_down_takes_a_member_that_is_down_first() {
         model.settle();
         assert!(model.is_as_wished() && !model.machines.contains_key(&format!("m{index}")));
     }
+}
+
+fn listed(world: &mut World) -> &mut Vec<Listed> {
+    let Contact::Quorum(quorum) = &mut world.contact else { panic!("no quorum") };
+    &mut quorum.members
+}
+
+#[test]
+fn a_member_whose_peer_url_was_changed_keeps_its_seat() {
+    let mut model = Model::new(1, false, false);
+    model.settle();
+    let mut world = model.world();
+    listed(&mut world)[0].name = None;
+    let work = plan(&mut model.ledger, &world).unwrap();
+    assert!(work.action.is_none() && work.message.contains("peer URL"), "{work:?}");
+    assert_eq!(model.ledger.members[0].stage, Stage::Voting);
+}
+
+#[test]
+fn the_cluster_is_latched_only_while_its_seed_is_alone() {
+    let mut model = Model::new(3, false, false);
+    [Event::Pass, Event::Tick, Event::Tick].into_iter().for_each(|event| model.suffer(event));
+    let mut world = model.world();
+    listed(&mut world).push(Listed { id: 99, name: None, is_learner: false, has_started: true });
+    plan(&mut model.ledger, &world);
+    assert_eq!(model.ledger.phase, ClusterPhase::Seeding);
+    model.suffer(Event::Pass);
+    assert_eq!(model.ledger.phase, ClusterPhase::Securing);
 }
 
 proptest! {

@@ -127,7 +127,7 @@ impl Model {
         voters.iter().filter(|(_, name)| self.is_up(name)).count() * 2 > voters.len()
     }
 
-    fn world(&mut self) -> World {
+    pub fn world(&mut self) -> World {
         let up: Vec<_> = self.voters().into_iter().filter(|(_, name)| self.is_up(name)).collect();
         if up.iter().all(|(id, _)| *id != self.etcd.leader) {
             self.etcd.leader = up.first().map_or(0, |(id, _)| *id);
@@ -198,6 +198,13 @@ impl Model {
         let (world, had_quorum) = (self.world(), self.has_quorum());
         let work = plan(&mut self.ledger, &world);
         let action = work.as_ref().and_then(|work| work.action.clone());
+        let changes_voters = match &action {
+            Some(Action::AddLearner(_) | Action::Promote(_)) => true,
+            Some(Action::Remove(id)) => self.voters().iter().any(|(voter, _)| voter == id),
+            _ => false,
+        };
+        let is_deleting = self.ledger.members.iter().any(|seat| seat.stage.is_over());
+        assert!(!(changes_voters && is_deleting), "{work:?} came while a member was being deleted");
         let may_stop = self.ledger.is_paused()
             || self.ledger.phase == ClusterPhase::Seeding
             || work.as_ref().is_some_and(|work| matches!(work.action, Some(Action::Restart(_))));
