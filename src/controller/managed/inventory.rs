@@ -217,3 +217,22 @@ fn is_forced(pod: &Pod) -> bool {
     let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
     containers.flat_map(|container| container.args.iter().flatten()).any(|arg| arg == FORCE_FLAG)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_claim_that_was_made_again_under_a_members_name_is_not_its_own() {
+        let claim = from_value(json!({"metadata": {"name": "m", "uid": "second"}})).unwrap();
+        let inventory =
+            Inventory { claims: [("m".to_owned(), claim)].into(), ..Inventory::default() };
+        for (uid, is_its_own) in [("first", false), ("second", true)] {
+            let seat =
+                from_value(json!({"name": "m", "stage": "Voting", "volumeUid": uid})).unwrap();
+            assert_eq!(inventory.claim(&seat).is_some(), is_its_own);
+        }
+    }
+}

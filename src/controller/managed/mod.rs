@@ -101,7 +101,7 @@ impl Manager {
         let capacity = storage::smallest_capacity(&ledger, &inventory);
         let wanted = template::wanted(spec, running, capacity, keyring.trust_digest(&layout));
         let world = Observed { situation: &situation, ledger: &ledger, survey: &survey, is_busy };
-        let world = world.world(&pass.object, wanted.as_ref().ok()).await?;
+        let world = world.world(&pass.object, wanted.as_ref().ok()).await;
         let work = plan::plan(&mut ledger, &world);
         self.store(pass, &ledger, &survey).await?;
 
@@ -125,7 +125,7 @@ impl Manager {
             work: work.as_ref(),
             refusal: applied.as_ref().ok().and_then(Option::as_deref),
         };
-        reporter.describe(pass, keyring.rotation);
+        reporter.describe(pass, &keyring);
         let described = reporter.describe_members(&pass.context.kube).await;
         let outage = match reporter.outage().await {
             Some(outage) => Some(outage),

@@ -1,14 +1,18 @@
 //! Puts what a pass has seen into the planner's terms.
 
+use std::time::Duration;
+
 use kube::ResourceExt;
 
 use super::keys::Situation;
 use super::plan::{Wish, World};
 use super::replicas;
 use super::survey::{Finding, Survey};
-use crate::api::{EtcdCluster, Ledger, Problem, Template, names};
+use crate::api::{EtcdCluster, Ledger, Template, names};
 use crate::controller::runtime::is_terminating;
 use crate::etcd::metrics::Progress;
+
+const REFUSED_SPEC_DEADLINE: Duration = Duration::from_secs(600);
 
 pub struct Observed<'a> {
     pub situation: &'a Situation<'a>,
@@ -18,11 +22,7 @@ pub struct Observed<'a> {
 }
 
 impl Observed<'_> {
-    pub async fn world(
-        &self,
-        cluster: &EtcdCluster,
-        wanted: Option<&Template>,
-    ) -> Result<World, Problem> {
+    pub async fn world(&self, cluster: &EtcdCluster, wanted: Option<&Template>) -> World {
         let Self { situation: Situation { layout, spec, inventory }, ledger, survey, is_busy } =
             *self;
         let recover_from = cluster.annotations().get(names::RECOVER_FROM).map(|text| {
@@ -44,17 +44,14 @@ impl Observed<'_> {
             seen.is_dismissed &= !is_terminating(cluster);
             (seat.name.clone(), seen)
         });
-        Ok(World {
+        World {
             wish: Wish {
                 replicas: replicas(spec),
                 revision: wanted.map(Template::revision),
                 origin: names::fingerprint(&(&spec.bootstrap, &ledger.domain)),
                 restores: spec.bootstrap.as_ref().is_some_and(|from| *from != Default::default()),
                 is_ephemeral: layout.is_ephemeral,
-                deadline: spec
-                    .progress_deadline
-                    .parse()
-                    .map_err(|it| Problem::invalid_field("spec.managed.progressDeadline", it))?,
+                deadline: spec.progress_deadline.parse().unwrap_or(REFUSED_SPEC_DEADLINE),
                 recover_from,
             },
             sightings: sightings.collect(),
@@ -64,6 +61,6 @@ impl Observed<'_> {
             is_busy,
             is_nominee_heard,
             now,
-        })
+        }
     }
 }

@@ -4,6 +4,7 @@ use futures::future::join_all;
 use kube::ResourceExt;
 
 use super::inventory::{Inventory, is_ready, running_since};
+use super::keys::Keyring;
 use super::layout::{Layout, restore_pod_name};
 use super::plan::{self, Activity, Restore, Work, World};
 use super::survey::{Finding, Survey};
@@ -29,7 +30,7 @@ pub struct Reporter<'a> {
 }
 
 impl Reporter<'_> {
-    pub fn describe(&self, pass: &mut ClusterPass<'_>, rotation: Option<&str>) {
+    pub fn describe(&self, pass: &mut ClusterPass<'_>, keyring: &Keyring) {
         let voters = self.voters();
         let ready = voters.iter().filter(|seat| self.world.is_healthy(&seat.name)).count();
         pass.status.replicas = Some(if self.ledger.is_paused() { 0 } else { voters.len() as i32 });
@@ -38,7 +39,7 @@ impl Reporter<'_> {
 
         let due = plan::due_time(self.ledger, &self.world.wish);
         due.filter(|due| *due > self.world.now).into_iter().for_each(|due| pass.wake_at(due));
-        let verdict = match (self.work, rotation) {
+        let verdict = match (self.work, keyring.rotation) {
             (Some(_), _) if due.is_some_and(|due| due <= self.world.now) => {
                 let refusal = self.refusal.map(|cause| format!("; etcd says: {cause}"));
                 Truth::False.because(
@@ -52,6 +53,10 @@ impl Reporter<'_> {
             }
             (Some(work), _) => Truth::True.because(work.activity.into(), self.activity()),
             (None, Some(stage)) => Truth::True.because("RotatingCA", stage),
+            (None, None) if keyring.fault.is_some() => Truth::True.because(
+                Activity::Updating.into(),
+                "waiting for the certificates to be corrected; see Ready",
+            ),
             (None, None) => Truth::False.because("Settled", "no change is under way"),
         };
         let before = pass.status.conditions.get(ConditionType::Progressing);

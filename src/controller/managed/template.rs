@@ -33,6 +33,9 @@ pub fn wanted(
         let fault = "it leaves the claim; give the file's path from the claim's root";
         return Err(Problem::invalid_field("spec.managed.bootstrap.snapshot.path", fault));
     }
+    spec.progress_deadline
+        .parse()
+        .map_err(|fault| Problem::invalid_field("spec.managed.progressDeadline", fault))?;
     check_size("spec.managed.pod", &spec.pod)?;
     check_size("spec.managed.options", &spec.options)?;
     let size = volume_size(spec)?;

@@ -106,7 +106,8 @@ async fn ensure_no_orphan(hub: &Managed, kept_claims: usize) -> Result<()> {
 }
 
 #[tokio::test]
-async fn starting_scaling_updating_and_deleting_survive_a_crash_after_every_write() -> Result<()> {
+async fn starting_updating_healing_scaling_and_deleting_survive_a_crash_after_every_write()
+-> Result<()> {
     on_node(async |node| {
         let in_kubernetes = ["POST statefulsets", "DELETE pods", "DELETE persistentvolumeclaims"];
         let in_auth = ["POST UserAdd", "POST RoleAdd", "POST UserGrantRole", "POST AuthEnable"];
@@ -127,6 +128,9 @@ async fn starting_scaling_updating_and_deleting_survive_a_crash_after_every_writ
             let ticker = Ticker::start(&app).await?;
             hub.edit(json!({"pod": {"annotations": {"round": "2"}}})).await?;
             ensure_no_orphan(&hub, 0).await?;
+            let wiped = hub.members().await?.remove(0);
+            hub.wipe(node, &wiped).await?;
+            hub.settled_without(&wiped).await?;
             hub.scale(1).await?;
             ensure_no_orphan(&hub, 0).await?;
             let last = hub.members().await?.remove(0);
@@ -153,8 +157,13 @@ async fn restoring_recovering_growing_and_rotating_survive_a_crash_after_every_w
             node,
             &["POST pods", "PUT secrets", "DELETE statefulsets"],
             async |Mortal { scene, .. }| {
-                let spec = json!({"replicas": 2, "bootstrap": {"minRevision": 1000}});
+                let old = scene.managed("old", json!({"replicas": 1})).await?;
+                old.root().await?.put("precious", "saved").await?;
+                let snapshot = json!({"claimName": old.members().await?[0]});
+                old.pause().await?;
+                let spec = json!({"replicas": 2, "bootstrap": {"snapshot": snapshot}});
                 let hub = scene.managed("hub", spec).await?;
+                assert_eq!(hub.root().await?.get("precious").await?.as_deref(), Some("saved"));
                 let app = scene.tenant(&hub, "app", tls_mode()).await?;
                 let (ticker, members) = (Ticker::start(&app).await?, hub.members().await?);
 

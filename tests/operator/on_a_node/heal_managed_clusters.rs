@@ -41,9 +41,7 @@ async fn a_member_without_its_data_is_replaced_and_one_that_is_cut_off_is_not() 
 
         // The first member is the one that once had the right to start a cluster.
         let seed = hub.text("/status/managed/members/0/name").await?;
-        let data = hub.data_of(node, &seed).await?;
-        fs::rename(&data, data.with_file_name("elsewhere"))?;
-        hub.pod(&seed).delete().await?;
+        hub.wipe(node, &seed).await?;
         hub.settled_without(&seed).await?;
 
         let damaged = hub.members().await?.remove(0);

@@ -357,8 +357,16 @@ async fn own_certificates_are_checked_used_and_exchanged() -> Result<()> {
         store("peer", &peers, peer().expired()).await?;
         hub.not_ready_saying("InvalidSecret", &["Secret peer", "expired"]).await?;
         assert_eq!(mounted.data().await?, before);
+        hub.progressing("Updating", &["corrected"]).await?;
         app.ensure_works().await?;
+        let renewed = store("server", &issuing, server()).await?.data().await?;
+        mounted.wait_key("server.key", &renewed["tls.key"]).await?;
+        assert_eq!(mounted.data().await?["peer.crt"], before["peer.crt"]);
         store("peer", &peers, peer()).await?;
+        hub.edit(json!({"progressDeadline": "1000000h"})).await?;
+        hub.not_ready_saying("InvalidSpec", &["progressDeadline", "100 years"]).await?;
+        hub.progressing("Updating", &["spec to be corrected"]).await?;
+        hub.edit(json!({"progressDeadline": null})).await?;
         hub.edit(json!({"replicas": 1})).await?;
         hub.settled().await?;
         let successor = Authority::new("successor")?;

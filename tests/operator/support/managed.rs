@@ -140,6 +140,13 @@ impl Managed {
         Ok(node.files_of(&self.claim(member)).await?.join("data"))
     }
 
+    /// Takes a member's data away, and restarts it.
+    pub async fn wipe(&self, node: &Node, member: &str) -> Result<()> {
+        let data = self.data_of(node, member).await?;
+        std::fs::rename(&data, data.with_file_name("elsewhere"))?;
+        self.pod(member).delete().await
+    }
+
     /// [`Object::eventually`], for changes that take several pods.
     pub async fn in_time<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         self.explain(within(PATIENCE, what, check).await).await

@@ -68,12 +68,8 @@ impl Keys {
         let keeper = Keeper::new(pass.context, layout);
         keeper.check_ownership(found.as_ref())?;
         let supplied = Supplied::read(pass, layout, spec).await?;
-        let nothing = Supplied::default();
-        let own_order = order(pass, situation, &nothing);
-        let order = supplied
-            .as_ref()
-            .map_err(Problem::clone)
-            .and_then(|supplied| Ok(Order { supplied, ..own_order.clone()? }));
+        let partial_order = order(pass, situation, &supplied);
+        let order = supplied.whole().and(partial_order.clone());
 
         let (vault, fault) = match (&found, &order) {
             (Some(secret), _) => {
@@ -85,9 +81,9 @@ impl Keys {
                     }
                     Err(problem) => Err(problem.clone()),
                 };
-                let (vault, fault) = match (advanced, &own_order) {
+                let (vault, fault) = match (advanced, &partial_order) {
                     (Ok(vault), _) => (vault, None),
-                    (Err(problem), Ok(own)) => (own.only_renew(&held), Some(problem)),
+                    (Err(problem), Ok(order)) => (order.only_renew(&held), Some(problem)),
                     (Err(problem), Err(_)) => (held.clone(), Some(problem)),
                 };
                 note_changes(pass, &held, &vault);
@@ -105,7 +101,7 @@ impl Keys {
         let stored = store(pass, layout, &layout.keys_secret(), found, vault.to_data()).await?;
         ledger.rotation.clone_from(&vault.rotation);
 
-        let renewal = own_order.ok().and_then(|own| own.next_renewal(&vault));
+        let renewal = partial_order.ok().and_then(|order| order.next_renewal(&vault));
         renewal.into_iter().for_each(|time| pass.wake_at(time));
         let order = order.ok().filter(|order| fault.is_none() && order.is_under_way(&vault));
         let mark = order.map(|order| order.stage_mark(&vault));
@@ -113,7 +109,7 @@ impl Keys {
             self.stage = mark.map(|mark| (mark, Instant::now()));
             pass.waker.wake();
         }
-        let own_password = supplied.as_ref().ok().and_then(|supplied| supplied.password.clone());
+        let own_password = supplied.whole().ok().and_then(|supplied| supplied.password.clone());
         let keyring = Keyring {
             wanted_password: own_password.unwrap_or_else(|| vault.password.clone()),
             issuer: (layout.client_tls == ClientTls::Mutual)
@@ -293,11 +289,7 @@ async fn salvage(pass: &mut ClusterPass<'_>, ledger: &Ledger, order: &Order<'_>)
     Ok(order.advance(vault, Pace::Wait)?)
 }
 
-fn issuer(
-    pass: &ClusterPass<'_>,
-    vault: &Vault,
-    supplied: &Result<Supplied, Problem>,
-) -> Result<Issuer, Problem> {
+fn issuer(pass: &ClusterPass<'_>, vault: &Vault, supplied: &Supplied) -> Result<Issuer, Problem> {
     let default =
         TenantCertificates { ca_secret_ref: None, duration: default_certificate_duration() };
     let spec = pass.object.spec.tenant_certificates.as_ref().unwrap_or(&default);
@@ -305,7 +297,7 @@ fn issuer(
     let trusted = &vault.established.as_ref().unwrap_or(&vault.trust).client;
     let authority = match spec.ca_secret_ref {
         Some(_) => {
-            let own = supplied.as_ref().map_err(Problem::clone)?.tenant_ca.as_ref();
+            let own = supplied.whole()?.tenant_ca.as_ref();
             own.filter(|ca| trusted.covers(&ca.anchor()))
         }
         None => rotation::signer(vault, |cas| &cas.client, trusted),

@@ -86,16 +86,21 @@ impl Order<'_> {
         Ok(vault)
     }
 
-    /// For when the user's Secrets cannot be used: what came from them stays, and the rest must not run out.
+    /// For when one of the user's Secrets cannot be used: what came from it stays, and the rest must not run out.
     pub fn only_renew(&self, vault: &Vault) -> Vault {
-        let foreign = |leaf: &Identity| {
+        let is_separate = self.check_separation(vault).is_ok();
+        let foreign = |leaf: &Identity, offered: &Option<(Identity, Bundle)>| {
             let mut cas = vault.all_cas().flat_map(|cas| [&cas.client, &cas.peer]);
             let is_own = cas.any(|ca| ca.anchor().vouches_for(leaf.leaf()));
-            (!is_own).then(|| (leaf.clone(), leaf.chain().clone()))
+            let offered = offered.clone().filter(|_| is_separate);
+            (!is_own).then(|| offered.unwrap_or_else(|| (leaf.clone(), leaf.chain().clone())))
         };
-        let Leaves { server, peer, admin } = &vault.leaves;
-        let [server, peer, admin] = [server, peer, admin].map(foreign);
-        let supplied = &Supplied { server, peer, admin, ..Supplied::default() };
+        let supplied = &Supplied {
+            server: foreign(&vault.leaves.server, &self.supplied.server),
+            peer: foreign(&vault.leaves.peer, &self.supplied.peer),
+            admin: foreign(&vault.leaves.admin, &self.supplied.admin),
+            ..Supplied::default()
+        };
         let leaves = Order { supplied, rotation: None, ..*self }.leaves(vault);
         Vault { leaves: leaves.unwrap_or_else(|_| vault.leaves.clone()), ..vault.clone() }
     }
@@ -272,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn beside_a_bad_secret_only_the_operators_own_certificates_are_renewed() {
+    fn beside_a_bad_secret_the_other_certificates_are_renewed() {
         let (layout, _) = example("hub", json!({"version": "3.5.30"}));
         let (start, nothing) = (Timestamp::now(), Supplied::default());
         let [request, ..] = order(&layout, &nothing, start).requests();
@@ -285,6 +290,14 @@ mod tests {
         assert!(
             renewed.leaves.peer != held.leaves.peer && renewed.leaves.admin != held.leaves.admin
         );
+
+        let stranger = Authority::generate("other", 300 * HOUR, start).unwrap();
+        for (signer, is_taken) in [(&ca, true), (&stranger, false)] {
+            let server = Some((signer.issue(&request, start).unwrap(), signer.anchor()));
+            let offered = Supplied { server, ..Supplied::default() };
+            let renewed = order(&layout, &offered, start).only_renew(&held);
+            assert_eq!(renewed.leaves.server != held.leaves.server, is_taken);
+        }
     }
 
     proptest! {

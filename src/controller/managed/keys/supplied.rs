@@ -20,6 +20,8 @@ pub struct Supplied {
     pub admin: Option<(Identity, Bundle)>,
     pub password: Option<SecretString>,
     pub tenant_ca: Option<Authority>,
+    /// Why the first of the Secrets that were left out is of no use.
+    pub fault: Option<Problem>,
 }
 
 type Input = Result<Option<Secret>, Problem>;
@@ -29,7 +31,7 @@ impl Supplied {
         pass: &mut ClusterPass<'_>,
         layout: &Layout,
         spec: &ManagedSpec,
-    ) -> Outcome<Result<Self, Problem>> {
+    ) -> Outcome<Self> {
         let cluster = pass.object.clone();
         let tenant_ca =
             cluster.spec.tenant_certificates.as_ref().and_then(|it| it.ca_secret_ref.as_ref());
@@ -47,31 +49,47 @@ impl Supplied {
         [server, peer, admin, tenant_ca]: [Input; 4],
         layout: &Layout,
         now: Timestamp,
-    ) -> Result<Self, Problem> {
+    ) -> Self {
         let is_mutual = layout.client_tls == ClientTls::Mutual;
         let (service, wildcard) = (layout.service_endpoint(), layout.member_wildcard());
         let mut supplied = Self::default();
-        if let Some(secret) = server? {
-            supplied.server = Some(certificate(Contents(&secret), None, now, |identity| {
+        supplied.take(server, |supplied, secret| {
+            supplied.server = Some(certificate(secret, None, now, |identity| {
                 identity.check_name(service.host())?;
                 identity.check_name(&wildcard)?;
                 identity.check_purpose(Purpose::Server)?;
                 // The JSON gateway shows it to its own member.
                 if is_mutual { identity.check_purpose(Purpose::Client) } else { Ok(()) }
             })?);
-        }
-        if let Some(secret) = peer? {
-            supplied.peer = Some(certificate(Contents(&secret), None, now, |identity| {
+            Ok(())
+        });
+        supplied.take(peer, |supplied, secret| {
+            supplied.peer = Some(certificate(secret, None, now, |identity| {
                 identity.check_name(&wildcard)?;
                 identity.check_purpose(Purpose::Server)?;
                 identity.check_purpose(Purpose::Client)
             })?);
-        }
-        if let Some(secret) = admin? {
-            supplied.take_admin(Contents(&secret), is_mutual, now)?;
-        }
-        supplied.tenant_ca = tenant_ca?.map(|it| Contents(&it).authority(now)).transpose()?;
-        Ok(supplied)
+            Ok(())
+        });
+        supplied.take(admin, |supplied, secret| supplied.take_admin(secret, is_mutual, now));
+        supplied.take(tenant_ca, |supplied, secret| {
+            secret.authority(now).map(|authority| supplied.tenant_ca = Some(authority))
+        });
+        supplied
+    }
+
+    fn take(
+        &mut self,
+        input: Input,
+        read: impl FnOnce(&mut Self, Contents<'_>) -> Result<(), Problem>,
+    ) {
+        let taken = input.and_then(|secret| secret.map_or(Ok(()), |it| read(self, Contents(&it))));
+        self.fault = self.fault.take().or(taken.err());
+    }
+
+    /// Fails unless every Secret can be used.
+    pub fn whole(&self) -> Result<&Self, Problem> {
+        self.fault.clone().map_or(Ok(self), Err)
     }
 
     fn take_admin(
