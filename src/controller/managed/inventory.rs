@@ -28,6 +28,7 @@ const POD_PATIENCE: Duration = Duration::from_secs(10);
 
 type ByName<K> = BTreeMap<String, K>;
 
+#[cfg_attr(test, derive(Default))]
 pub struct Inventory {
     pub members: ByName<EtcdMember>,
     pub sets: ByName<StatefulSet>,

@@ -24,8 +24,7 @@ use super::runtime::{Cache, Kind, Note, Outcome, Pass, Reconcile, Setback, Topic
 use super::tenant::Home;
 use super::{Context, tenant};
 use crate::api::{
-    ConditionType, Cutover, EtcdTenant, EtcdTenantMigration, ObjectKey, Phase, Problem, Reason,
-    Truth,
+    ConditionType, Cutover, EtcdTenant, EtcdTenantMigration, ObjectKey, Phase, Reason, Truth,
 };
 use crate::etcd::record::{MigrationId, State};
 
