@@ -34,8 +34,9 @@ pub struct Settled {
 /// A random time, within `shares` of the resync interval from now.
 ///
 /// It falls on a beat that all tenants share: a few checks at once cost far less than each alone.
+/// Fewer beats would bunch the logins that follow a restart.
 pub fn resync_time(context: &Context, shares: Range<f64>) -> Instant {
-    const BEATS_PER_INTERVAL: u32 = 25;
+    const BEATS_PER_INTERVAL: u32 = 50;
     static FIRST_BEAT: LazyLock<Instant> = LazyLock::new(Instant::now);
     let interval = context.settings.resync_interval;
     let beat = interval / BEATS_PER_INTERVAL;
