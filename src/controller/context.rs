@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::{Api, Client, Resource};
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit};
 
 use super::cluster::{HistoryPins, Views};
 use super::migration::Traffic;
 use super::runtime::{Cache, Kubernetes, Lanes, Signals};
 use crate::Settings;
-use crate::api::{EtcdCluster, EtcdTenant, EtcdTenantMigration};
+use crate::api::{EtcdCluster, EtcdTenant, EtcdTenantMigration, ObjectKey};
 use crate::telemetry::Telemetry;
 
 pub struct Context {
@@ -18,7 +18,7 @@ pub struct Context {
     pub telemetry: Arc<Telemetry>,
     pub kube: Kubernetes,
     pub signals: Arc<Signals>,
-    pub lanes: Lanes,
+    lanes: Lanes,
     pub clusters: Cache<EtcdCluster>,
     pub tenants: Cache<EtcdTenant>,
     pub migrations: Cache<EtcdTenantMigration>,
@@ -45,6 +45,11 @@ impl Context {
             history_pins: HistoryPins::default(),
             default_owner_id: OnceCell::new(),
         }
+    }
+
+    /// Waits until work on one more tenant of `cluster` may begin.
+    pub async fn enter_lane(&self, cluster: &ObjectKey) -> Option<OwnedSemaphorePermit> {
+        self.lanes.enter(cluster, self.kube.spare_call()).await
     }
 
     /// One `Api` for each namespace that is served, or one for all.

@@ -103,3 +103,33 @@ async fn pem_files_and_passwords_are_bounded() -> Result<()> {
     hub.admin_secret.set_key("ca.crt", &ca.repeat(fitting)).await?;
     hub.ready().await.map(drop)
 }
+
+#[tokio::test]
+async fn backlogs_past_the_width_of_a_lane_are_served_although_one_etcd_is_frozen() -> Result<()> {
+    const CROWD: usize = 72;
+    let scene = Scene::with(|operator| operator.set("--resync-interval", "5m")).await?;
+    let (healthy, frozen) = tokio::try_join!(Etcd::builder().start(), Etcd::builder().start())?;
+    scene.operator.kill();
+    let mut crowds = Vec::new();
+    for (name, etcd) in [("healthy", &healthy), ("frozen", &frozen)] {
+        let (hub, mut crowd) = (scene.apply_cluster(name, &etcd.root(), json!({})).await?, vec![]);
+        for number in 0..CROWD {
+            crowd.push(scene.apply_tenant(&hub, &format!("{name}-{number}"), json!({})).await?);
+        }
+        crowds.push(crowd);
+    }
+
+    frozen.freeze()?;
+    scene.operator.restart()?;
+    for tenant in &crowds[0] {
+        tenant.ready().await?;
+    }
+    for tenant in &crowds[1] {
+        tenant.not_ready("ClusterNotReady").await?;
+    }
+    frozen.thaw()?;
+    for tenant in &crowds[1] {
+        tenant.ready().await?;
+    }
+    Ok(())
+}

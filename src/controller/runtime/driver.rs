@@ -75,7 +75,7 @@ impl<R: Reconcile> Driver<R> {
             let (due_since, lane) = (Instant::now(), R::lane(&object));
             drop(object);
             let permit = match lane {
-                Some(cluster) => self.context.lanes.enter(cluster).await,
+                Some(cluster) => self.context.enter_lane(&cluster).await,
                 None => None,
             };
             // Boxed, so that an object at rest holds no memory for a pass.

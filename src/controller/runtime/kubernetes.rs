@@ -80,6 +80,11 @@ impl Kubernetes {
         self.client.clone()
     }
 
+    /// Returns once every call that waits now has been sent, and one more could be.
+    pub async fn spare_call(&self) {
+        drop(self.calls.acquire().await);
+    }
+
     pub async fn get<K: Object>(&self, key: &ObjectKey) -> Outcome<Option<K>> {
         self.get_as::<K, K>(key).await
     }

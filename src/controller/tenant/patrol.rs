@@ -55,7 +55,7 @@ impl Reconciler {
         };
         loop {
             sleep_until(self.resync_at).await;
-            let _permit = context.lanes.enter(settled.home.store.cluster.clone()).await;
+            let _permit = context.enter_lane(&settled.home.store.cluster).await;
             let next = resync_time(context, NEXT_RESYNC);
             self.round += 1;
             let cluster = context.clusters.get(&settled.home.store.cluster);
