@@ -19,12 +19,13 @@ const BURST_IN_COMPANY: Duration = Duration::from_millis(20);
 const SHORTEST_GAP_IN_COMPANY: Duration = Duration::from_millis(200);
 /// How long another client's login counts as company.
 const COMPANY: Duration = Duration::from_secs(10);
-/// After so long without a change, company is assumed for as long, since nobody has looked.
+/// After so long without a change, company is assumed, until logins have been counted over as long.
 const CAUTION: Duration = Duration::from_secs(2);
 /// Room for the rest of one spoilt password check, and the whole of the next, on a busy server.
 const GAP: Duration = Duration::from_millis(600);
 const LONGEST_GAP: Duration = Duration::from_millis(1500);
-const LOOK_AGAIN: Duration = Duration::from_millis(40);
+/// Not sooner, since each look takes time from the very login that it waits for.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
 /// Hashing or checking a password takes a core of the server's.
 const CONCURRENT_CHANGES: usize = 4;
 const CONCURRENT_LOGINS: usize = 2;
@@ -46,6 +47,9 @@ struct State {
     own_logins: i64,
     /// The most logins of others that are accounted for.
     other_logins: Option<i64>,
+    /// Since when they are counted without a break, such as a restart of etcd.
+    counted_since: Instant,
+    caution_end: Instant,
     company_end: Instant,
 }
 
@@ -73,6 +77,8 @@ impl Default for Pacer {
                 counts: [0; 3],
                 own_logins: 0,
                 other_logins: None,
+                counted_since: now,
+                caution_end: now,
                 company_end: now,
             }),
         }
@@ -107,7 +113,7 @@ impl Pacer {
     }
 
     fn slots_per_call(&self) -> u32 {
-        if Instant::now() < self.state.borrow().company_end { 2 } else { 1 }
+        if self.state.borrow().has_company(Instant::now()) { 2 } else { 1 }
     }
 
     async fn time_gap<F: Future<Output = Option<Logins>>>(
@@ -151,8 +157,12 @@ impl State {
         self.counts[stage as usize] > 0
     }
 
+    fn has_company(&self, now: Instant) -> bool {
+        now < self.company_end.max(self.caution_end)
+    }
+
     fn first_look(&self, now: Instant) -> Instant {
-        let burst_end = self.burst_end.filter(|_| now < self.company_end);
+        let burst_end = self.burst_end.filter(|_| self.has_company(now));
         burst_end.map_or(now, |end| end + SHORTEST_GAP_IN_COMPANY)
     }
 
@@ -169,6 +179,10 @@ impl State {
         }
         let [fewest, most] =
             [self.own_logins, own_ended].map(|own| logins.begun.saturating_sub(own));
+        if self.other_logins.is_none_or(|known| most < known) {
+            self.counted_since = now;
+        }
+        self.caution_end = self.caution_end.min(self.counted_since + CAUTION);
         let known = self.other_logins.get_or_insert(most);
         if *known < fewest {
             (*known, self.company_end) = (most, now + COMPANY);
@@ -178,7 +192,7 @@ impl State {
 
     fn admit(&mut self, stage: Stage, now: Instant) -> bool {
         let is_gap_over = !self.has(Stage::Changing) && now >= self.gap_end;
-        let burst = if now < self.company_end { BURST_IN_COMPANY } else { BURST };
+        let burst = if self.has_company(now) { BURST_IN_COMPANY } else { BURST };
         let is_time_to_change = is_gap_over || now < self.burst_start + burst;
         let is_admitted = match stage {
             Stage::AwaitingBurst => true,
@@ -190,7 +204,7 @@ impl State {
         if is_admitted && is_gap_over && matches!(stage, Stage::Changing) {
             self.burst_start = now;
             if self.burst_end.is_none_or(|end| end + CAUTION <= now) {
-                self.company_end = self.company_end.max(now + CAUTION);
+                self.caution_end = now + CAUTION;
             }
         }
         self.own_logins += i64::from(is_admitted && matches!(stage, Stage::LoggingIn));
@@ -270,6 +284,33 @@ mod tests {
             let bursts = changes.chunk_by(|a, b| b.0 <= a.1);
             let longest = bursts.map(|burst| burst[burst.len() - 1].1 - burst[0].0).max();
             assert_eq!(longest, Some(expected));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_rest_only_an_unchanged_count_of_logins_ends_the_trickle_early() {
+        let (unchanged, higher, restarted) = (Some(5), Some(6), Some(0));
+        for (begun, expected) in [
+            (unchanged, Duration::ZERO..CAUTION / 2),
+            (higher, COMPANY..COMPANY + CAUTION),
+            (restarted, CAUTION - BURST..CAUTION * 2),
+            (None, CAUTION - BURST..CAUTION * 2),
+        ] {
+            let pacer = Pacer::default();
+            let run = async |count, begun: Option<i64>| {
+                let look = move || async move { Some(Logins { begun: begun?, under_way: 0 }) };
+                join_all((0..count).map(|_| pacer.change(call(), look))).await
+            };
+            run(50, unchanged).await;
+            sleep(COMPANY).await;
+            let start = Instant::now();
+            let mut changes = run(1000, begun).await;
+            changes.sort();
+            let mut bursts = changes.chunk_by(|a, b| b.0 <= a.1);
+            let is_full =
+                |burst: &&[(Instant, Instant)]| burst[burst.len() - 1].1 - burst[0].0 >= BURST;
+            let trickle = bursts.find(is_full).unwrap()[0].0 - start;
+            assert!(expected.contains(&trickle), "{begun:?}: {trickle:?}");
         }
     }
 
