@@ -35,7 +35,8 @@ struct Calls {
 
 pub async fn run(bench: &mut Bench) -> Result<()> {
     for mode in [Mode::Tls, Mode::Password] {
-        let (mut quiet, mut busy, mut time) = <(Calls, Calls, Samples)>::default();
+        let [mut quiet, mut busy] = <[Calls; 2]>::default();
+        let [mut time, mut slowest] = <[Samples; 2]>::default();
         let count = bench.scaled(1000);
         for _ in 0..bench.runs {
             let stage = Stage::start(bench).await?;
@@ -56,9 +57,11 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
                 time
             };
             let stand_by = async {
+                let mut longest = Duration::ZERO;
                 while !is_done.get() {
-                    bystander.call(&mut busy).await;
+                    longest = longest.max(bystander.call(&mut busy).await);
                 }
+                slowest.add_milliseconds(longest);
             };
             time.add_seconds(tokio::join!(provide, stand_by).0?);
         }
@@ -66,6 +69,7 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
         let (report, mode) = (&mut bench.report, mode.name());
         report.figure("a call, on a quiet etcd", &quiet.times, "ms");
         report.figure(&format!("a call, while {count} {mode} tenants are made"), &busy.times, "ms");
+        report.figure("the slowest call of a run", &slowest, "ms");
         report.figure("making them, beside the bystander", &time, "s");
         report.target(
             &format!("{mode}: failed calls"),
@@ -80,15 +84,17 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
 }
 
 impl Bystander {
-    async fn call(&self, calls: &mut Calls) {
+    async fn call(&self, calls: &mut Calls) -> Duration {
         sleep(PAUSE.mul_f64(rand::random_range(0.0..2.0))).await;
         let put = ["put", "--dial-timeout=2s", "--command-timeout=5s", &self.key, "value"];
         let start = Instant::now();
         let outcome = self.access.etcdctl(Version::V3_5, &put).await;
-        calls.times.add_milliseconds(start.elapsed());
+        let took = start.elapsed();
+        calls.times.add_milliseconds(took);
         if let Err(error) = outcome {
             eprintln!("  a call failed: {error:#}");
             calls.failed += 1;
         }
+        took
     }
 }

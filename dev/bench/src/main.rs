@@ -16,7 +16,7 @@ mod stage;
 mod usage;
 mod writer;
 
-use std::{env, path::PathBuf, process::Stdio};
+use std::{env, path::PathBuf, process::Stdio, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -121,7 +121,11 @@ async fn main() -> Result<()> {
     for name in names {
         let value = name.to_possible_value().context("a benchmark has no name")?;
         bench.report.begin(value.get_name());
+        let (start, stolen) = (Instant::now(), usage::stolen_time()?);
         bench.run(*name).await.with_context(|| format!("in `{}`", value.get_name()))?;
+        let share = usage::stolen_time()?.saturating_sub(stolen).div_duration_f64(start.elapsed());
+        // Not indented, so that a run inside the node does not say it twice.
+        println!("The host took {:.0}% of the cores meanwhile.", share * 100.0);
     }
     bench.report.end();
     Ok(())

@@ -22,6 +22,8 @@ pub async fn ten_etcds(bench: &mut Bench) -> Result<()> {
     for _ in 0..bench.runs {
         one.measure(bench, 1, 0).await?;
         ten.measure(bench, 10, 0).await?;
+        // On both sides, since the machine's speed drifts more over a short run than over a long one.
+        one.measure(bench, 1, 0).await?;
     }
     let (count, report) = (bench.scaled(1000), &mut bench.report);
     let short = report.figure(&format!("{count} tenants on one etcd"), &one.time, "s");

@@ -1,4 +1,4 @@
-//! What a process uses, as Linux accounts for it.
+//! What a process uses, and what the machine is denied, as Linux accounts for it.
 
 use std::{fs, time::Duration};
 
@@ -28,6 +28,15 @@ pub fn cpu_time(process: &Process) -> Result<Duration> {
     let (_, after_name) = stat.rsplit_once(')').context("an unknown format of /proc/PID/stat")?;
     let ticks = after_name.split_whitespace().skip(11).take(2).map(str::parse::<u32>);
     Ok(TICK * ticks.sum::<Result<u32, _>>()?)
+}
+
+/// How long each core has been kept waiting by the host of a virtual machine, on average.
+pub fn stolen_time() -> Result<Duration> {
+    let stat =
+        fs::read_to_string("/proc/stat").context("cannot read /proc/stat; this needs Linux")?;
+    let ticks = stat.split_whitespace().nth(8).context("an unknown format of /proc/stat")?;
+    let cores = stat.lines().skip(1).filter(|line| line.starts_with("cpu")).count();
+    Ok(TICK.mul_f64(ticks.parse::<f64>()? / cores.max(1) as f64))
 }
 
 fn mebibytes(process: &Process, field: &str) -> Result<f64> {
