@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::pacer::Pacer;
 use super::record::STORE_KEY;
+use super::room::Ledger;
 use super::survey::Surveyor;
 use super::transport::Tls;
 use super::{Endpoint, Error, Link, Login, Result};
@@ -34,6 +35,7 @@ pub struct Connection {
     pub(super) reaches_every_voter: AtomicBool,
     pub(super) pacer: Pacer,
     pub(super) surveyor: Surveyor,
+    pub(super) ledger: Arc<parking_lot::Mutex<Ledger>>,
 }
 
 /// Equal only to itself.
@@ -56,7 +58,13 @@ impl Connection {
             reaches_every_voter: AtomicBool::new(false),
             pacer: Pacer::default(),
             surveyor: Surveyor::default(),
+            ledger: Arc::default(),
         })
+    }
+
+    /// To the same etcd over channels of its own, so that a watch that backs up stalls nobody else.
+    pub(super) fn apart(&self) -> Result<Self> {
+        Ok(Self { ledger: Arc::clone(&self.ledger), ..Self::new(self.target.clone())? })
     }
 
     pub(super) fn links(&self) -> Arc<[Arc<Link>]> {

@@ -9,19 +9,11 @@ use tokio::time::timeout;
 
 use super::connection::CALL_TIMEOUT;
 use super::transport::{Tls, dial};
-use super::{Connection, Endpoint, Result};
+use super::{Connection, Endpoint};
 
-/// etcd's own default, for one that does not tell.
-const DEFAULT_QUOTA: i64 = 2 << 30;
 const METRICS_LIMIT: u64 = 16 << 20;
 
 impl Connection {
-    /// What may still be written before less than a tenth of the quota is left.
-    pub async fn spare_bytes(&self) -> Result<i64> {
-        let (report, quota) = tokio::join!(self.report(), self.quota_bytes());
-        Ok(quota.unwrap_or(DEFAULT_QUOTA) / 10 * 9 - report?.used_bytes)
-    }
-
     /// The smallest `--quota-backend-bytes` among the endpoints that serve metrics.
     pub async fn quota_bytes(&self) -> Option<i64> {
         const QUOTA: &str = "etcd_server_quota_backend_bytes";

@@ -14,6 +14,7 @@ pub mod peer;
 mod prefix;
 pub mod proof;
 pub mod record;
+pub mod room;
 pub mod scan;
 pub mod survey;
 pub mod transport;

@@ -28,6 +28,7 @@ mod rotate_passwords;
 mod run_replicas;
 mod run_the_binary;
 mod serve_real_clients;
+mod spare_the_target;
 mod stay_at_rest;
 mod stay_safe_when_stuck;
 mod survive_chaos;

@@ -85,18 +85,11 @@ async fn each_refusal_names_its_cause_and_changes_nothing() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_target_that_is_too_small_or_too_far_behind_is_refused() -> Result<()> {
+async fn a_target_that_takes_smaller_requests_or_is_too_far_behind_is_refused() -> Result<()> {
     let small =
         Etcd::builder().flag("--quota-backend-bytes=400000").flag("--max-request-bytes=20000");
     let moving = Moving::between(Etcd::builder(), small).await?;
-    let (large, wide) =
-        (moving.tenant("large", json!({})).await?, moving.tenant("wide", json!({})).await?);
-    moving.source.fill(&large.prefix(), 400, 1000).await?;
-    moving
-        .migrate(&large, json!({}))
-        .await?
-        .not_ready_saying("TargetTooSmall", &["--quota-backend-bytes"])
-        .await?;
+    let wide = moving.tenant("wide", json!({})).await?;
 
     // This one shows only once the copy has begun.
     moving.source.fill(&wide.prefix(), 1, 30_000).await?;

@@ -12,8 +12,9 @@ use crate::api::{
 use crate::controller::cluster::Store;
 use crate::controller::runtime::{Outcome, Setback};
 use crate::controller::tenant::{self, Home};
-use crate::etcd::mirror::{self, BYTES_PER_REVISION, Fault};
+use crate::etcd::mirror::{self, Fault};
 use crate::etcd::record::{Guards, PastMove, Record, State};
+use crate::etcd::room::{BYTES_PER_REVISION, MOST_UNCOMMITTED_BYTES, space_for, space_to_delete};
 use crate::etcd::{Error, Prefix};
 
 /// Under half of what one member on loopback does, as real ones wait for disks and peers.
@@ -137,17 +138,17 @@ impl Parties {
             return Err(gap_too_large(gap, "would take more than ten minutes").into());
         }
         // Where all of the source would fit, the tenant need not be measured.
-        if from.used_bytes.saturating_mul(2).saturating_add(filler) <= room {
+        let whole_source = from.used_bytes.saturating_add(MOST_UNCOMMITTED_BYTES);
+        if whole_source.saturating_mul(3).saturating_add(filler) <= room {
             return Ok(());
         }
         let extent = source.measure(&self.prefix).await?;
-        // etcd leaves its pages partly empty.
-        let needed = (extent.bytes + extent.keys * BYTES_PER_REVISION) / 2 * 3;
+        let needed = space_for(extent.keys, extent.bytes) + space_to_delete(extent.keys);
         if needed > room {
             let [needed, room] =
                 [needed, room.max(0)].map(|bytes| rounded_size(bytes.unsigned_abs()));
             return Err(Reason::TargetTooSmall.because(format!(
-                "the tenant needs about {needed}, and the target has {room} to spare; compact it, or raise its --quota-backend-bytes"
+                "the tenant needs about {needed}, and the target has {room} to spare; compact and defragment it, or raise its --quota-backend-bytes"
             )).into());
         }
         if needed.saturating_add(filler) > room {
@@ -302,7 +303,7 @@ pub fn explain(fault: &Fault) -> Option<Problem> {
         Fault::Oversized { .. } => Reason::TargetTooSmall.because(format!("{fault}; raise its --max-request-bytes to the source's")),
         Fault::GapTooLarge(gap) => gap_too_large(*gap, "would take more than ten minutes"),
         Fault::NoRoomToRaise(gap) => gap_too_large(*gap, "could fill the target"),
-        Fault::NoRoom => Reason::TargetTooSmall.because(format!("{fault}; compact it, or raise its --quota-backend-bytes")),
+        Fault::NoRoom => Reason::TargetTooSmall.because(format!("{fault}; compact and defragment it, or raise its --quota-backend-bytes")),
         Fault::Etcd(Error::NoSpace) => Reason::TargetTooSmall.because("an etcd ran out of space during the copy; see its EtcdCluster, and raise its --quota-backend-bytes"),
         Fault::Etcd(_) | Fault::NotAhead | Fault::LeaseLost => return None,
     })

@@ -18,7 +18,6 @@ use self::compare::{Comparison, Purpose};
 use self::feed::Feed;
 use self::leases::Leases;
 pub use self::leases::{find_lease_conflict, renew_leases, revoke_leases};
-pub use self::writer::BYTES_PER_REVISION;
 use self::writer::Writer;
 use super::record::Slot;
 use super::{Connection, Error, Prefix, Version};
@@ -45,7 +44,7 @@ pub enum Fault {
     GapTooLarge(i64),
     #[error("{0} more revisions would not fit on the target")]
     NoRoomToRaise(i64),
-    #[error("the target has less than a tenth of its quota left")]
+    #[error("the copy would take the target too close to its quota")]
     NoRoom,
     #[error("the target's revision is not far enough ahead")]
     NotAhead,
@@ -98,14 +97,10 @@ impl Mirror {
         preserves_revisions: bool,
         shared: Shared,
     ) -> super::Result<Self> {
-        // Channels of its own, so that a watch that backs up stalls nobody else.
-        let (source, target) = (
-            Arc::new(Connection::new(source.target.clone())?),
-            Arc::new(Connection::new(target.target.clone())?),
-        );
+        let (source, target) = (Arc::new(source.apart()?), Arc::new(target.apart()?));
         Ok(Self {
             leases: Leases::new(&source, &target, &prefix),
-            writer: Writer::new(target, claim, preserves_revisions),
+            writer: Writer::new(target, claim, preserves_revisions, Arc::clone(&shared.progress)),
             source,
             source_version,
             prefix,
@@ -242,6 +237,7 @@ impl Mirror {
         let (has_changes, growth) = (!delivery.changes.is_empty(), delivery.growth());
         self.own_revisions +=
             delivery.changes.chunk_by(|a, b| a.revision == b.revision).count() as i64;
+        self.shared.progress.lock().total_keys += growth.max(0);
         for batch in feed::batches(delivery.changes) {
             self.writer.write(&batch).await?;
         }

@@ -12,8 +12,9 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Fault, Result, printable};
+use super::{Fault, Progress, Result, printable};
 use crate::etcd::record::Slot;
+use crate::etcd::room::{BYTES_PER_REVISION, Budget, Reservation, space_for, space_to_delete};
 use crate::etcd::{Connection, Error, revision};
 
 /// etcd's default `--max-txn-ops`, and two thirds of its default `--max-request-bytes`.
@@ -23,8 +24,6 @@ pub const MOST_BYTES: usize = 1 << 20;
 /// Written only to use up revisions, and deleted again.
 const FILLER_KEY: &str = "_etcdetcetc/rev";
 const CONCURRENT_FILLERS: usize = 128;
-/// What a revision costs in etcd's file beyond its key and value, until it is compacted.
-pub const BYTES_PER_REVISION: i64 = 100;
 /// etcd gives up on a request well within this.
 const REQUEST_LIFETIME: Duration = Duration::from_secs(15);
 
@@ -81,22 +80,28 @@ pub struct Writer {
     /// Lowered when the target turns out to have lower limits.
     most_writes: AtomicUsize,
     most_bytes: AtomicUsize,
-    /// What may be written before the target's size is looked at again.
-    allowance: AtomicI64,
+    budget: Budget,
+    progress: Arc<Mutex<Progress>>,
     /// When the unguarded puts were sent that have had no answer.
     unanswered: Mutex<Vec<Instant>>,
 }
 
 impl Writer {
-    pub fn new(target: Arc<Connection>, claim: Slot, preserves_revisions: bool) -> Self {
+    pub fn new(
+        target: Arc<Connection>,
+        claim: Slot,
+        preserves_revisions: bool,
+        progress: Arc<Mutex<Progress>>,
+    ) -> Self {
         Self {
+            budget: Budget::new(Arc::clone(&target)),
             target,
             claim,
             preserves_revisions,
+            progress,
             revision: AtomicI64::new(0),
             most_writes: MOST_WRITES.into(),
             most_bytes: MOST_BYTES.into(),
-            allowance: AtomicI64::new(0),
             unanswered: Mutex::default(),
         }
     }
@@ -140,31 +145,20 @@ impl Writer {
     }
 
     pub async fn check_room_to_raise(&self, count: i64) -> Result<()> {
-        let bytes = count.saturating_mul(BYTES_PER_REVISION);
-        if bytes <= self.allowance.load(Ordering::Relaxed)
-            || bytes <= self.target.spare_bytes().await?
-        {
-            Ok(())
-        } else {
-            Err(Fault::NoRoomToRaise(count))
+        match self.budget.could_hold(count.saturating_mul(BYTES_PER_REVISION)).await? {
+            true => Ok(()),
+            false => Err(Fault::NoRoomToRaise(count)),
         }
     }
 
-    /// Others fill the target too, and one that is full stops all its tenants.
-    async fn spend(&self, bytes: i64) -> Result<()> {
-        if self.allowance.fetch_sub(bytes, Ordering::Relaxed) < bytes {
-            let left = self.target.spare_bytes().await? - bytes;
-            if left < 0 {
-                return Err(Fault::NoRoom);
-            }
-            self.allowance.store(left / 16, Ordering::Relaxed);
-        }
-        Ok(())
+    async fn reserve(&self, bytes: i64) -> Result<Reservation<'_>> {
+        let keys = self.progress.lock().total_keys;
+        self.budget.reserve(bytes, space_to_delete(keys)).await?.ok_or(Fault::NoRoom)
     }
 
     /// A running etcd has no other way: each write makes one revision.
     pub async fn raise(&self, count: i64) -> Result<()> {
-        self.spend(count * BYTES_PER_REVISION).await?;
+        let _room = self.reserve(count * BYTES_PER_REVISION).await?;
         let fill = |_| {
             self.target.call(|etcd| async move { etcd.kv_client().put(FILLER_KEY, "", None).await })
         };
@@ -181,7 +175,7 @@ impl Writer {
         while let Some(first) = writes.first() {
             let (count, bytes) = self.fitting(writes);
             let (batch, rest) = writes.split_at(count);
-            self.spend(bytes as i64 + count as i64 * BYTES_PER_REVISION).await?;
+            let _room = self.reserve(space_for(count as i64, bytes as i64)).await?;
             match self.transact(batch).await {
                 Ok(()) => {}
                 Err(Error::TooLarge(_)) if count == 1 => self.put_bare(first).await?,

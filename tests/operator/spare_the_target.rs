@@ -1,0 +1,112 @@
+//! A move never fills its target, although etcd reports its size late.
+
+use etcd_client::{CompactionOptions, DeleteOptions, StatusResponse};
+
+use crate::support::*;
+
+const QUOTA: usize = 4_000_000;
+
+fn small() -> testbed::etcd::Builder {
+    Etcd::builder().flag(&format!("--quota-backend-bytes={QUOTA}"))
+}
+
+async fn status(side: &Side) -> Result<StatusResponse> {
+    side.etcd.root().call(async |client| client.status().await).await
+}
+
+async fn ensure_unharmed(target: &Side) -> Result<()> {
+    // A compaction makes etcd commit, so the write after it meets the true size.
+    target.compact().await?;
+    target.etcd.root().put("neighbour", "writes").await?;
+    let alarms = target.etcd.ctl(&["alarm", "list"]).await?;
+    ensure!(alarms.trim().is_empty(), "{alarms}");
+    Ok(())
+}
+
+async fn ensure_refused_at_once(moving: &Moving, tenant: &Tenant) -> Result<()> {
+    let migration = moving.migrate(tenant, json!({})).await?;
+    let words = ["needs about", "defragment", "--quota-backend-bytes"];
+    migration.not_ready_saying("TargetTooSmall", &words).await?;
+    ensure!(migration.text("/status/phase").await? == "Pending", "the copy has begun");
+    moving.target.ensure_no_trace_of(tenant).await?;
+    ensure_unharmed(&moving.target).await
+}
+
+/// Each of `tenants` gains `count` values of `size` bytes once its copy is in sync.
+async fn outgrow(tenants: &[&str], count: usize, size: usize) -> Result<()> {
+    let moving =
+        Moving::between(Etcd::builder(), small().flag("--backend-batch-interval=700ms")).await?;
+    let mut moves = Vec::new();
+    for name in tenants {
+        let tenant = moving.tenant(name, json!({})).await?;
+        moves.push((moving.sync(&tenant, json!({})).await?, tenant));
+    }
+    let grow = async |(_, tenant): &(Object, Tenant)| {
+        moving.source.fill(&tenant.prefix(), count, size).await
+    };
+    futures::future::try_join_all(moves.iter().map(grow)).await?;
+    for (migration, tenant) in &moves {
+        migration.not_ready_saying("TargetTooSmall", &["too close to its quota"]).await?;
+        migration.wait_field("/status/unfinished", Value::Null).await?;
+        moving.target.ensure_no_trace_of(tenant).await?;
+        ensure!(moving.source.etcd.root().list(&tenant.prefix()).await?.len() == count);
+    }
+    ensure_unharmed(&moving.target).await
+}
+
+#[tokio::test]
+async fn keys_that_the_source_has_not_counted_yet_are_measured() -> Result<()> {
+    let slow_to_count = Etcd::builder().flag("--backend-batch-interval=1h");
+    let moving = Moving::between(slow_to_count, small()).await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    moving.source.fill(&tenant.prefix(), 400, QUOTA / 400).await?;
+    ensure_refused_at_once(&moving, &tenant).await
+}
+
+#[tokio::test]
+async fn a_target_whose_file_is_nearly_full_of_free_pages_is_refused() -> Result<()> {
+    let moving = Moving::between(Etcd::builder(), small().flag("--backend-batch-limit=1")).await?;
+    let (target, root) = (&moving.target, moving.target.etcd.root());
+    for round in 0..1000 {
+        if status(target).await?.db_size() as usize > QUOTA - 500_000 {
+            break;
+        }
+        target.fill(&format!("old/{round:04}/"), 10, 4000).await?;
+    }
+    let all = || Some(DeleteOptions::new().with_prefix());
+    root.call(async |client| client.delete("old/", all()).await).await?;
+    let (revision, wholly) =
+        (target.etcd.revision().await?, || Some(CompactionOptions::new().with_physical()));
+    root.call(async |client| client.compact(revision, wholly()).await).await?;
+    eventually("the pages are free", async || {
+        root.put("commit", "").await?;
+        ensure!(status(target).await?.raft_used_db_size() < 500_000);
+        Ok(())
+    })
+    .await?;
+
+    let tenant = moving.tenant("app", json!({})).await?;
+    moving.source.fill(&tenant.prefix(), 1, 800_000).await?;
+    ensure_refused_at_once(&moving, &tenant).await
+}
+
+#[tokio::test]
+async fn tenants_that_grow_together_during_their_copies_stop_short_of_the_quota() -> Result<()> {
+    // Just over half a page each, which wastes the most.
+    outgrow(&["one", "two", "three"], 1500, 2100).await
+}
+
+#[tokio::test]
+async fn a_failed_copy_of_small_keys_leaves_room_for_its_own_deletion() -> Result<()> {
+    outgrow(&["app"], 50_000, 1).await
+}
+
+#[tokio::test]
+async fn a_tenant_that_takes_most_of_the_room_still_arrives() -> Result<()> {
+    let moving = Moving::between(Etcd::builder(), small()).await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    moving.source.fill(&tenant.prefix(), 1200, 1000).await?;
+    moving.migrate(&tenant, json!({})).await?.ready().await?;
+    assert_eq!(moving.target.etcd.root().list(&tenant.prefix()).await?.len(), 1200);
+    ensure_unharmed(&moving.target).await
+}
