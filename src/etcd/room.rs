@@ -16,6 +16,11 @@ use super::{Connection, Result};
 const DEFAULT_QUOTA: i64 = 2 << 30;
 /// Above etcd's default `--max-request-bytes`.
 const LARGEST_REQUEST: i64 = 2 << 20;
+/// What etcd may charge for a transaction of small keys, beyond `space_for`.
+const REQUEST_SURCHARGE: i64 = 16 << 10;
+/// Others write too, so a size is soon out of date. A quota changes only with a restart.
+const ALLOWANCE_LIFETIME: Duration = Duration::from_secs(5);
+const QUOTA_LIFETIME: Duration = Duration::from_secs(60);
 /// By then an answered write shows in etcd's size.
 const COMMIT_DELAY: Duration = Duration::from_secs(1);
 /// More than etcd takes in between two commits.
@@ -28,28 +33,52 @@ pub fn space_for(keys: i64, bytes: i64) -> i64 {
     (bytes + keys * BYTES_PER_REVISION) / 2 * 3
 }
 
-/// A delete is a revision too, so a copy that fails needs room to be taken back.
-pub fn space_to_delete(keys: i64) -> i64 {
-    keys * BYTES_PER_REVISION
+/// A delete is a revision that repeats its key, so a copy that fails needs room to be taken back.
+pub fn space_to_delete(keys: i64, key_bytes: i64) -> i64 {
+    (key_bytes + keys * 40) / 4 * 5
+}
+
+struct Room {
+    /// Until less than a tenth of the quota is left.
+    in_all: i64,
+    /// etcd adds a request to the size of its file, however many pages are free in that.
+    at_once: i64,
 }
 
 impl Connection {
-    /// What may still be written before less than a tenth of the quota is left.
+    /// How large a copy still fits.
     pub async fn spare_bytes(&self) -> Result<i64> {
-        let (report, quota) = tokio::join!(self.report(), self.quota_bytes());
-        let (report, quota) = (report?, quota.unwrap_or(DEFAULT_QUOTA));
-        let spare = quota / 10 * 9 - report.used_bytes;
-        // etcd adds a request to the size of its file, however many pages are free in that.
-        Ok(match quota - report.db_bytes {
-            beyond_file @ ..LARGEST_REQUEST => spare.min(beyond_file / 2),
-            _ => spare,
+        let Room { in_all, at_once } = self.room(Duration::ZERO).await?;
+        Ok(if at_once < LARGEST_REQUEST { in_all.min(at_once) } else { in_all })
+    }
+
+    async fn room(&self, quota_age: Duration) -> Result<Room> {
+        let (report, quota) = tokio::join!(self.report(), self.known_quota(quota_age));
+        let report = report?;
+        // A file larger than the default shows that the quota is another.
+        let file_limit = quota.or(Some(DEFAULT_QUOTA).filter(|guess| report.db_bytes < *guess));
+        Ok(Room {
+            in_all: quota.unwrap_or(DEFAULT_QUOTA) / 10 * 9 - report.used_bytes,
+            at_once: file_limit.unwrap_or(i64::MAX) - report.db_bytes - REQUEST_SURCHARGE,
         })
+    }
+
+    /// Asks unless it did within `age`. While the metrics fail, the last answer stands.
+    async fn known_quota(&self, age: Duration) -> Option<i64> {
+        let last = self.ledger.lock().quota;
+        if let Some((_, quota)) = last.filter(|(asked, _)| asked.elapsed() < age) {
+            return quota;
+        }
+        let quota = self.quota_bytes().await.or(last.and_then(|(_, quota)| quota));
+        self.ledger.lock().quota = Some((Instant::now(), quota));
+        quota
     }
 }
 
-/// Running totals of the bytes that all copies have sent to one etcd.
+/// What all copies to one etcd share: its quota, and running totals of the bytes that they sent.
 #[derive(Default)]
 pub struct Ledger {
+    quota: Option<(Instant, Option<i64>)>,
     sent: i64,
     committed: i64,
     answered: VecDeque<(Instant, i64)>,
@@ -81,51 +110,72 @@ impl Drop for Reservation<'_> {
     }
 }
 
+/// What may be written before the target's size is looked at again.
+struct Allowance {
+    bytes: i64,
+    until: Instant,
+}
+
 /// Hands out room to one copy.
 pub struct Budget {
     target: Arc<Connection>,
-    /// What may be written before the target's size is looked at again.
-    allowance: Mutex<i64>,
+    allowance: Mutex<Allowance>,
 }
 
 impl Budget {
     pub fn new(target: Arc<Connection>) -> Self {
-        Self { target, allowance: Mutex::new(0) }
+        Self { target, allowance: Mutex::new(Allowance { bytes: 0, until: Instant::now() }) }
     }
 
-    /// An estimate, which reserves nothing.
+    /// Whether `bytes` would fit, in many writes. It reserves nothing.
     pub async fn could_hold(&self, bytes: i64) -> Result<bool> {
-        let is_allowed = bytes <= *self.allowance.lock();
-        Ok(is_allowed || bytes <= self.target.spare_bytes().await?)
+        Ok(bytes <= self.target.room(QUOTA_LIFETIME).await?.in_all
+            || bytes <= self.target.room(Duration::ZERO).await?.in_all)
     }
 
     /// None if `bytes` do not fit beside `kept_free`. Where that depends on recent writes, it waits until they show.
     pub async fn reserve(&self, bytes: i64, kept_free: i64) -> Result<Option<Reservation<'_>>> {
-        let mut is_granted = self.grant(bytes, |allowance, _| allowance - bytes);
-        while !is_granted {
+        let spare = async |quota_age: Duration| {
+            let room = self.target.room(quota_age).await;
+            room.map(|room| (room.in_all - kept_free).min(room.at_once) - bytes)
+        };
+        if let Some(reservation) = self.draw_on_allowance(bytes) {
+            return Ok(Some(reservation));
+        }
+        loop {
             let committed = self.target.ledger.lock().committed();
-            let spare = self.target.spare_bytes().await? - kept_free - bytes;
+            let spare = match spare(QUOTA_LIFETIME).await? {
+                ..0 => spare(Duration::ZERO).await?,
+                enough => enough,
+            };
             if spare < 0 {
                 return Ok(None);
             }
-            // Twice, as values of an awkward size take more than estimated. A share, as others write too.
-            is_granted =
-                self.grant(bytes, |_, sent| (spare - 2 * (sent - committed)).div_euclid(16));
-            if !is_granted {
-                sleep(COMMIT_DELAY / 4).await;
+            if let Some(reservation) = self.renew_allowance(bytes, spare, committed) {
+                return Ok(Some(reservation));
             }
+            sleep(COMMIT_DELAY / 4).await;
         }
-        Ok(Some(Reservation { ledger: &self.target.ledger, bytes }))
     }
 
-    /// Books `bytes` unless `left`, given the allowance and all that was sent, is negative.
-    fn grant(&self, bytes: i64, left: impl Fn(i64, i64) -> i64) -> bool {
+    fn draw_on_allowance(&self, bytes: i64) -> Option<Reservation<'_>> {
+        let mut allowance = self.allowance.lock();
+        (bytes <= allowance.bytes && Instant::now() < allowance.until).then(|| {
+            allowance.bytes -= bytes;
+            self.target.ledger.lock().sent += bytes;
+            Reservation { ledger: &self.target.ledger, bytes }
+        })
+    }
+
+    /// `spare` is what etcd would have left after `bytes`, when it was sure to know of `committed`.
+    fn renew_allowance(&self, bytes: i64, spare: i64, committed: i64) -> Option<Reservation<'_>> {
         let (mut allowance, mut ledger) = (self.allowance.lock(), self.target.ledger.lock());
-        let left = left(*allowance, ledger.sent);
-        if left >= 0 {
-            *allowance = left;
+        // Twice, as values of an awkward size take more than estimated.
+        let left = spare - 2 * (ledger.sent - committed);
+        (left >= 0).then(|| {
+            *allowance = Allowance { bytes: left / 16, until: Instant::now() + ALLOWANCE_LIFETIME };
             ledger.sent += bytes;
-        }
-        left >= 0
+            Reservation { ledger: &self.target.ledger, bytes }
+        })
     }
 }

@@ -130,13 +130,20 @@ fn successor(key: &[u8]) -> Vec<u8> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {
     pub keys: i64,
+    /// Of keys and values.
     pub bytes: i64,
+    pub key_bytes: i64,
 }
 
 impl Extent {
     pub fn add(&mut self, kv: &KeyValue) {
+        self.count(kv.key(), kv.key().len() + kv.value().len());
+    }
+
+    pub fn count(&mut self, key: &[u8], with_value: usize) {
         self.keys += 1;
-        self.bytes += (kv.key().len() + kv.value().len()) as i64;
+        self.key_bytes += key.len() as i64;
+        self.bytes += with_value as i64;
     }
 }
 

@@ -32,17 +32,17 @@ async fn ensure_refused_at_once(moving: &Moving, tenant: &Tenant) -> Result<()> 
     ensure_unharmed(&moving.target).await
 }
 
-/// Each of `tenants` gains `count` values of `size` bytes once its copy is in sync.
-async fn outgrow(tenants: &[&str], count: usize, size: usize) -> Result<()> {
+/// Each of `tenants` gains `count` keys in `folder`, with values of `size` bytes, once its copy is in sync.
+async fn outgrow(tenants: &[&str], folder: &str, count: usize, size: usize) -> Result<()> {
     let moving =
-        Moving::between(Etcd::builder(), small().flag("--backend-batch-interval=700ms")).await?;
+        Moving::between(Etcd::builder(), small().flag("--backend-batch-interval=400ms")).await?;
     let mut moves = Vec::new();
     for name in tenants {
         let tenant = moving.tenant(name, json!({})).await?;
         moves.push((moving.sync(&tenant, json!({})).await?, tenant));
     }
     let grow = async |(_, tenant): &(Object, Tenant)| {
-        moving.source.fill(&tenant.prefix(), count, size).await
+        moving.source.fill(&tenant.key(folder), count, size).await
     };
     futures::future::try_join_all(moves.iter().map(grow)).await?;
     for (migration, tenant) in &moves {
@@ -93,12 +93,12 @@ async fn a_target_whose_file_is_nearly_full_of_free_pages_is_refused() -> Result
 #[tokio::test]
 async fn tenants_that_grow_together_during_their_copies_stop_short_of_the_quota() -> Result<()> {
     // Just over half a page each, which wastes the most.
-    outgrow(&["one", "two", "three"], 1500, 2100).await
+    outgrow(&["one", "two", "three"], "", 1500, 2100).await
 }
 
 #[tokio::test]
-async fn a_failed_copy_of_small_keys_leaves_room_for_its_own_deletion() -> Result<()> {
-    outgrow(&["app"], 50_000, 1).await
+async fn a_failed_copy_of_long_keys_leaves_room_for_its_own_deletion() -> Result<()> {
+    outgrow(&["app"], &"k".repeat(200), 15_000, 1).await
 }
 
 #[tokio::test]
@@ -109,4 +109,21 @@ async fn a_tenant_that_takes_most_of_the_room_still_arrives() -> Result<()> {
     moving.migrate(&tenant, json!({})).await?.ready().await?;
     assert_eq!(moving.target.etcd.root().list(&tenant.prefix()).await?.len(), 1200);
     ensure_unharmed(&moving.target).await
+}
+
+#[tokio::test]
+async fn a_move_back_needs_room_to_delete_the_stale_keys() -> Result<()> {
+    let moving = Moving::between(small(), Etcd::builder()).await?;
+    let (tenant, reset) = (moving.tenant("app", json!({})).await?, json!({"revisions": "Reset"}));
+    moving.source.fill(&tenant.key(&"k".repeat(200)), 8000, 1).await?;
+    moving.migrate(&tenant, reset.clone()).await?.ready().await?;
+    let (prefix, all) = (tenant.prefix(), || Some(DeleteOptions::new().with_prefix()));
+    moving.target.etcd.root().call(async |client| client.delete(&*prefix, all()).await).await?;
+
+    let (from, to) = (&moving.target.cluster, &moving.source.cluster);
+    tenant.access().await?.put(&tenant.key("new"), "value").await?;
+    let back = migrate(&tenant, "back", from, to, reset).await?;
+    back.not_ready_saying("TargetTooSmall", &["needs about"]).await?;
+    assert_eq!(back.text("/status/phase").await?, "Pending");
+    ensure_unharmed(&moving.source).await
 }

@@ -130,8 +130,14 @@ impl Parties {
     /// Makes sure that the copy cannot fill the target, which would stop all its tenants.
     pub async fn check_room(&self, terms: &Terms) -> Outcome<()> {
         let (source, target) = (&self.source.store.connection, &self.target.store.connection);
-        let (from, to, room) =
-            tokio::try_join!(source.report(), target.revision(), target.spare_bytes())?;
+        let (from, to, room, stale) = tokio::try_join!(
+            source.report(),
+            target.revision(),
+            target.spare_bytes(),
+            target.measure(&self.prefix)
+        )?;
+        // A tenant that moves back has its old keys there, and any of them may have to go.
+        let room = room - space_to_delete(stale.keys, stale.key_bytes);
         let gap = if terms.preserves_revisions { (from.revision - to).max(0) } else { 0 };
         let filler = gap.saturating_mul(BYTES_PER_REVISION);
         if gap > REVISIONS_PER_SECOND * mirror::RAISE_LIMIT.as_secs() as i64 {
@@ -143,7 +149,8 @@ impl Parties {
             return Ok(());
         }
         let extent = source.measure(&self.prefix).await?;
-        let needed = space_for(extent.keys, extent.bytes) + space_to_delete(extent.keys);
+        let needed =
+            space_for(extent.keys, extent.bytes) + space_to_delete(extent.keys, extent.key_bytes);
         if needed > room {
             let [needed, room] =
                 [needed, room.max(0)].map(|bytes| rounded_size(bytes.unsigned_abs()));

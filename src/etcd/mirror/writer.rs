@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{Fault, Progress, Result, printable};
 use crate::etcd::record::Slot;
 use crate::etcd::room::{BYTES_PER_REVISION, Budget, Reservation, space_for, space_to_delete};
+use crate::etcd::scan::Extent;
 use crate::etcd::{Connection, Error, revision};
 
 /// etcd's default `--max-txn-ops`, and two thirds of its default `--max-request-bytes`.
@@ -81,6 +82,7 @@ pub struct Writer {
     most_writes: AtomicUsize,
     most_bytes: AtomicUsize,
     budget: Budget,
+    written: Mutex<Extent>,
     progress: Arc<Mutex<Progress>>,
     /// When the unguarded puts were sent that have had no answer.
     unanswered: Mutex<Vec<Instant>>,
@@ -99,6 +101,7 @@ impl Writer {
             claim,
             preserves_revisions,
             progress,
+            written: Mutex::default(),
             revision: AtomicI64::new(0),
             most_writes: MOST_WRITES.into(),
             most_bytes: MOST_BYTES.into(),
@@ -145,15 +148,18 @@ impl Writer {
     }
 
     pub async fn check_room_to_raise(&self, count: i64) -> Result<()> {
-        match self.budget.could_hold(count.saturating_mul(BYTES_PER_REVISION)).await? {
-            true => Ok(()),
-            false => Err(Fault::NoRoomToRaise(count)),
-        }
+        let bytes = count.saturating_mul(BYTES_PER_REVISION).saturating_add(self.space_to_undo());
+        if self.budget.could_hold(bytes).await? { Ok(()) } else { Err(Fault::NoRoomToRaise(count)) }
     }
 
     async fn reserve(&self, bytes: i64) -> Result<Reservation<'_>> {
-        let keys = self.progress.lock().total_keys;
-        self.budget.reserve(bytes, space_to_delete(keys)).await?.ok_or(Fault::NoRoom)
+        self.budget.reserve(bytes, self.space_to_undo()).await?.ok_or(Fault::NoRoom)
+    }
+
+    /// Takes the keys written so far as typical of all.
+    fn space_to_undo(&self) -> i64 {
+        let (keys, written) = (self.progress.lock().total_keys, *self.written.lock());
+        space_to_delete(keys, keys * (written.key_bytes / written.keys.max(1)))
     }
 
     /// A running etcd has no other way: each write makes one revision.
@@ -172,6 +178,7 @@ impl Writer {
 
     /// Applies `writes`, which name no key twice, in order.
     pub async fn write(&self, mut writes: &[Write]) -> Result<()> {
+        writes.iter().for_each(|write| self.written.lock().count(write.key(), write.bytes()));
         while let Some(first) = writes.first() {
             let (count, bytes) = self.fitting(writes);
             let (batch, rest) = writes.split_at(count);
