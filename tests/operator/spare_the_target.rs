@@ -102,6 +102,48 @@ async fn a_failed_copy_of_long_keys_leaves_room_for_its_own_deletion() -> Result
 }
 
 #[tokio::test]
+async fn a_target_whose_metrics_fail_keeps_its_known_quota() -> Result<()> {
+    // The proxy speaks HTTP/2, over which etcd serves its metrics only with TLS.
+    let moving = Moving::tapped_between(Etcd::builder(), small().clients(Clients::Tls)).await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    moving.source.fill(&tenant.key("first/"), 1, 1).await?;
+    let migration = moving.sync(&tenant, json!({})).await?;
+
+    moving.faults.refuse("/metrics");
+    moving.source.fill(&tenant.prefix(), QUOTA / 1000, 1000).await?;
+    migration.not_ready_saying("TargetTooSmall", &["too close to its quota"]).await?;
+    migration.wait_field("/status/unfinished", Value::Null).await?;
+    ensure_unharmed(&moving.target).await
+}
+
+#[tokio::test]
+async fn a_trickle_of_writes_notices_that_a_neighbour_took_the_room() -> Result<()> {
+    // So large that the trickle cannot use up what the copy was allowed at first.
+    const ROOMY: usize = 8 * QUOTA;
+    let target = Etcd::builder().flag(&format!("--quota-backend-bytes={ROOMY}"));
+    let moving = Moving::between(Etcd::builder(), target.flag("--backend-batch-limit=1")).await?;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let trickle = async || moving.source.fill(&tenant.prefix(), 1, 1).await;
+    trickle().await?;
+    let migration = moving.sync(&tenant, json!({})).await?;
+
+    for round in 0..1000 {
+        if status(&moving.target).await?.raft_used_db_size() as usize > ROOMY / 100 * 92 {
+            break;
+        }
+        moving.target.fill(&format!("neighbour/{round:04}/"), 4, 100_000).await?;
+    }
+    eventually("the copy to give up", async || {
+        trickle().await?;
+        ensure!(migration.field("/status/phase").await? == "Failed");
+        Ok(())
+    })
+    .await?;
+    migration.not_ready_saying("TargetTooSmall", &["too close to its quota"]).await?;
+    ensure_unharmed(&moving.target).await
+}
+
+#[tokio::test]
 async fn a_tenant_that_takes_most_of_the_room_still_arrives() -> Result<()> {
     let moving = Moving::between(Etcd::builder(), small()).await?;
     let tenant = moving.tenant("app", json!({})).await?;

@@ -34,11 +34,15 @@ impl Moving {
     }
 
     pub async fn tapped() -> Result<Self> {
+        Self::tapped_between(Etcd::builder(), Etcd::builder()).await
+    }
+
+    pub async fn tapped_between(source: Builder, target: Builder) -> Result<Self> {
         let faults = Faults::new();
         let (plane, namespaces) = (shared_plane().await?, Namespaces::without_neighbour());
         let proxy = faults.before_api_server(&plane.api_server).await?;
         let scene = Scene::on(plane, namespaces, |operator| operator.through(&proxy)).await?;
-        Self::on(scene, [Etcd::builder(), Etcd::builder()], faults, Some(proxy)).await
+        Self::on(scene, [source, target], faults, Some(proxy)).await
     }
 
     pub async fn on(
