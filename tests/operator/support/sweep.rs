@@ -6,7 +6,7 @@ use testbed::Fault;
 use super::*;
 
 /// Runs wait for much of their time, so several share the cores: this many over all sweeps.
-const CONCURRENT_RUNS: usize = 4;
+const CONCURRENT_RUNS: usize = 8;
 static RUNNING: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(CONCURRENT_RUNS);
 
 /// With no write for this long, a step is over.
