@@ -47,6 +47,14 @@ pub(crate) async fn connect(
     Ok(TlsConnector::from(Arc::new(config)).connect(name, server).await?)
 }
 
+/// Gives the clients of other crates the operator's key exchange, so that a baseline is no slower for it.
+pub(crate) fn set_default() {
+    if CryptoProvider::get_default().is_none() {
+        // It fails only where another thread was first.
+        let _ = Arc::unwrap_or_clone(ring()).install_default();
+    }
+}
+
 fn roots(pem: &str) -> Result<Arc<RootCertStore>> {
     let mut store = RootCertStore::empty();
     for certificate in certificates(pem)? {

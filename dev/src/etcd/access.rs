@@ -91,6 +91,7 @@ impl Access {
     }
 
     pub async fn dial(&self, endpoint: &str) -> Result<Client> {
+        crate::tls::set_default();
         let mut options =
             ConnectOptions::new().with_timeout(CALL_TIMEOUT).with_connect_timeout(CALL_TIMEOUT);
         if let Some(ca) = &self.ca {

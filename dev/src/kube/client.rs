@@ -32,6 +32,7 @@ pub struct Kube {
 
 impl Kube {
     pub(super) async fn connect(kubeconfig: &str, kubectl_cache: String) -> Result<Self> {
+        crate::tls::set_default();
         let file = Kubeconfig::read_from(kubeconfig)?;
         let mut config =
             Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
