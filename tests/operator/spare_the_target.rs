@@ -131,7 +131,8 @@ async fn a_trickle_of_writes_notices_that_a_neighbour_took_the_room() -> Result<
         if status(&moving.target).await?.raft_used_db_size() as usize > ROOMY / 100 * 92 {
             break;
         }
-        moving.target.fill(&format!("neighbour/{round:04}/"), 4, 100_000).await?;
+        // Small values: replaced pages count as used for a few commits, and large ones would overstate the size.
+        moving.target.fill(&format!("neighbour/{round:04}/"), 100, 3000).await?;
     }
     eventually("the copy to give up", async || {
         trickle().await?;
