@@ -191,6 +191,7 @@ impl Builder {
                 endpoint,
                 process,
                 data_dir,
+                peer_url,
                 client_port,
                 _peer_port: peer_port,
             });

@@ -3,6 +3,7 @@
 mod access;
 mod builder;
 mod gateway;
+mod snapshot;
 
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ pub use self::{
     access::{Access, Login},
     builder::{Builder, Clients, Peers},
     gateway::Gateway,
+    snapshot::Snapshot,
 };
 pub use crate::tools::Version;
 use crate::{
@@ -48,6 +50,7 @@ pub struct Member {
     pub process: Process,
     pub(crate) client_port: Port,
     data_dir: PathBuf,
+    peer_url: String,
     _peer_port: Port,
 }
 

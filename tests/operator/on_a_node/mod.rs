@@ -9,3 +9,4 @@ mod run_managed_clusters;
 mod run_the_image;
 mod trust_the_node;
 mod update_managed_clusters;
+mod upgrade_beside_managed_clusters;

@@ -1,0 +1,1 @@
+//! No tenant can make a read of the operator's large.

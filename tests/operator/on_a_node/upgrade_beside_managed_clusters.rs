@@ -1,0 +1,1 @@
+//! The operator takes over the managed clusters of the last release.

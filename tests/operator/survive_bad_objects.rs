@@ -1,0 +1,1 @@
+//! An object that cannot be read hurts only itself.

@@ -1,0 +1,1 @@
+//! An etcd goes back in time: it is restored, cloned or wiped.

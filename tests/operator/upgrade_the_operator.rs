@@ -1,0 +1,1 @@
+//! The operator takes over what the last release stored.
