@@ -24,7 +24,7 @@ impl Snapshot {
 impl Etcd {
     pub async fn snapshot(&self) -> Result<Snapshot> {
         let folder = Folder::new("snapshot")?;
-        let path = folder.file("saved.db").display().to_string();
+        let path = folder.file("saved.db");
         self.ctl(&["snapshot", "save", &path]).await?;
         Ok(Snapshot { path, root_password: self.root_password.clone(), _folder: folder })
     }
