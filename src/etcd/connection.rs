@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use etcd_client::{Client, GetOptions};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::pacer::Pacer;
 use super::record::STORE_KEY;
 use super::room::Ledger;
+use super::scan::CONCURRENT_PAGES;
 use super::survey::Surveyor;
 use super::transport::Tls;
+use super::writes::WriteWatches;
 use super::{Endpoint, Error, Link, Login, Result};
 
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,6 +39,9 @@ pub struct Connection {
     pub(super) pacer: Pacer,
     pub(super) surveyor: Surveyor,
     pub(super) ledger: Arc<parking_lot::Mutex<Ledger>>,
+    /// One permit for each page that a scan is reading.
+    pub(super) pages: Semaphore,
+    pub(super) write_watches: parking_lot::Mutex<WriteWatches>,
 }
 
 /// Equal only to itself.
@@ -59,6 +65,8 @@ impl Connection {
             pacer: Pacer::default(),
             surveyor: Surveyor::default(),
             ledger: Arc::default(),
+            pages: Semaphore::new(CONCURRENT_PAGES),
+            write_watches: parking_lot::Mutex::default(),
         })
     }
 
@@ -69,6 +77,12 @@ impl Connection {
 
     pub(super) fn links(&self) -> Arc<[Arc<Link>]> {
         self.links.read().clone()
+    }
+
+    /// The link that last answered.
+    pub(super) fn preferred_link(&self) -> Option<Arc<Link>> {
+        let links = self.links();
+        links.get(self.preferred.load(Ordering::Relaxed)).or(links.first()).cloned()
     }
 
     /// Has calls go straight to these members, where the target is a Service before them.
@@ -108,9 +122,7 @@ impl Connection {
     where
         F: Future<Output = std::result::Result<T, etcd_client::Error>>,
     {
-        let links = self.links();
-        let link = links.get(self.preferred.load(Ordering::Relaxed)).or(links.first());
-        link.ok_or(Error::TimedOut)?.call(CALL_TIMEOUT, call).await
+        self.preferred_link().ok_or(Error::TimedOut)?.call(CALL_TIMEOUT, call).await
     }
 
     /// The store's present revision.

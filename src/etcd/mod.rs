@@ -10,6 +10,7 @@ pub mod members;
 pub mod metrics;
 pub mod mirror;
 mod pacer;
+mod paging;
 pub mod peer;
 mod prefix;
 pub mod proof;
@@ -20,6 +21,7 @@ pub mod survey;
 pub mod transport;
 mod upkeep;
 mod version;
+pub mod writes;
 
 pub use connection::{Connection, Target};
 pub use endpoint::Endpoint;

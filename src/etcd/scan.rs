@@ -1,34 +1,36 @@
-//! Reads a whole prefix at one revision, in bounded memory.
+//! Reads a whole prefix at one revision, in bounded memory both here and in etcd.
 //!
-//! For every read with a limit, etcd walks its index to the end of the range, which makes small
-//! pages quadratic. So a few large pages fetch keys alone, and values follow in closed ranges.
-
-use std::collections::VecDeque;
+//! etcd loads every value that a read covers, even for a keys-only read, and no call tells their
+//! sizes beforehand. So each read asks for few keys, and for fewer after large ones.
 
 use etcd_client::{GetOptions, GetResponse, KeyValue};
 
+use super::paging::Pager;
 use super::{Connection, Error, Prefix, Result, revision};
 
+/// With etcd's default request limit, one read makes it load less than 100 MiB.
+const PAGE_KEYS: usize = 64;
 /// Most tenants fit in this first read, and for the rest it shows how large values are.
-const SAMPLE_KEYS: usize = 32;
-const BATCH_BYTES: usize = 2 << 20;
-const BATCH_KEYS: usize = 4096;
-/// etcd loads the values of a keys-only page too, so their size bounds the page.
-const PAGE_BYTES: usize = 64 << 20;
-const PAGE_KEYS: usize = 20_000;
-const REPLY_LIMIT: usize = 16 << 20;
+const FIRST_PAGE_KEYS: usize = 32;
+/// Only root writes records, and each is small.
+const RECORD_PAGE_KEYS: usize = 1024;
+const PAGE_BYTES: usize = 2 << 20;
+/// A larger reply is dropped unread, and asked for again in smaller pages.
+const REPLY_LIMIT: usize = 8 << 20;
+/// For a message that cannot be split: far above any `--max-request-bytes` that etcd runs well with.
+pub(super) const LARGEST_MESSAGE: usize = 256 << 20;
+/// How many pages one connection reads at once.
+pub(super) const CONCURRENT_PAGES: usize = 8;
 
 pub struct Scan<'a> {
     connection: &'a Connection,
-    end: Vec<u8>,
+    pager: Pager,
     /// Zero until the first read pins it.
     revision: i64,
-    /// The first key not yet listed, while there may be one.
-    unlisted: Option<Vec<u8>>,
-    listed: VecDeque<Vec<u8>>,
-    /// The mean size of a key with its value in the last batch.
-    entry_bytes: Option<usize>,
-    total: i64,
+    /// How many keys the next read asks for, and the most that any does.
+    limit: usize,
+    largest_limit: usize,
+    total: Option<i64>,
 }
 
 impl<'a> Scan<'a> {
@@ -36,13 +38,18 @@ impl<'a> Scan<'a> {
     pub fn new(connection: &'a Connection, prefix: &Prefix, revision: Option<i64>) -> Self {
         Self {
             connection,
-            end: prefix.end(),
+            pager: Pager::new(prefix.start(), prefix.end()),
             revision: revision.unwrap_or(0),
-            unlisted: Some(prefix.start()),
-            listed: VecDeque::new(),
-            entry_bytes: None,
-            total: 0,
+            limit: FIRST_PAGE_KEYS,
+            largest_limit: PAGE_KEYS,
+            total: None,
         }
+    }
+
+    /// Reads the operator's own records under `prefix`, in large pages.
+    pub fn of_records(connection: &'a Connection, prefix: &Prefix) -> Self {
+        let scan = Self::new(connection, prefix, None);
+        Self { limit: RECORD_PAGE_KEYS, largest_limit: RECORD_PAGE_KEYS, ..scan }
     }
 
     /// Known after the first batch.
@@ -52,78 +59,59 @@ impl<'a> Scan<'a> {
 
     /// The number of keys in the whole scan, known after the first batch.
     pub fn total(&self) -> i64 {
-        self.total
+        self.total.unwrap_or(0)
     }
 
     /// The next keys in order, with their values.
     pub async fn next(&mut self) -> Result<Option<Vec<KeyValue>>> {
-        let batch = match self.entry_bytes {
-            None => self.list(SAMPLE_KEYS, GetOptions::new()).await?,
-            Some(entry_bytes) => {
-                if self.listed.is_empty() {
-                    let limit = (PAGE_BYTES / entry_bytes).clamp(SAMPLE_KEYS, PAGE_KEYS);
-                    let page = self.list(limit, GetOptions::new().with_keys_only()).await?;
-                    self.listed.extend(page.into_iter().map(|kv| kv.into_key_value().0));
+        while let Some((start, end)) = self.pager.range() {
+            let mut reply = match self.read(start, end).await {
+                Err(Error::TooLarge(_)) if self.limit > 1 => {
+                    self.limit = self.limit.div_ceil(8);
+                    continue;
                 }
-                self.fetch((BATCH_BYTES / entry_bytes).clamp(1, BATCH_KEYS)).await?
+                reply => reply?,
+            };
+            if self.revision == 0 {
+                self.revision = revision(reply.header());
             }
-        };
-        let bytes: usize = batch.iter().map(|kv| kv.key().len() + kv.value().len()).sum();
-        self.entry_bytes = Some(bytes.checked_div(batch.len()).unwrap_or(0).max(1));
-        Ok(Some(batch).filter(|batch| !batch.is_empty()))
-    }
-
-    async fn list(&mut self, limit: usize, options: GetOptions) -> Result<Vec<KeyValue>> {
-        let Some(start) = self.unlisted.clone() else {
-            return Ok(Vec::new());
-        };
-        let options = options.with_range(self.end.clone());
-        let (mut reply, _) =
-            self.read(&start, limit, |limit| options.clone().with_limit(limit as i64)).await?;
-        if self.revision == 0 {
-            self.revision = revision(reply.header());
+            self.total.get_or_insert(reply.count());
+            let page = reply.take_kvs();
+            let keys: Vec<&[u8]> = page.iter().map(KeyValue::key).collect();
+            self.pager.advance(&keys, reply.more(), reply.count());
+            if let Some(largest) = page.iter().map(|kv| kv.key().len() + kv.value().len()).max() {
+                let most = self.largest_limit.min(self.limit * 2);
+                self.limit = (PAGE_BYTES / largest.max(1)).clamp(1, most);
+                return Ok(Some(page));
+            }
         }
-        self.total = self.total.max(reply.count());
-        self.unlisted =
-            reply.kvs().last().filter(|_| reply.more()).map(|last| successor(last.key()));
-        Ok(reply.take_kvs())
+        Ok(None)
     }
 
-    async fn fetch(&mut self, count: usize) -> Result<Vec<KeyValue>> {
-        let Some(start) = self.listed.front() else {
-            return Ok(Vec::new());
-        };
-        let through =
-            |count: usize| GetOptions::new().with_range(successor(&self.listed[count - 1]));
-        let (mut reply, count) = self.read(start, count.min(self.listed.len()), through).await?;
-        self.listed.drain(..count);
-        Ok(reply.take_kvs())
-    }
-
-    /// Reads `count` keys, or fewer where the reply would be too large, and says how many it asked for.
-    async fn read(
-        &self,
-        start: &[u8],
-        mut count: usize,
-        options: impl Fn(usize) -> GetOptions,
-    ) -> Result<(GetResponse, usize)> {
-        loop {
-            let reply_limit = if count > 1 { REPLY_LIMIT } else { usize::MAX };
-            let options = &options(count).with_revision(self.revision);
-            let reply = self.connection.call(|etcd| async move {
+    async fn read(&self, start: &[u8], end: &[u8]) -> Result<GetResponse> {
+        let _permit = self.connection.pages.acquire().await;
+        let reply_limit = if self.limit > 1 { REPLY_LIMIT } else { LARGEST_MESSAGE };
+        let get = async |options: GetOptions| {
+            let options = &options;
+            let call = |etcd: etcd_client::Client| async move {
                 let mut kv = etcd.kv_client().max_decoding_message_size(reply_limit);
                 kv.get(start, Some(options.clone())).await
-            });
-            match reply.await {
-                Err(Error::TooLarge(_)) if count > 1 => count = count.div_ceil(8),
-                reply => return Ok((reply?, count)),
+            };
+            self.connection.call(call).await
+        };
+        let options = GetOptions::new()
+            .with_range(end)
+            .with_limit(self.limit as i64)
+            .with_revision(self.revision);
+        // All members that have the revision agree on it, so later pages need no quorum read.
+        if self.total.is_some() {
+            match get(options.clone().with_serializable()).await {
+                Err(Error::Refused(cause)) if cause.contains("future revision") => {}
+                reply => return reply,
             }
         }
+        get(options).await
     }
-}
-
-fn successor(key: &[u8]) -> Vec<u8> {
-    [key, &[0]].concat()
 }
 
 /// How much a prefix holds.
@@ -133,6 +121,10 @@ pub struct Extent {
     /// Of keys and values.
     pub bytes: i64,
     pub key_bytes: i64,
+    /// The highest mod revision among the keys, or zero.
+    pub newest_revision: i64,
+    /// The revision that the prefix was read at.
+    pub revision: i64,
 }
 
 impl Extent {
@@ -149,11 +141,18 @@ impl Extent {
 
 impl Connection {
     pub async fn measure(&self, prefix: &Prefix) -> Result<Extent> {
+        self.measure_until(prefix, i64::MAX).await
+    }
+
+    /// Like `measure`, but `newest_revision` ignores keys that were modified after `ceiling`.
+    pub async fn measure_until(&self, prefix: &Prefix, ceiling: i64) -> Result<Extent> {
         let mut extent = Extent::default();
         let mut scan = Scan::new(self, prefix, None);
         while let Some(batch) = scan.next().await? {
             batch.iter().for_each(|kv| extent.add(kv));
+            let revisions = batch.iter().map(KeyValue::mod_revision).filter(|it| *it <= ceiling);
+            extent.newest_revision = revisions.fold(extent.newest_revision, i64::max);
         }
-        Ok(extent)
+        Ok(Extent { revision: scan.revision(), ..extent })
     }
 }

@@ -47,7 +47,7 @@ impl Connection {
         let listed = self.call(|mut etcd| async move { etcd.role_list().await }).await?;
         let mut unexplained: HashSet<&str> = listed.roles().iter().map(String::as_str).collect();
         unexplained.remove("root");
-        let mut scan = Scan::new(self, &Prefix::folder(TENANTS), None);
+        let mut scan = Scan::of_records(self, &Prefix::folder(TENANTS));
         while let Some(page) = scan.next().await? {
             for kv in &page {
                 unexplained.remove(role_of(kv.key()).as_str());
@@ -64,7 +64,7 @@ impl Connection {
 
     pub async fn claims(&self) -> Result<Claims> {
         let mut prefixes = Vec::new();
-        let mut scan = Scan::new(self, &Prefix::folder(TENANTS), None);
+        let mut scan = Scan::of_records(self, &Prefix::folder(TENANTS));
         while let Some(page) = scan.next().await? {
             for kv in &page {
                 let record: Record = decode(kv.key(), kv.value())?;
