@@ -4,6 +4,7 @@ mod api_server;
 mod client;
 mod control_plane;
 mod object;
+mod webhook;
 
 pub(crate) use self::api_server::api_server_profile;
 pub use self::{
@@ -11,4 +12,5 @@ pub use self::{
     client::{Kube, config_map, secret},
     control_plane::ControlPlane,
     object::{Condition, Event, Object},
+    webhook::Webhook,
 };

@@ -9,6 +9,7 @@ mod cgroups;
 mod firewall;
 mod host;
 mod images;
+mod sidecar;
 mod volumes;
 
 use std::{
@@ -28,6 +29,7 @@ pub use self::{
     firewall::Rules,
     host::Host,
     images::{BUSYBOX, ETCD_REPOSITORY},
+    sidecar::Sidecar,
     volumes::{EXPANDABLE_CLASS, FIXED_CLASS},
 };
 use crate::{ControlPlane, Etcd, Object, Port, etcd, process::lock};
