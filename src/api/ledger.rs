@@ -36,6 +36,10 @@ pub struct Ledger {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery_token: Option<String>,
 
+    /// How often the cluster was rebuilt from one member. Each time, it may have lost its last writes.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub recoveries: u32,
+
     /// The value of the annotation etcdetcetc.io/rotate that the present CAs answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation: Option<String>,
@@ -43,6 +47,10 @@ pub struct Ledger {
     /// Whether the namespace is being deleted, so that tenants may go without etcd.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub namespace_deleted: bool,
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }
 
 #[derive(

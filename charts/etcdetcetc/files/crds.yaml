@@ -1650,6 +1650,13 @@ spec:
                     - Growing
                     - Running
                     type: string
+                  recoveries:
+                    description: >-
+                      How often the cluster was rebuilt from one member. Each time, it may have lost
+                      its last writes.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
                   recoveryToken:
                     description: >-
                       The token for the annotation etcdetcetc.io/recover-from. It lasts for one loss

@@ -44,6 +44,7 @@ pub fn objection_to_recovery(ledger: &Ledger, world: &World) -> Option<&'static 
 
 fn begin(ledger: &mut Ledger, survivor: &str) {
     ledger.recovery_token = None;
+    ledger.recoveries = ledger.recoveries.saturating_add(1);
     for seat in ledger.members.iter_mut().filter(|seat| !seat.stage.is_over()) {
         seat.stage = if seat.name == survivor { Stage::Surviving } else { Stage::Fenced };
     }
