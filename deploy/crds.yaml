@@ -1761,6 +1761,76 @@ spec:
                 description: How many tenants live here.
                 format: int64
                 type: integer
+              timeline:
+                description: How far the store's history has come, and when it last went back in time.
+                nullable: true
+                properties:
+                  id:
+                    description: >-
+                      Names the store's present history. It changes whenever the store is found to
+                      have gone back in time.
+                    type: string
+                  raftIndex:
+                    description: A raft index that the store has reached.
+                    format: int64
+                    type: integer
+                  recoveries:
+                    description: How many recoveries of a managed cluster have been reported as a rollback.
+                    format: uint32
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  revision:
+                    description: >-
+                      A revision that the store has reached. It is brought up to date at most once in
+                      a resync interval.
+                    format: int64
+                    type: integer
+                  rollback:
+                    description: The last time that the store went back.
+                    nullable: true
+                    properties:
+                      evidence:
+                        description: What showed it.
+                        type: string
+                      fromRevision:
+                        description: The highest revision that was known before it.
+                        format: int64
+                        type: integer
+                      requested:
+                        description: >-
+                          Whether it was a recovery from a lost quorum, with which a person has accepted
+                          the loss of the last writes.
+                        type: boolean
+                      stage:
+                        description: >-
+                          Noticed; then Marked, once etcd has the new timeline; then LockedOut, once the
+                          accounts that came back are revoked.
+                        enum:
+                        - Noticed
+                        - Marked
+                        - LockedOut
+                        type: string
+                      time:
+                        description: When the operator noticed it.
+                        format: date-time
+                        type: string
+                      toRevision:
+                        description: The revision when it was noticed.
+                        format: int64
+                        type: integer
+                    required:
+                    - evidence
+                    - fromRevision
+                    - stage
+                    - time
+                    - toRevision
+                    type: object
+                required:
+                - id
+                - raftIndex
+                - revision
+                type: object
               version:
                 description: The oldest etcd version among the members.
                 nullable: true
@@ -2208,6 +2278,36 @@ spec:
                 description: The ConfigMap with the endpoints and the prefix.
                 nullable: true
                 type: string
+              lastSeen:
+                description: >-
+                  What that cluster's etcd was last seen to have of the tenant. Having less later
+                  means that it went back in time.
+                nullable: true
+                properties:
+                  keyRevision:
+                    description: >-
+                      The highest mod revision among the tenant's keys when they were last measured
+                      there.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  recordRevision:
+                    description: >-
+                      The mod revision of the operator's record of the tenant; 0 if there was none
+                      yet.
+                    format: int64
+                    type: integer
+                  storeId:
+                    description: The ID of the store.
+                    type: string
+                  timeline:
+                    description: The timeline that the store was on.
+                    type: string
+                required:
+                - recordRevision
+                - storeId
+                - timeline
+                type: object
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64
@@ -2215,6 +2315,12 @@ spec:
                 type: integer
               prefix:
                 description: The tenant's key prefix. It never changes.
+                nullable: true
+                type: string
+              recoveryToken:
+                description: >-
+                  The token for the annotation etcdetcetc.io/recover-from. It lasts for one
+                  outage.
                 nullable: true
                 type: string
               role:
@@ -2250,6 +2356,9 @@ spec:
                 description: The etcd user that the published credentials log in as.
                 nullable: true
                 type: string
+              writesLost:
+                description: True from when writes are found to be lost until a person accepts that.
+                type: boolean
             type: object
         required:
         - spec

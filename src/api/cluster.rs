@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
-use super::{Conditions, DurationText, Ledger, ManagedSpec, SecretRef, Size};
+use super::{Conditions, DurationText, Ledger, ManagedSpec, SecretRef, Size, TimelineStatus};
 
 /// How to reach the etcd, and who may use it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
@@ -180,6 +180,10 @@ pub struct ClusterStatus {
     /// A random ID kept in etcd and pinned at first contact, which tells this store from any other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub store_id: Option<String>,
+
+    /// How far the store's history has come, and when it last went back in time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<TimelineStatus>,
 
     /// The oldest etcd version among the members.
     #[serde(default, skip_serializing_if = "Option::is_none")]

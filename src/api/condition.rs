@@ -53,6 +53,7 @@ pub enum Reason {
     PrefixConflict,
     CertificatesNotConfigured,
     QuotaExceeded,
+    DataLost,
     DeletionBlocked,
     InProgress,
     TenantNotFound,

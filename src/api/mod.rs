@@ -11,6 +11,7 @@ mod migration;
 pub mod names;
 mod reference;
 mod tenant;
+mod timeline;
 mod units;
 
 pub use cluster::*;
@@ -21,6 +22,7 @@ pub use member::*;
 pub use migration::*;
 pub use reference::*;
 pub use tenant::*;
+pub use timeline::*;
 pub use units::*;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

@@ -8,6 +8,7 @@ pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
 pub const ROTATE: &str = "etcdetcetc.io/rotate";
 pub const ABANDON: &str = "etcdetcetc.io/abandon";
 pub const ACCEPT_STORE: &str = "etcdetcetc.io/accept-store";
+pub const ACCEPT_DATA_LOSS: &str = "etcdetcetc.io/accept-data-loss";
 pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
 
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";

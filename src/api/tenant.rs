@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
-use super::{Conditions, DeletionPolicy, ObjectKey, Reason, names};
+use super::{Conditions, DeletionPolicy, LastSeen, ObjectKey, Reason, names};
 
 // A rule cannot read metadata.namespace, so it takes the tenant's namespace from status.role.
 const CLUSTER_REF_FOLLOWS_STATUS: &str = "\
@@ -196,6 +196,18 @@ pub struct TenantStatus {
     /// What the tenant held when it was last measured.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
+
+    /// What that cluster's etcd was last seen to have of the tenant. Having less later means that it went back in time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_seen: Option<LastSeen>,
+
+    /// True from when writes are found to be lost until a person accepts that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub writes_lost: bool,
+
+    /// The token for the annotation etcdetcetc.io/recover-from. It lasts for one outage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery_token: Option<String>,
 }
 
 impl_status!(TenantStatus);

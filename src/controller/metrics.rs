@@ -79,6 +79,15 @@ impl Objects {
             each(&all, |c| Some(vitals(c)?.used_bytes? as f64)),
         )?;
 
+        gauges.write(
+            "cluster_rollback_timestamp_seconds",
+            "When the operator last noticed that etcd went back in time.",
+            each(&all, |c| {
+                let rollback = c.status.as_ref()?.timeline.as_ref()?.rollback.as_ref()?;
+                Some(rollback.time.0.as_second() as f64)
+            }),
+        )?;
+
         let alarms = [Alarm::NoSpace, Alarm::Corrupt].into_iter().flat_map(|alarm| {
             let name: &'static str = alarm.into();
             let raised = each(&all, move |c| {

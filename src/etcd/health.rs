@@ -9,6 +9,8 @@ use etcd_client::{AlarmAction, AlarmType};
 use futures::future::join_all;
 
 use super::connection::CALL_TIMEOUT;
+use super::record::StoreKeys;
+use super::timeline::{Marker, Position};
 use super::{Connection, Endpoint, Error, Link, Login, Result, Version, transport};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -21,11 +23,20 @@ pub struct Report {
     pub member_id: u64,
     pub cluster_id: u64,
     pub store_id: Option<String>,
+    pub marker: Option<Marker>,
+    /// Its revision was read with a quorum, and its raft index after that.
+    pub position: Position,
     pub version: Option<Version>,
     pub leader_id: u64,
     pub revision: i64,
     pub db_bytes: i64,
     pub used_bytes: i64,
+}
+
+impl Report {
+    pub fn cluster_id_in_hex(&self) -> String {
+        format!("{:016x}", self.cluster_id)
+    }
 }
 
 #[derive(Clone)]
@@ -161,7 +172,7 @@ impl Examiner {
         let (listed, alarms, auth_enabled) = tokio::try_join!(
             connection.on_any_link(|link| async move {
                 // A member lists what it has applied, and this read has it catch up first.
-                link.store_id(PROBE_TIMEOUT).await?;
+                link.store_keys(PROBE_TIMEOUT).await?;
                 link.call(CALL_TIMEOUT, |mut etcd| async move { etcd.member_list().await }).await
             }),
             connection.alarms(),
@@ -236,7 +247,7 @@ impl Round {
 
 impl Link {
     pub async fn report(&self) -> Result<Report> {
-        let store_id = self.store_id(PROBE_TIMEOUT).await?;
+        let StoreKeys { store_id, marker, revision } = self.store_keys(PROBE_TIMEOUT).await?;
         let status =
             self.call(PROBE_TIMEOUT, |mut etcd| async move { etcd.status().await }).await?;
         let header =
@@ -245,6 +256,8 @@ impl Link {
             member_id: header.member_id(),
             cluster_id: header.cluster_id(),
             store_id,
+            marker,
+            position: Position { revision, raft_index: status.raft_index().cast_signed() },
             version: Version::parse(status.version()),
             leader_id: status.leader(),
             revision: header.revision(),

@@ -18,6 +18,7 @@ pub mod record;
 pub mod room;
 pub mod scan;
 pub mod survey;
+pub mod timeline;
 pub mod transport;
 mod upkeep;
 mod version;

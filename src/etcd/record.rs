@@ -9,6 +9,8 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::scan::Scan;
+use super::timeline::{Evidence, Marker, TIMELINE_KEY, Timeline};
 use super::{Connection, Error, Link, Prefix, Result, revision};
 
 pub const RESERVED: &str = "_etcdetcetc/";
@@ -43,6 +45,22 @@ pub struct PastMove {
     /// The migration's.
     pub name: String,
     pub tenant_uid: String,
+    /// The migration's.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub uid: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<Place>,
+}
+
+impl PastMove {
+    pub fn migration(&self) -> MigrationId {
+        MigrationId { name: self.name.clone(), uid: self.uid.clone() }
+    }
+
+    /// Whether it took the keys out of the store `store_id`.
+    pub fn left(&self, store_id: &str) -> bool {
+        self.from.as_ref().is_some_and(|from| from.store_id == store_id)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,7 +90,8 @@ pub enum State {
     },
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The default names no migration, so the keys under such a `Moved` are never taken for a stale copy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigrationId {
     pub name: String,
     pub uid: String,
@@ -85,6 +104,20 @@ pub struct Place {
     pub store_id: String,
     pub namespace: String,
     pub name: String,
+    /// Absent for the store's first timeline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<String>,
+    /// A revision at which that store had every key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<i64>,
+}
+
+impl Place {
+    /// Whether it is this store, and the store has not gone back since.
+    pub fn is_on(&self, timeline: &Timeline) -> bool {
+        self.store_id == timeline.store_id
+            && *self.timeline.as_ref().unwrap_or(&self.store_id) == timeline.id
+    }
 }
 
 /// A user that has been replaced.
@@ -113,6 +146,26 @@ impl Record {
 
     pub fn users(&self) -> impl Iterator<Item = &String> {
         self.user.iter().chain(self.retiring.iter().map(|old| &old.user))
+    }
+
+    /// Whether the tenant lives here.
+    pub fn is_live(&self) -> bool {
+        matches!(self.state, State::Active | State::Leaving { .. } | State::Fenced { .. })
+    }
+
+    /// Whether these keys went through `migration`, and so had all that its source had.
+    pub fn descends_from(&self, migration: &MigrationId) -> bool {
+        let is_partial =
+            matches!(&self.state, State::Incoming { migration: own, .. } if own == migration);
+        let is_it = |past: &PastMove| {
+            past.name == migration.name && (past.uid.is_empty() || past.uid == migration.uid)
+        };
+        !is_partial && self.moves.iter().any(is_it)
+    }
+
+    /// The migration that last took these keys out of the store `store_id`.
+    pub fn move_out_of(&self, store_id: &str) -> Option<MigrationId> {
+        self.moves.iter().find(|past| past.left(store_id)).map(PastMove::migration)
     }
 
     pub fn in_state(&self, state: State) -> Self {
@@ -153,7 +206,7 @@ struct Versioned<T> {
     body: T,
 }
 
-fn encode(body: impl Serialize) -> Result<Vec<u8>> {
+pub(super) fn encode(body: impl Serialize) -> Result<Vec<u8>> {
     let versioned = Versioned { version: FORMAT_VERSION, body };
     serde_json::to_vec(&versioned).map_err(|error| Error::Refused(error.to_string()))
 }
@@ -194,6 +247,11 @@ impl Slot {
         self.record.as_ref().map(|record| &record.state)
     }
 
+    /// When the record was last written; 0 if there is none.
+    pub fn revision(&self) -> i64 {
+        self.mod_revision
+    }
+
     /// Holds while this is still the store and the record that were read.
     pub(super) fn unchanged(&self) -> Result<Vec<Compare>> {
         Ok(vec![
@@ -203,13 +261,26 @@ impl Slot {
     }
 }
 
+/// What says which store this is, at one revision.
+pub(super) struct StoreKeys {
+    pub store_id: Option<String>,
+    pub marker: Option<Marker>,
+    pub revision: i64,
+}
+
 impl Link {
     /// Needs a quorum, and so proves one.
-    pub(super) async fn store_id(&self, limit: std::time::Duration) -> Result<Option<String>> {
+    pub(super) async fn store_keys(&self, limit: std::time::Duration) -> Result<StoreKeys> {
+        let both = || Some(GetOptions::new().with_range(format!("{TIMELINE_KEY}\0")).with_limit(8));
         let reply =
-            self.call(limit, |mut etcd| async move { etcd.get(STORE_KEY, None).await }).await?;
-        let found = reply.kvs().first().map(|kv| decode::<Store>(kv.key(), kv.value()));
-        Ok(found.transpose()?.map(|store| store.id))
+            self.call(limit, |mut etcd| async move { etcd.get(STORE_KEY, both()).await }).await?;
+        let find = |key: &str| reply.kvs().iter().find(|kv| kv.key() == key.as_bytes());
+        let store = find(STORE_KEY).map(|kv| decode::<Store>(kv.key(), kv.value()));
+        Ok(StoreKeys {
+            store_id: store.transpose()?.map(|store| store.id),
+            marker: find(TIMELINE_KEY).map(Marker::read).transpose()?,
+            revision: revision(reply.header()),
+        })
     }
 }
 
@@ -221,25 +292,47 @@ impl Connection {
         self.transact(Txn::new().when([unnamed]).and_then([put])).await.map(drop)
     }
 
-    /// Reads the record of `role`, and makes sure that it came from the store `store_id`.
-    pub async fn read_record(&self, store_id: &str, role: &str) -> Result<Slot> {
+    /// Reads the record of `role`, and makes sure that the store claims to be on `timeline`.
+    pub async fn read_record(&self, timeline: &Timeline, role: &str) -> Result<Slot> {
+        timeline.check_unbroken()?;
+        let store_id = &timeline.store_id;
         let mut slot = Slot {
             role: role.to_owned(),
             record: None,
-            store_id: store_id.to_owned(),
+            store_id: store_id.clone(),
             mod_revision: 0,
         };
-        let reads = [TxnOp::get(STORE_KEY, None), TxnOp::get(slot.key(), None)];
+        let reads = [STORE_KEY, TIMELINE_KEY, &slot.key()].map(|key| TxnOp::get(key, None));
         let reply = self.transact(Txn::new().and_then(reads)).await?;
         let mut found = fetched(&reply);
         if found.next().flatten().map(|kv| kv.into_key_value().1) != Some(store_value(store_id)?) {
             return Err(Error::WrongStore);
+        }
+        let marker = found.next().flatten().as_ref().map(Marker::read).transpose()?;
+        if *marker.as_ref().map_or(store_id, |marker| &marker.id) != timeline.id {
+            return Err(timeline.mark_broken(Evidence::Marker));
         }
         if let Some(kv) = found.next().flatten() {
             slot.record = Some(decode(kv.key(), kv.value())?);
             slot.mod_revision = kv.mod_revision();
         }
         Ok(slot)
+    }
+
+    /// The roles whose record `wanted` picks. A record that cannot be read is left to its own tenant.
+    pub async fn find_records(
+        &self,
+        wanted: impl Fn(&str, &Record) -> bool,
+    ) -> Result<Vec<String>> {
+        let mut roles = Vec::new();
+        let mut scan = Scan::new(self, &Prefix::folder(TENANTS), None);
+        while let Some(page) = scan.next().await? {
+            roles.extend(page.iter().filter_map(|kv| {
+                let role = kv.key_str().ok()?.strip_prefix(TENANTS)?;
+                wanted(role, &decode(kv.key(), kv.value()).ok()?).then(|| role.to_owned())
+            }));
+        }
+        Ok(roles)
     }
 
     /// Writes `record`, unless the slot holds it already.
@@ -335,13 +428,14 @@ fn delete_keys(record: &Record) -> TxnOp {
 mod tests {
     use super::*;
 
-    const RELEASED_FORMATS: [&str; 6] = [
+    const RELEASED_FORMATS: [&str; 7] = [
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Active","user":"a_b-2","rotation":"r","retiring":[{"user":"a_b-1","until":"2027-01-01T00:00:00Z"}],"moves":[{"name":"m","tenantUid":"t"}]}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Released"}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Leaving","migration":{"name":"m","uid":"v"},"user":"a_b"}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Fenced","migration":{"name":"m","uid":"v"},"user":"a_b"}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Moved","migration":{"name":"m","uid":"v"},"to":{"storeId":"s","namespace":"n","name":"c"}}"#,
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Incoming","migration":{"name":"m","uid":"v"},"from":{"storeId":"s","namespace":"n","name":"c"},"returning":false}"#,
+        r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Moved","migration":{"name":"m","uid":"v"},"to":{"storeId":"s","namespace":"n","name":"c","timeline":"t","revision":9},"moves":[{"name":"l","tenantUid":"u","uid":"w","from":{"storeId":"r","namespace":"n","name":"b"}}]}"#,
     ];
 
     #[test]

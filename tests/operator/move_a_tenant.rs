@@ -279,10 +279,7 @@ async fn odd_keys_the_largest_values_and_an_empty_tenant_arrive_at_a_target_with
 /// Stops the operator and drops these objects, as the loss of a Kubernetes cluster does.
 async fn lose(moving: &Moving, tenant: &Tenant, migrations: &[&Object]) -> Result<()> {
     moving.scene.operator.kill();
-    for lost in migrations.iter().copied().chain([&**tenant]) {
-        lost.patch(json!({"metadata": {"finalizers": null}})).await?;
-        lost.delete().await?;
-    }
+    lose_objects(&[migrations, &[tenant]].concat()).await?;
     tenant.secret().gone().await?;
     tenant.config_map().gone().await
 }

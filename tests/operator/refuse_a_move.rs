@@ -280,5 +280,16 @@ async fn a_migration_that_lost_the_race_for_its_tenant_holds_nothing() -> Result
     let load = moving.load(&tenant);
     winner.patch_spec(json!({"cutover": "Automatic"})).await?;
     moving.ensure_arrives(&winner, &tenant, load).await?;
-    loser.not_ready("WrongSource").await.map(drop)
+    loser.not_ready("WrongSource").await?;
+    loser.wait_field("/status/phase", json!("Failed")).await?;
+
+    // It does not start by itself when the tenant returns, but one that was next in line does.
+    let back = migrate(&tenant, "back", target, source, json!({"cutover": "Manual"})).await?;
+    back.wait_condition("Synced", "True").await?;
+    let next = migrate(&tenant, "next", source, target, json!({"cutover": "Manual"})).await?;
+    next.not_ready("WrongSource").await?;
+    cut_over(&back).await?;
+    next.wait_condition("Synced", "True").await?;
+    assert_eq!(loser.text("/status/phase").await?, "Failed");
+    Ok(())
 }

@@ -91,3 +91,35 @@ async fn certificates_quotas_and_overrides_cause_no_writes() -> Result<()> {
 
     wiretap.ensure_at_rest(&full).await
 }
+
+#[tokio::test]
+async fn the_values_of_an_unchanged_tenant_are_not_read_again() -> Result<()> {
+    const VALUE_BYTES: usize = 500_000;
+    let etcd = Etcd::builder().clients(Clients::Plain).start().await?;
+    let scene = Scene::with(|operator| operator.set("--resync-interval", "500ms")).await?;
+    let tenant = scene.tenant(&scene.hub(&etcd).await?, "app", json!({})).await?;
+    let (access, key) = (tenant.access().await?, tenant.key("large"));
+    access.put(&key, &"x".repeat(VALUE_BYTES)).await?;
+    tenant.wait_field("/status/usage/keys", json!(1)).await?;
+
+    let metric = async |name: &str| {
+        let (_, page) =
+            http_get(etcd.endpoints()[0].trim_start_matches("http://"), "/metrics").await?;
+        let line = page.lines().find(|line| line.starts_with(name)).context(name.to_owned())?;
+        anyhow::Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()? as usize)
+    };
+    let sent = async || metric("etcd_network_client_grpc_sent_bytes_total").await;
+    let checks = async || metric(r#"grpc_server_started_total{grpc_method="RoleGet""#).await;
+    let (sent_before, checks_before) = (sent().await?, checks().await?);
+    tenant
+        .eventually("five resyncs beside a busy neighbour", async || {
+            etcd.root().put("neighbour", "").await?;
+            ensure!(checks().await? >= checks_before + 5);
+            Ok(())
+        })
+        .await?;
+    assert!(sent().await? - sent_before < VALUE_BYTES);
+
+    access.put(&key, "").await?;
+    tenant.wait_field("/status/usage/bytes", json!(key.len())).await
+}

@@ -156,3 +156,21 @@ async fn what_changed_while_the_api_server_was_cut_off_is_caught_up_on() -> Resu
     wiretap.api_server.restore();
     tenant.works().await.map(drop)
 }
+
+#[tokio::test]
+async fn an_api_server_that_fails_a_health_check_is_not_blamed_on_etcd() -> Result<()> {
+    let wiretap = Wiretap::before(shared_etcd().await?).await?;
+    let (scene, hub) = wiretap.scene().await?;
+    let tenant = scene.tenant(&hub, "app", json!({})).await?;
+    let before = tenant.ready().await?;
+
+    wiretap.faults.refuse(&format!("/secrets/{}", hub.admin_secret.name));
+    hub.not_ready_saying("KubernetesError", &["Secret"]).await?;
+    assert_eq!(hub.condition("Degraded").await?.reason, "AllHealthy");
+    scene.tenant(&hub, "meanwhile", json!({})).await?;
+    wiretap.faults.reset();
+    hub.ready().await?;
+    assert_eq!(tenant.ready().await?, before);
+    assert!(tenant.events().await?.iter().all(|event| event.reason == "Ready"));
+    Ok(())
+}

@@ -1,1 +1,242 @@
 //! An etcd goes back in time: it is restored, cloned or wiped.
+
+use crate::support::*;
+
+const BUMP: [&str; 2] = ["--bump-revision=1000000000", "--mark-compacted"];
+
+fn mutual() -> testbed::etcd::Builder {
+    Etcd::builder().clients(Clients::MutualTls)
+}
+
+async fn rotate(tenant: &Tenant) -> Result<Access> {
+    let old = tenant.access().await?;
+    tenant.annotate(ROTATE, "1").await?;
+    tenant.works_without(&old).await?;
+    tenant.revoked(&old).await?;
+    // Without it, only the operator's memory says that the old credentials were replaced.
+    tenant.patch(json!({"metadata": {"annotations": {ROTATE: null}}})).await?;
+    Ok(old)
+}
+
+async fn a_restore_is_noticed(flags: &[&str], is_operator_away: bool) -> Result<()> {
+    let etcd = mutual().start().await?;
+    // With the operator there, no resync comes, so that only a health check can notice.
+    let resync = if is_operator_away { "1s" } else { "1h" };
+    let scene = Scene::with(|operator| operator.set("--resync-interval", resync)).await?;
+    let hub = scene.issuing_hub(&etcd).await?;
+    let mut tenants = Vec::new();
+    for name in ["idle", "writer", "deleted", "certified"] {
+        tenants.push(scene.tenant(&hub, name, tls_mode()).await?);
+    }
+    let [idle, writer, deleted, certified] = &tenants[..] else { unreachable!() };
+    let password = scene.tenant(&hub, "password", json!({})).await?;
+    let of_deleted = deleted.access().await?;
+    for tenant in [idle, deleted] {
+        tenant.access().await?.put(&tenant.key("key"), "saved").await?;
+    }
+    let snapshot = etcd.snapshot().await?;
+
+    writer.access().await?.put(&writer.key("key"), "lost").await?;
+    let newer = scene.tenant(&hub, "newer", json!({})).await?;
+    deleted.delete().await?;
+    deleted.gone().await?;
+    let revoked = [rotate(certified).await?, rotate(&password).await?];
+    let published = [certified.access().await?, password.access().await?];
+    if is_operator_away {
+        writer.wait_field("/status/usage/keys", json!(1)).await?;
+        scene.operator.kill();
+    }
+    let timeline = hub.text("/status/timeline/id").await?;
+    etcd.restore(&snapshot, flags).await?;
+    if is_operator_away {
+        of_deleted.get(&deleted.key("key")).await.context("the account must be back")?;
+        // Neighbours take the revision past where it was.
+        for _ in 0..50 {
+            etcd.root().put("neighbour", "").await?;
+        }
+        scene.operator.restart()?;
+    }
+
+    assert!(hub.wait_event("RolledBack").await?.warning);
+    hub.ready().await?;
+    assert_ne!(hub.text("/status/timeline/id").await?, timeline);
+    of_deleted.ensure_denied(&deleted.key("key")).await?;
+    assert_eq!(etcd.root().get(&deleted.key("key")).await?.as_deref(), Some("saved"));
+    for ((tenant, old), current) in [certified, &password].into_iter().zip(revoked).zip(published) {
+        tenant.revoked(&old).await?;
+        let read = async || current.get(&tenant.key("key")).await;
+        tenant.eventually("the published credentials to work", read).await?;
+        assert_eq!(tenant.access().await?, current);
+    }
+    idle.wait_event("RolledBack").await?;
+    idle.works().await?;
+
+    writer.not_ready_saying("DataLost", &["lacks writes"]).await?;
+    newer.not_ready_saying("DataLost", &["no longer has"]).await?;
+    // The token of an earlier timeline accepts nothing, and a restart forgets nothing.
+    newer.annotate(ACCEPT_DATA_LOSS, &timeline).await?;
+    scene.operator.restart()?;
+    hub.throughout(Duration::from_secs(2), "both wait for a person", async || {
+        ensure!(!writer.is_ready().await? && !newer.is_ready().await?);
+        ensure!(newer.accounts(&etcd).await?.is_empty());
+        Ok(())
+    })
+    .await?;
+    follow_advice(&newer, "DataLost", ACCEPT_DATA_LOSS).await?;
+    newer.works().await?;
+    assert!(!writer.is_ready().await?);
+    hub.annotate(ACCEPT_DATA_LOSS, &hub.text("/status/timeline/id").await?).await?;
+    writer.works().await?;
+
+    // What was accepted once does not cover the next time.
+    etcd.restore(&snapshot, flags).await?;
+    newer.not_ready("DataLost").await?;
+    deleted.revoked(&of_deleted).await
+}
+
+#[tokio::test]
+async fn a_restore_between_two_health_checks_revokes_again_and_is_never_a_false_ready() -> Result<()>
+{
+    a_restore_is_noticed(&[], false).await
+}
+
+#[tokio::test]
+async fn a_restore_with_a_raised_revision_is_noticed_after_the_operator_was_away() -> Result<()> {
+    a_restore_is_noticed(&BUMP, true).await
+}
+
+#[tokio::test]
+async fn a_restore_is_noticed_by_a_cluster_that_is_applied_anew() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, mutual().start().await?);
+    let hub = scene.issuing_hub(&etcd).await?;
+    let tenant = scene.tenant(&hub, "app", tls_mode()).await?;
+    let old = tenant.access().await?;
+    old.put(&tenant.key("key"), "saved").await?;
+    let snapshot = etcd.snapshot().await?;
+    for object in [&*tenant, &*hub] {
+        object.delete().await?;
+        object.gone().await?;
+    }
+
+    etcd.restore(&snapshot, &[]).await?;
+    old.get(&tenant.key("key")).await.context("the restore must bring the account back")?;
+    let hub = scene.issuing_hub(&etcd).await?;
+    old.ensure_denied(&tenant.key("key")).await?;
+    let new = scene.tenant(&hub, "app", tls_mode()).await?.ensure_works().await?;
+    assert_eq!(new.get(&tenant.key("key")).await?.as_deref(), Some("saved"));
+    old.ensure_denied(&tenant.key("key")).await
+}
+
+#[tokio::test]
+async fn a_restored_source_does_not_take_back_the_tenants_that_left() -> Result<()> {
+    let moving = Moving::start().await?;
+    let Moving { scene, source, target, .. } = &moving;
+    let (stays, rests) =
+        (moving.tenant("stays", json!({})).await?, moving.tenant("rests", json!({})).await?);
+    let old = [stays.access().await?, rests.access().await?];
+    let snapshot = source.etcd.snapshot().await?;
+    for tenant in [&stays, &rests] {
+        moving.migrate(tenant, json!({})).await?.ready().await?;
+        tenant.works().await?.put(&tenant.key("key"), "after the move").await?;
+    }
+    rests.delete().await?;
+    rests.gone().await?;
+
+    source.etcd.restore(&snapshot, &[]).await?;
+    for (tenant, old) in [&stays, &rests].into_iter().zip(old) {
+        tenant.revoked(&old).await?;
+        let is_moved = async || {
+            let record = tenant.record(&source.etcd).await?.context("no record")?;
+            ensure!(record["state"] == "Moved", "{record}");
+            Ok(())
+        };
+        source.cluster.eventually("the record to point to the target", is_moved).await?;
+    }
+    scene.operator.kill();
+    lose_objects(&[&stays]).await?;
+    scene.operator.restart()?;
+    for name in ["stays", "rests"] {
+        let tenant = moving.tenant(name, json!({})).await?;
+        assert_eq!(tenant.field("/status/cluster").await?, target.cluster.reference());
+        let value = tenant.works().await?.get(&tenant.key("key")).await?;
+        assert_eq!(value.as_deref(), Some("after the move"));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_clone_neither_captures_nor_serves_the_originals_tenants() -> Result<()> {
+    let moving = Moving::start().await?;
+    let Moving { scene, target, .. } = &moving;
+    let tenant = moving.tenant("app", json!({})).await?;
+    let migration = moving.migrate(&tenant, json!({})).await?;
+    migration.ready().await?;
+    let access = tenant.works().await?;
+    let mut clone = Etcd::builder().server_ca(&target.etcd.server_ca).start().await?;
+    clone.clone_from_snapshot(&target.etcd.snapshot().await?).await?;
+    access.put(&tenant.key("key"), "only on the original").await?;
+    let on_clone = access.clone().at(clone.endpoints());
+    on_clone.get(&tenant.key("key")).await.context("the clone must have the account")?;
+
+    let drill = scene.apply_cluster("drill", &clone.root(), json!({})).await?;
+    drill.ready().await?;
+    on_clone.ensure_denied(&tenant.key("key")).await?;
+    assert_eq!(tenant.ensure_works().await?, access);
+
+    scene.operator.kill();
+    lose_objects(&[&tenant, &migration, &target.cluster]).await?;
+    scene.operator.restart()?;
+    scene.apply_tenant(&moving.source.cluster, "app", json!({})).await?;
+    tenant.not_ready_saying("ClusterNotFound", &["spare"]).await?;
+    assert_eq!(tenant.field("/status/cluster").await?, Value::Null);
+    scene.apply_cluster("spare", &target.etcd.root(), json!({})).await?;
+    let value = tenant.works().await?.get(&tenant.key("key")).await?;
+    assert_eq!(value.as_deref(), Some("only on the original"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn two_clusters_on_one_restored_etcd_lock_out_none_of_each_others_tenants() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, Etcd::builder().members(3).start().await?);
+    let (hub, twin) =
+        (scene.hub(&etcd).await?, scene.apply_cluster("twin", &etcd.root(), json!({})).await?);
+    let tenants =
+        [scene.tenant(&hub, "one", json!({})).await?, scene.tenant(&twin, "two", json!({})).await?];
+    let timeline = hub.text("/status/timeline/id").await?;
+
+    // Neither a restart nor an election is a rollback.
+    etcd.stop();
+    etcd.start().await?;
+    scene.tenant(&hub, "three", json!({})).await?;
+    assert_eq!(hub.text("/status/timeline/id").await?, timeline);
+
+    etcd.restore(&etcd.snapshot().await?, &BUMP).await?;
+    for tenant in &tenants {
+        tenant.wait_event("RolledBack").await?;
+        tenant.works().await?;
+    }
+    let timeline = hub.text("/status/timeline/id").await?;
+    twin.wait_field("/status/timeline/id", json!(timeline)).await?;
+    hub.throughout(A_RESYNC, "nobody is locked out", async || {
+        for cluster in [&hub, &twin] {
+            ensure!(cluster.text("/status/timeline/id").await? == timeline);
+            ensure!(cluster.events().await?.iter().all(|event| event.reason != "LockedOut"));
+        }
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_wiped_etcd_is_no_new_start_just_because_its_cluster_was_applied_anew() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, Etcd::builder().start().await?);
+    let hub = scene.hub(&etcd).await?;
+    let tenant = scene.tenant(&hub, "app", json!({})).await?;
+    scene.operator.kill();
+    etcd.wipe().await?;
+    lose_objects(&[&hub]).await?;
+    scene.operator.restart()?;
+    scene.hub(&etcd).await?;
+    follow_advice(&tenant, "DataLost", ACCEPT_DATA_LOSS).await?;
+    tenant.works().await.map(drop)
+}

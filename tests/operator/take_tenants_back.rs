@@ -48,10 +48,7 @@ async fn the_same_manifests_with_new_uids_and_no_status_take_the_tenant_back() -
     access.put(&tenant.key("key"), "kept").await?;
 
     scene.operator.kill();
-    for lost in [&*tenant, &*hub, &hub.admin_secret] {
-        lost.patch(json!({"metadata": {"finalizers": null}})).await?;
-        lost.delete().await?;
-    }
+    lose_objects(&[&tenant, &hub, &hub.admin_secret]).await?;
     for output in [tenant.secret(), tenant.config_map(), hub.connection()] {
         output.gone().await?;
     }
@@ -59,8 +56,12 @@ async fn the_same_manifests_with_new_uids_and_no_status_take_the_tenant_back() -
         .await
         .context("clients must work while the operator is down")?;
 
-    let (tenant, _) = apply().await?;
+    // The cluster comes first, and must not take the tenant for deleted.
+    let hub = scene.apply_cluster("hub", &etcd.root(), json!({"ownerId": "prod-eu"})).await?;
     scene.operator.restart()?;
+    hub.ready().await?;
+    ensure_confined(&access, &tenant.prefix()).await?;
+    let (tenant, _) = apply().await?;
     assert_eq!(tenant.works().await?, access);
     assert_eq!(access.get(&tenant.key("key")).await?.as_deref(), Some("kept"));
     Ok(())

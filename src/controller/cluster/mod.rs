@@ -8,6 +8,7 @@ mod probes;
 mod residents;
 mod site;
 mod status;
+mod timeline;
 mod upkeep;
 mod view;
 
@@ -15,18 +16,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
-use kube::Resource;
+use kube::{Resource, ResourceExt};
+use tokio::time::Instant;
 
 pub use self::pins::HistoryPins;
 pub use self::policy::{Policy, Quota};
 use self::probes::Probes;
 pub use self::site::{Site, lifetime, tenant_lifetime};
+use self::timeline::TimelineTracker;
 use self::upkeep::Upkeep;
-pub use self::view::{Issuer, Store, Views, Vitals};
+pub use self::view::{Accepted, Issuer, Store, Views, Vitals};
 use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Setback, is_terminating};
+use super::tenant::Lockout;
 use super::{Context, managed, output};
-use crate::api::{ConditionType, EtcdCluster, ExtraMetadata, ObjectKey, Problem, Reason, names};
+use crate::api::{
+    ConditionType, EtcdCluster, ExtraMetadata, ObjectKey, Problem, Reason, Rollback, RollbackStage,
+    names,
+};
 use crate::etcd::health::{Alarm, Examiner, Health};
+use crate::etcd::timeline::Timeline;
 use crate::etcd::{self, Connection};
 
 /// While etcd is out of reach its tenants wait, so it is checked more often.
@@ -58,6 +66,10 @@ pub struct Reconciler {
     manager: Option<Box<managed::Manager>>,
     probes: Probes,
     upkeep: Upkeep,
+    timeline: TimelineTracker,
+    lockout: Lockout,
+    /// Since when the API server has kept the checks from running.
+    api_failing_since: Option<Instant>,
 }
 
 /// An etcd that has a quorum, and what its cluster's spec says of it.
@@ -87,6 +99,9 @@ impl Reconcile for Reconciler {
             manager: None,
             probes: Probes::default(),
             upkeep: Upkeep::default(),
+            timeline: TimelineTracker::default(),
+            lockout: Lockout::default(),
+            api_failing_since: None,
         }
     }
 
@@ -104,18 +119,34 @@ impl Reconcile for Reconciler {
         let mut vitals = Vitals::default();
         let mut complaint = None;
         let store = self.check(pass, &residents, &mut vitals, &mut complaint).await.map(Arc::new);
+        let api_failing_since = self.api_failing_since.take();
         match &store {
             Ok(store) => {
                 // Tenants act on the view, so the store's ID has to be pinned first.
                 if pass.object.pinned_store() != Some(&store.id) {
+                    self.timeline.record_position(pass);
                     pass.save_status().await?;
                 }
+                let locked_out = Box::pin(self.lockout.run(pass, store)).await;
+                complaint = complaint.or(locked_out.err());
+                self.timeline.record_position(pass);
                 pass.context.views.publish(&pass.object, Ok(Arc::clone(store)), vitals);
+            }
+            // That says nothing about etcd, so tenants keep the view that they have.
+            Err(setback) if is_api_failure(setback) && pass.context.views.serves(&pass.object) => {
+                let since =
+                    self.api_failing_since.insert(api_failing_since.unwrap_or_else(Instant::now));
+                if since.elapsed() >= pass.context.settings.health_interval * 2 {
+                    return Err(setback.clone());
+                }
+                pass.waker.wake_within(OUTAGE_INTERVAL);
+                return Err(Setback::Undecided);
             }
             Err(setback @ Setback::Transient(_)) if !pass.is_last_try => {
                 return Err(setback.clone());
             }
             Err(setback) => {
+                self.lockout = Lockout::default();
                 let problem = setback.problem().ok_or_else(|| setback.clone())?;
                 pass.context.views.publish(&pass.object, Err(problem.reason), vitals);
             }
@@ -136,6 +167,10 @@ impl Reconcile for Reconciler {
             None => Ok("etcd has a quorum, and auth is on".to_owned()),
         }
     }
+
+    async fn patrol(&mut self, _: &Context) {
+        self.timeline.broken().await;
+    }
 }
 
 impl Reconciler {
@@ -148,11 +183,12 @@ impl Reconciler {
         complaint: &mut Option<Setback>,
     ) -> Outcome<Store> {
         let is_managed = pass.object.spec.managed.is_some();
+        self.timeline.begin_check();
         let Contact { site, policy, connection, mut health, is_changing } =
             match self.contact(pass, residents, vitals, complaint).await {
                 Ok(examined) => examined,
                 Err(setback) => {
-                    if setback.problem().is_some() {
+                    if setback.problem().is_some() && !is_api_failure(&setback) {
                         status::describe_silence(pass);
                     }
                     return Err(setback);
@@ -167,13 +203,23 @@ impl Reconciler {
         status::describe(pass, &health);
 
         let id = diagnosis::identify(&pass.object, &health)?;
-        pass.status.store_id = id.clone().or(pass.status.store_id.take());
         let mut chores = policy.maintenance;
         chores.defragment &= !is_changing;
         self.upkeep.tend(pass, &chores, &connection, &health);
         let alarm = diagnosis::alarm(&health, &policy.maintenance, is_managed);
         // Only an alarm keeps the store from being named.
         let id = id.ok_or_else(|| alarm.clone().map_or(Setback::Stale, Setback::from))?;
+        let timeline = self.pin(pass, &connection, (&id, &health), alarm.as_ref()).await?;
+        let accepts = |annotation: &str, id: &str| {
+            pass.object.annotations().get(annotation).is_some_and(|value| value.trim() == id)
+        };
+        let accepted = Accepted {
+            store: accepts(names::ACCEPT_STORE, &id),
+            timeline: accepts(names::ACCEPT_DATA_LOSS, &timeline.id),
+        };
+        // Without the stage, whose changes are no news to tenants.
+        let rollback = pass.status.timeline.as_ref().and_then(|timeline| timeline.rollback.clone());
+        let rollback = rollback.map(|it| Rollback { stage: RollbackStage::Marked, ..it });
 
         // A managed member that is down has the flags of the others, and would only cost a timeout.
         health.members.retain(|member| !is_managed || member.contact.is_some());
@@ -188,6 +234,9 @@ impl Reconciler {
         Ok(Store {
             cluster: pass.key.clone(),
             id,
+            timeline,
+            rollback,
+            accepted,
             version: health.oldest_version(),
             owner_id: owner_id(pass).await?,
             demands_certificate: findings.demands_certificate,
@@ -195,6 +244,30 @@ impl Reconciler {
             policy,
             issuer,
             alarm,
+        })
+    }
+
+    /// Puts the store's ID and its timeline into the status: both, or neither.
+    async fn pin(
+        &mut self,
+        pass: &mut ClusterPass<'_>,
+        connection: &Connection,
+        (id, health): (&str, &Health),
+        alarm: Option<&Problem>,
+    ) -> Outcome<Arc<Timeline>> {
+        pass.status.store_id = Some(id.to_owned());
+        let checked = self.timeline.check(pass, connection, (id, &health.first), alarm.is_none());
+        checked.await.map_err(|setback| {
+            let stored = pass.object.status.clone().unwrap_or_default();
+            (pass.status.store_id, pass.status.timeline) = (stored.store_id, stored.timeline);
+            match (setback, alarm) {
+                (setback, _) if is_api_failure(&setback) => setback,
+                (_, Some(alarm)) => alarm.clone().into(),
+                (Setback::Transient(problem), None) => {
+                    Setback::Transient(Reason::Unreachable.because(problem.message))
+                }
+                (setback, None) => setback,
+            }
         })
     }
 
@@ -247,6 +320,10 @@ impl Reconciler {
     }
 }
 
+fn is_api_failure(setback: &Setback) -> bool {
+    matches!(setback, Setback::Transient(problem) if problem.reason == Reason::KubernetesError)
+}
+
 /// Gives a store its ID at first contact.
 async fn name_store(connection: &Connection, health: &mut Health) -> Outcome<()> {
     if !health.auth_enabled || health.first.store_id.is_some() || !health.alarms.is_empty() {
@@ -257,7 +334,7 @@ async fn name_store(connection: &Connection, health: &mut Health) -> Outcome<()>
         connection.report().await
     };
     match named.await {
-        Ok(report) => health.first.store_id = report.store_id,
+        Ok(report) => health.first = report,
         // The next pass sees the alarm.
         Err(etcd::Error::NoSpace) => return Err(Setback::Stale),
         Err(error) => {

@@ -7,7 +7,7 @@ use crate::etcd::health::{Alarm, Health, Member};
 
 pub fn describe(pass: &mut ClusterPass<'_>, health: &Health) {
     let status = &mut pass.status;
-    status.cluster_id = Some(format!("{:016x}", health.first.cluster_id));
+    status.cluster_id = Some(health.first.cluster_id_in_hex());
     status.version = health.oldest_version().map(|version| version.to_string());
     status.db_size = Some(rounded_size(health.largest_db_bytes().unsigned_abs()));
     status.leader = health.leader().map(|leader| leader.name.clone());

@@ -8,10 +8,11 @@ use jiff::Timestamp;
 use parking_lot::RwLock;
 
 use super::Policy;
-use crate::api::{EtcdCluster, ObjectKey, Problem, Reason};
+use crate::api::{EtcdCluster, ObjectKey, Problem, Reason, Rollback};
 use crate::controller::runtime::{Kind, Outcome, Pass, Setback, Signals, Topic, is_released};
 use crate::etcd::record::Place;
-use crate::etcd::{Connection, Version};
+use crate::etcd::timeline::Timeline;
+use crate::etcd::{self, Connection, Version};
 use crate::pki::Authority;
 
 /// An etcd that answers, has auth on, and is the one that its cluster has pinned.
@@ -19,6 +20,10 @@ use crate::pki::Authority;
 pub struct Store {
     pub cluster: ObjectKey,
     pub id: String,
+    pub timeline: Arc<Timeline>,
+    /// What started that timeline, if this cluster saw it.
+    pub rollback: Option<Rollback>,
+    pub accepted: Accepted,
     pub connection: Arc<Connection>,
     pub version: Option<Version>,
     pub owner_id: String,
@@ -28,6 +33,15 @@ pub struct Store {
     pub demands_certificate: bool,
     /// Under an alarm etcd takes no writes, but access can still be revoked.
     pub alarm: Option<Problem>,
+}
+
+/// The losses that the cluster's owner has accepted for all its tenants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Accepted {
+    /// What earlier stores held.
+    pub store: bool,
+    /// What earlier stores and earlier timelines held.
+    pub timeline: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +58,13 @@ impl Store {
     /// How a record in another store points to this one.
     pub fn place(&self) -> Place {
         let ObjectKey { namespace, name } = self.cluster.clone();
-        Place { store_id: self.id.clone(), namespace, name }
+        let timeline = Some(self.timeline.id.clone()).filter(|id| *id != self.id);
+        Place { store_id: self.id.clone(), namespace, name, timeline, revision: None }
+    }
+
+    /// Asks etcd whether it has gone back in time since this view was made.
+    pub async fn confirm(&self) -> etcd::Result<()> {
+        self.connection.confirm(&self.timeline).await
     }
 }
 
@@ -61,6 +81,12 @@ struct View {
     uid: Option<String>,
     generation: Option<i64>,
     store: Result<Arc<Store>, Reason>,
+}
+
+impl View {
+    fn is_of(&self, cluster: &EtcdCluster) -> bool {
+        self.uid == cluster.metadata.uid && self.generation == cluster.metadata.generation
+    }
 }
 
 pub struct Views {
@@ -106,6 +132,13 @@ impl Views {
         self.signals.ring(topic(None));
     }
 
+    /// Whether tenants are being served under the present spec of `cluster`.
+    pub(super) fn serves(&self, cluster: &EtcdCluster) -> bool {
+        let views = self.by_cluster.read();
+        let view = views.get(&ObjectKey::of(cluster));
+        view.is_some_and(|(view, _)| view.is_of(cluster) && view.store.is_ok())
+    }
+
     pub fn vitals(&self, cluster: &ObjectKey) -> Option<Vitals> {
         self.by_cluster.read().get(cluster).map(|(_, vitals)| vitals.clone())
     }
@@ -113,6 +146,15 @@ impl Views {
     /// It may be of an earlier spec; a reconciler asks its `Pass` instead.
     pub fn latest_store(&self, cluster: &ObjectKey) -> Option<Arc<Store>> {
         self.by_cluster.read().get(cluster)?.0.store.clone().ok()
+    }
+
+    /// Like [`Views::latest_store`], for all clusters in the order of their names.
+    pub fn latest_stores(&self) -> Vec<Arc<Store>> {
+        let views = self.by_cluster.read();
+        let mut stores: Vec<_> =
+            views.values().filter_map(|(view, _)| view.store.clone().ok()).collect();
+        stores.sort_by(|a, b| a.cluster.cmp(&b.cluster));
+        stores
     }
 }
 
@@ -134,36 +176,18 @@ impl<K: Kind> Pass<'_, K> {
             ));
         };
         let views = self.context.views.by_cluster.read();
-        let is_current = |view: &&View| {
-            view.uid == object.metadata.uid && view.generation == object.metadata.generation
-        };
         let view = views
             .get(cluster)
             .map(|(view, _)| view)
-            .filter(is_current)
+            .filter(|view| view.is_of(&object))
             .ok_or(Setback::Undecided)?;
         view.store.clone().map_err(|reason| not_ready(cluster, reason))
     }
 
-    /// The store that a record points to. Its cluster may have another name by now.
-    pub fn store_at(&mut self, place: &Place) -> Outcome<Arc<Store>> {
-        let named = ObjectKey::new(&place.namespace, &place.name);
-        let by_name = self.store(&named);
-        if by_name.as_ref().is_ok_and(|store| store.id == place.store_id) {
-            return by_name;
-        }
+    /// The stores of all clusters that are Ready. The object follows every cluster from here on.
+    pub fn all_stores(&mut self) -> Vec<Arc<Store>> {
         self.follow(topic(None));
-        let pinned =
-            self.context.clusters.select(|cluster| cluster.pinned_store() == Some(&place.store_id));
-        match pinned
-            .iter()
-            .map(|cluster| ObjectKey::of(&**cluster))
-            .min_by_key(|key| (*key != named, key.clone()))
-        {
-            Some(cluster) => self.store(&cluster),
-            // It has accepted another store since, and the keys are as lost as they are for all its tenants.
-            None => by_name,
-        }
+        self.context.views.latest_stores()
     }
 }
 

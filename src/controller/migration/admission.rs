@@ -110,6 +110,9 @@ impl Parties {
             pass.waker.wake_within(super::REPORT_INTERVAL);
             return Err(in_progress("waiting for the tenant to be Ready"));
         };
+        if !knows_its_keys(tenant, &source) {
+            return Err(in_progress("waiting for the tenant to be Ready"));
+        }
         check_no_rerun(pass, tenant, record)?;
         let prefix = record.prefix.clone();
         check_policy(tenant, &source.store, &target, &prefix)?;
@@ -117,7 +120,7 @@ impl Parties {
         let target = Home::read(target, &spec.tenant_ref).await?;
         target.check_owner()?;
         check_free(pass, &target)?;
-        let guards = vet_target(pass, &target, &prefix).await?;
+        let guards = vet_target(pass, (&source.store, record), &target).await?;
         if let Some(lease) =
             mirror::find_lease_conflict(&source.store.connection, &target.store.connection, &prefix)
                 .await?
@@ -171,6 +174,10 @@ impl Parties {
         tenant: &EtcdTenant,
     ) -> Outcome<()> {
         let is_new = !std::mem::replace(&mut pass.status.unfinished, true);
+        if holder(&self.target) != Some(&id(&pass.object)) {
+            // The copy that it belongs to is gone.
+            pass.status.resume_revision = None;
+        }
         enter(pass, Phase::Copying);
         pass.save_status().await?;
         // After the save, which a cluster's deletion waits for.
@@ -212,6 +219,30 @@ impl Parties {
     }
 }
 
+/// False from when the source goes back until the tenant has checked its keys, and any loss is accepted.
+fn knows_its_keys(tenant: &EtcdTenant, source: &Home) -> bool {
+    tenant.status.as_ref().is_some_and(|status| {
+        let timeline = status.last_seen.as_ref().map_or(&source.store.id, |seen| &seen.timeline);
+        *timeline == source.store.timeline.id && !status.writes_lost
+    })
+}
+
+/// Whether the tenant, as `source` and its record there have it, has superseded the keys under `copy`.
+fn supersedes((source, record): (&Store, &Record), copy: &Record) -> bool {
+    match &copy.state {
+        State::Moved { migration, .. } => record.descends_from(migration),
+        State::Incoming { from, .. } => {
+            let is_origin = |past: &PastMove| {
+                past.from.as_ref().is_some_and(|it| {
+                    (&it.store_id, &it.timeline) == (&from.store_id, &from.timeline)
+                })
+            };
+            from.is_on(&source.timeline) || record.moves.iter().any(is_origin)
+        }
+        _ => false,
+    }
+}
+
 /// Manifests that are applied again after a restore include migrations that ran long ago.
 fn check_no_rerun(pass: &MigrationPass<'_>, tenant: &EtcdTenant, record: &Record) -> Outcome<()> {
     let ran_before_restore = |past: &PastMove| {
@@ -239,7 +270,12 @@ fn check_free(pass: &MigrationPass<'_>, home: &Home) -> Outcome<()> {
     }
 }
 
-async fn vet_target(pass: &MigrationPass<'_>, target: &Home, prefix: &Prefix) -> Outcome<Guards> {
+async fn vet_target(
+    pass: &MigrationPass<'_>,
+    source: (&Store, &Record),
+    target: &Home,
+) -> Outcome<Guards> {
+    let prefix = &source.1.prefix;
     let (store, role) = (&target.store, &target.slot.role);
     let cluster = &store.cluster;
     if !pass.status.unfinished && pass.context.clusters.live(cluster).is_none() {
@@ -266,6 +302,12 @@ async fn vet_target(pass: &MigrationPass<'_>, target: &Home, prefix: &Prefix) ->
         }
         Some(State::Released) if store.connection.has_keys(prefix).await? => {
             return not_empty("a deleted tenant of this name retained");
+        }
+        Some(State::Moved { .. } | State::Incoming { .. })
+            if record.is_some_and(|copy| !supersedes(source, copy))
+                && store.connection.has_keys(prefix).await? =>
+        {
+            return not_empty("may be the last copy of data that this tenant has lost");
         }
         None if store.connection.has_keys(prefix).await? => {
             return not_empty("are somebody else's");

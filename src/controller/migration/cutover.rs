@@ -15,7 +15,7 @@ use crate::controller::runtime::{Outcome, Setback};
 use crate::controller::tenant::{self, Home};
 use crate::etcd::auth::Access;
 use crate::etcd::mirror::{Fault, Mirror};
-use crate::etcd::record::{MigrationId, Record, State};
+use crate::etcd::record::{MigrationId, Place, Record, State};
 
 /// How long the target's leases are kept alive for a tenant whose new endpoints cannot be published.
 const PUBLISHING_PATIENCE: Duration = Duration::from_secs(300);
@@ -61,8 +61,12 @@ pub struct Cutover<'a> {
 }
 
 impl Cutover<'_> {
-    /// `begin` is asked at the last moment whether to go ahead.
-    pub async fn attempt(mut self, begin: impl FnOnce() -> bool) -> Attempt {
+    /// `begin` is asked at the last moment whether to go ahead. Once `is_stopped`, only the records are finished.
+    pub async fn attempt(
+        mut self,
+        begin: impl FnOnce() -> bool,
+        is_stopped: impl Fn() -> bool,
+    ) -> Attempt {
         let context = self.context;
         let Some(waker) = context.tenants.waker(self.tenant) else {
             return Attempt::Overtaken;
@@ -75,7 +79,9 @@ impl Cutover<'_> {
         waker.wake();
         match outcome {
             Ok(fenced_at) => {
-                self.await_publication().await;
+                if !self.await_publication(is_stopped).await {
+                    return Attempt::Overtaken;
+                }
                 let pause = fenced_at.elapsed();
                 // A lease that has run out by now is past saving, and the move is final.
                 let _ = self.mirror.renew_leases().await;
@@ -110,9 +116,9 @@ impl Cutover<'_> {
 
         let mut target =
             Home { store: Arc::clone(&self.clearance.target), slot: self.mirror.claim().clone() };
+        let at_source = (source.store.place(), &record);
         let rehearsed =
-            tenant::rehearse(self.context, &tenant, &record, &mut target, &self.migration.name)
-                .await;
+            tenant::rehearse(self.context, &tenant, at_source, &mut target, self.migration).await;
         *self.mirror.claim() = target.slot.clone();
         rehearsed?;
         self.mirror.close_in(self.headroom).await?;
@@ -128,7 +134,10 @@ impl Cutover<'_> {
             Ok(Ok(())) => {
                 let moved = record.in_state(State::Moved {
                     migration: self.migration.clone(),
-                    to: target.store.place(),
+                    to: Place {
+                        revision: Some(self.mirror.target_revision()),
+                        ..target.store.place()
+                    },
                 });
                 source
                     .store
@@ -192,15 +201,23 @@ impl Cutover<'_> {
         Ok(false)
     }
 
-    async fn await_publication(&self) {
-        let is_pending = || {
-            self.context.tenants.get(self.tenant).is_some_and(|tenant| {
-                super::ending::awaits_publication(&tenant, &self.clearance.source.cluster)
-            })
-        };
+    /// Says whether the tenant got its new outputs while the target's leases were kept alive.
+    async fn await_publication(&self, is_stopped: impl Fn() -> bool) -> bool {
+        let Clearance { source, target, .. } = &self.clearance;
         let began = Instant::now();
-        while is_pending() && began.elapsed() < PUBLISHING_PATIENCE {
+        while self
+            .context
+            .tenants
+            .get(self.tenant)
+            .is_some_and(|tenant| super::ending::awaits_publication(&tenant, &source.cluster))
+        {
+            let present = self.context.views.latest_store(&target.cluster);
+            let is_target_lost = present.is_none_or(|store| store.timeline != target.timeline);
+            if is_stopped() || is_target_lost || began.elapsed() >= PUBLISHING_PATIENCE {
+                return false;
+            }
             sleep(PUBLISHING_POLL).await;
         }
+        true
     }
 }

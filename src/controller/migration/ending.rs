@@ -5,14 +5,14 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::terms::Terms;
-use super::{MigrationPass, Reconciler, admission, enter, holder, id, in_progress};
+use super::{MigrationPass, Reconciler, admission, enter, holder, id, in_progress, rivalry};
 use crate::api::{
     self, ConditionType, EtcdTenant, ObjectKey, Phase, Problem, Reason, Truth, Verdict,
 };
 use crate::controller::runtime::{Note, Outcome, Setback, is_abandoned, is_terminating};
-use crate::controller::tenant::{self, Home};
-use crate::etcd::mirror;
-use crate::etcd::record::{Place, Record, State};
+use crate::controller::tenant::{self, Continuity, Home, Location};
+use crate::etcd::mirror::{self, Mirror};
+use crate::etcd::record::{MigrationId, PastMove, Place, Record, State};
 
 async fn home_on(pass: &mut MigrationPass<'_>, cluster: &ObjectKey) -> Outcome<Home> {
     Home::read(admission::store(pass, cluster)?, &pass.object.spec.tenant_ref).await
@@ -44,17 +44,21 @@ pub async fn complete(
 ) -> Outcome<()> {
     let migration = Arc::clone(&pass.object);
     let spec = &migration.spec;
-    if pass
-        .context
-        .tenants
-        .get(&spec.tenant_ref)
-        .is_some_and(|tenant| awaits_publication(&tenant, &spec.source))
-    {
+    let tenant = pass.context.tenants.get(&spec.tenant_ref);
+    if let Some(tenant) = tenant.filter(|tenant| awaits_publication(tenant, &spec.source)) {
         enter(pass, Phase::CuttingOver);
-        pass.context.tenants.waker(&spec.tenant_ref).iter().for_each(|waker| waker.wake());
-        return Err(in_progress(
-            "the move is recorded; waiting for the tenant to publish the target's endpoints",
-        ));
+        let status = tenant.status.as_ref().filter(|status| !status.works());
+        let obstacle = status.and_then(|status| status.conditions.get(ConditionType::Ready));
+        let Some(obstacle) = obstacle else {
+            pass.context.tenants.waker(&spec.tenant_ref).iter().for_each(|waker| waker.wake());
+            return Err(in_progress(
+                "the move is recorded; waiting for the tenant to publish the target's endpoints",
+            ));
+        };
+        return Err(in_progress(format!(
+            "the move is recorded, but the EtcdTenant {} cannot be served from the target, and says: {}",
+            spec.tenant_ref, obstacle.message
+        )));
     }
     if let Some(record) = source.own_record().filter(|record| record.user.is_some()).cloned() {
         if !are_leases_fresh {
@@ -113,12 +117,49 @@ async fn delete_source_keys(pass: &mut MigrationPass<'_>) -> Outcome<()> {
     if !pass.context.tenants.get(&pass.object.spec.tenant_ref).is_none_or(works) {
         return Err(in_progress("the tenant is not Ready, and they may be its last copy"));
     }
+    let (connection, stale) = (Arc::clone(&source.store.connection), source.slot.clone());
+    let source_id = source.store.id.clone();
+    let Location { home, continuity, onward, .. } = tenant::follow(pass, source).await?;
+    onward.map_or(Ok(()), Err)?;
+    let has_every_key = |record: &Record| {
+        (record.is_live() || record.state == State::Released) && record.descends_from(&own)
+    };
+    if continuity != Continuity::Unbroken
+        || home.store.id == source_id
+        || !home.own_record().is_some_and(has_every_key)
+    {
+        return Err(in_progress(format!(
+            "{} does not have the keys that this migration moved, so they may be the last copy; if they are not needed, delete them as root",
+            home.store.cluster
+        )));
+    }
     pass.save_status().await?;
     pass.confirm_current().await?;
-    source.store.connection.erase_keys(&source.slot).await?;
+    home.store.confirm().await?;
+    connection.erase_keys(&stale).await?;
     pass.status.source_keys_deleted = true;
     pass.note(Note::normal("SourceDeleted", "deleted the stale keys on the source"));
     Ok(())
+}
+
+/// Why the migration has to fail, if its source no longer has what was copied, or the tenant was taken back there.
+pub async fn check_source(pass: &mut MigrationPass<'_>, source: &Home) -> Outcome<Option<Problem>> {
+    let migration = Arc::clone(&pass.object);
+    let (spec, own) = (&migration.spec, id(&migration));
+    let is_active = source.slot.state() == Some(&State::Active);
+    if pass.status.phase == Phase::CuttingOver && is_active {
+        let message = format!("the tenant was taken back to {} during the cutover", spec.source);
+        return Ok(Some(Reason::DataLost.because(message)));
+    }
+    let target = home_on(pass, &spec.target).await?;
+    let went_back = matches!(target.own_record().map(|record| &record.state),
+        Some(State::Incoming { migration, from, .. }) if *migration == own && !from.is_on(&source.store.timeline));
+    Ok(went_back.then(|| {
+        Reason::DataLost.because(format!(
+            "{} was restored or replaced during the copy, so the copy on {} is stopped and kept; the tenant's status says how to go on with it",
+            spec.source, spec.target
+        ))
+    }))
 }
 
 /// Saves the verdict before anything is undone, so that a restart does not begin again.
@@ -158,21 +199,28 @@ impl Reconciler {
         Setback::Stalled(problem)
     }
 
-    /// Two migrations of one tenant can begin at once. The one that loses must hold nothing.
+    /// Two migrations of one tenant can begin at once. The one that loses must hold nothing, and never run later.
     pub(super) async fn yield_to_rival(
         &mut self,
         pass: &mut MigrationPass<'_>,
+        tenant: &EtcdTenant,
         refusal: Setback,
     ) -> Outcome<()> {
-        let reason = refusal.problem().map(|problem| problem.reason);
-        if pass.status.unfinished
-            && matches!(reason, Some(Reason::AlreadyMigrating | Reason::WrongSource))
+        let Some(problem) = refusal.problem() else { return Err(refusal) };
+        let was_under_way = pass.status.unfinished;
+        if was_under_way && matches!(problem.reason, Reason::AlreadyMigrating | Reason::WrongSource)
         {
             self.undo(pass, false).await?;
             if pass.status.phase == Phase::Completed {
                 return Ok(());
             }
             enter(pass, Phase::Pending);
+        }
+        if problem.reason == Reason::WrongSource {
+            match rivalry::deadline(pass, tenant).filter(|_| !was_under_way) {
+                Some(deadline) if Timestamp::now() < deadline => pass.wake_at(deadline),
+                _ => return fail(pass, problem).await,
+            }
         }
         Err(refusal)
     }
@@ -233,28 +281,61 @@ impl Reconciler {
             return Ok(());
         }
 
-        let mut target = home_on(pass, &spec.target).await?;
-        if let Some(record) = target.own_record().filter(|_| holder(&target) == Some(&own)).cloned()
-        {
-            let connection = Arc::clone(&target.store.connection);
+        let target = home_on(pass, &spec.target).await?;
+        if holder(&target) == Some(&own) {
             pass.confirm_current().await?;
-            tenant::revoke(&connection, &target.slot).await?;
-            if let Some(mirror) = mirror {
-                mirror.dismantle().await;
-            }
-            mirror::revoke_leases(&connection, &record.prefix).await?;
-            if matches!(record.state, State::Incoming { returning: true, .. }) {
-                // A manifest that still names this cluster has to find its way on.
-                connection.erase_keys(&target.slot).await?;
-                let pointer = record
-                    .in_state(State::Moved { migration: own, to: source.store.place() })
-                    .without_users();
-                connection.update_record(&mut target.slot, pointer).await?;
-            } else {
-                connection.erase_tenant(&target.slot).await?;
-            }
+            discard_copy(pass, &source, target, mirror).await?;
         }
         pass.status.unfinished = false;
         Ok(())
     }
+}
+
+/// Deletes the copy on `target` if `source` is seen to have all of it, and otherwise only locks it.
+async fn discard_copy(
+    pass: &mut MigrationPass<'_>,
+    source: &Home,
+    mut target: Home,
+    mirror: Option<Mirror>,
+) -> Outcome<()> {
+    let Some(record) = target.own_record().cloned() else { return Ok(()) };
+    let State::Incoming { from, returning, .. } = &record.state else { return Ok(()) };
+    let tenant = pass.context.tenants.live(&pass.object.spec.tenant_ref);
+    let at_source = source.own_record();
+    // With no record there, the tenant has to have been deleted.
+    let is_accounted_for = at_source.is_some()
+        || tenant.is_none_or(|tenant| tenant.metadata.uid.as_ref() != Some(&record.tenant_uid));
+    let is_redundant = from.is_on(&source.store.timeline) && is_accounted_for;
+    if is_redundant {
+        source.store.timeline.saw_revision(pass.status.resume_revision.unwrap_or(0));
+        source.store.confirm().await?;
+    }
+    let pointer = |migration| State::Moved { migration, to: source.store.place() };
+    let connection = Arc::clone(&target.store.connection);
+    tenant::revoke(&connection, &target.slot).await?;
+    if !is_redundant {
+        let kept = Record { moves: Vec::new(), ..record.in_state(pointer(MigrationId::default())) };
+        connection.update_record(&mut target.slot, kept.without_users()).await?;
+        let message =
+            format!("the copy on {} is kept, as it may be the last", target.store.cluster);
+        pass.note(Note::warning("CopyKept", message));
+        return Ok(());
+    }
+
+    if let Some(mirror) = mirror {
+        mirror.dismantle().await;
+    }
+    mirror::revoke_leases(&connection, &record.prefix).await?;
+    match at_source.filter(|_| *returning) {
+        // A manifest that still names this cluster has to find its way on.
+        Some(at_source) => {
+            connection.erase_keys(&target.slot).await?;
+            let last_move = at_source.moves.first().map(PastMove::migration);
+            let way_on = at_source.move_out_of(&target.store.id).or(last_move).unwrap_or_default();
+            let pointer = record.in_state(pointer(way_on)).without_users();
+            connection.update_record(&mut target.slot, pointer).await?;
+        }
+        None => connection.erase_tenant(&target.slot).await?,
+    }
+    Ok(())
 }

@@ -7,6 +7,7 @@ mod admission;
 mod cutover;
 mod ending;
 mod mover;
+mod rivalry;
 mod terms;
 mod traffic;
 
@@ -134,18 +135,30 @@ impl Reconciler {
             // Named first, as the likeliest slip.
             tenant.clone()?;
         }
-        let source = ending::source(pass).await?;
-        if ending::has_moved(pass, &source) {
+        let source = ending::source(pass).await;
+        let has_moved = source.as_ref().is_ok_and(|source| ending::has_moved(pass, source));
+        let is_known = source.as_ref().err().is_none_or(|setback| setback.problem().is_some());
+        if pass.status.unfinished && !has_moved && is_known {
+            let stopped = Truth::False.because("InProgress", "the copy is not being kept up");
+            pass.set(ConditionType::Synced, stopped);
+        }
+        let source = source?;
+        if has_moved {
             return ending::complete(pass, source, self.saw_the_move).await;
         }
         let tenant = match tenant {
             Err(Setback::Waiting(problem)) => return ending::fail(pass, &problem).await,
             tenant => tenant?,
         };
+        if pass.status.unfinished
+            && let Some(problem) = ending::check_source(pass, &source).await?
+        {
+            return ending::fail(pass, &problem).await;
+        }
         let terms = Terms::new(&migration.spec)?;
         let mut parties = match Parties::admit(pass, &tenant, source).await {
             Ok(parties) => parties,
-            Err(setback) => return self.yield_to_rival(pass, setback).await,
+            Err(setback) => return self.yield_to_rival(pass, &tenant, setback).await,
         };
 
         pass.follow(queue_topic());

@@ -20,6 +20,7 @@ use crate::controller::cluster::Store;
 use crate::controller::runtime::{Backoff, Note, Outcome, Setback, Waker};
 use crate::etcd::mirror::{Fault, Mirror, Progress, Shared};
 use crate::etcd::record::MigrationId;
+use crate::etcd::timeline::Timeline;
 use crate::etcd::{Error, Prefix, Target};
 
 const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
@@ -62,6 +63,7 @@ struct Report {
 pub struct Mover {
     pub prefix: Prefix,
     targets: [Target; 2],
+    timelines: [Arc<Timeline>; 2],
     /// Closed to stop the task.
     clearance: Option<watch::Sender<Option<Clearance>>>,
     report: Arc<Mutex<Report>>,
@@ -87,6 +89,7 @@ impl Mover {
         };
         let shared = Shared {
             progress: Arc::new(Mutex::new(progress)),
+            timeline: Arc::clone(&source.store.timeline),
             source_pin: context.history_pins.pin(&source.store.id),
             target_pin: context.history_pins.pin(&target.store.id),
         };
@@ -122,6 +125,7 @@ impl Mover {
         Ok(Self {
             prefix,
             targets: [from.target.clone(), to.target.clone()],
+            timelines: [&source.store, &target.store].map(|store| Arc::clone(&store.timeline)),
             clearance: Some(clearance),
             report,
             progress: shared.progress,
@@ -131,6 +135,7 @@ impl Mover {
 
     pub fn is_connected_to(&self, source: &Store, target: &Store) -> bool {
         self.targets.iter().eq([&source.connection.target, &target.connection.target])
+            && self.timelines.iter().eq([&source.timeline, &target.timeline])
     }
 
     pub fn permit(&self, clearance: Option<Clearance>) {
@@ -330,6 +335,6 @@ impl Task {
             clearance,
             headroom,
         };
-        cutover.attempt(begin).await
+        cutover.attempt(begin, || cleared.has_changed().is_err()).await
     }
 }

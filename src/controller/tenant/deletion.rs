@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::locate::{self, Home};
-use super::{TenantPass, account};
+use super::continuity::Continuity;
+use super::locate::{self, Home, Location};
+use super::{TenantPass, account, copies};
 use crate::api::DeletionPolicy;
 use crate::controller::runtime::{Outcome, Setback, is_abandoned, is_terminating};
 use crate::etcd::Error;
@@ -29,7 +30,8 @@ fn is_given_up(pass: &TenantPass<'_>) -> bool {
 
 async fn clean_up(pass: &mut TenantPass<'_>) -> Outcome<()> {
     let tenant = Arc::clone(&pass.object);
-    let mut home = locate::find(pass, &tenant).await?;
+    let Location { mut home, continuity, onward, .. } = locate::find(pass, &tenant).await?;
+    onward.map_or(Ok(()), Err)?;
     let Some(record) = home.slot.record.clone() else {
         return Ok(());
     };
@@ -39,17 +41,30 @@ async fn clean_up(pass: &mut TenantPass<'_>) -> Outcome<()> {
         return if is_holder { Ok(home.check_owner()?) } else { Ok(()) };
     }
     let connection = Arc::clone(&home.store.connection);
+    let takes_keys = is_holder && tenant.spec.deletion_policy == DeletionPolicy::Delete;
+    if continuity == Continuity::Gone && !takes_keys {
+        // The record keeps its state, since a later tenant must not take these keys for whole.
+        return super::evict(&mut home, None).await;
+    }
     if !matches!(record.state, State::Active | State::Released) {
         // No migration may take the tenant elsewhere from here on.
         rewrite(&mut home, record.in_state(State::Active)).await?;
     }
     account::revoke(&connection, &home.slot).await?;
 
-    if is_holder && tenant.spec.deletion_policy == DeletionPolicy::Delete {
+    let released = record.in_state(State::Released).without_users();
+    if takes_keys {
         pass.confirm_current().await?;
+        if !record.moves.is_empty() || tenant.referenced_cluster() != home.store.cluster {
+            // The record goes last, as it says where the stale copies are.
+            connection.erase_keys(&home.slot).await?;
+            rewrite(&mut home, released).await?;
+            copies::erase_stale(pass, &home, &record).await?;
+        }
         connection.erase_tenant(&home.slot).await?;
-    } else if connection.has_keys(&record.prefix).await? {
-        rewrite(&mut home, record.in_state(State::Released).without_users()).await?;
+    } else if !record.moves.is_empty() || connection.has_keys(&record.prefix).await? {
+        // Other stores point to a tenant that has moved.
+        rewrite(&mut home, released).await?;
     } else {
         connection.forget_tenant(&home.slot).await?;
     }

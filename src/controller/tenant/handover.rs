@@ -14,7 +14,7 @@ use crate::controller::Context;
 use crate::controller::runtime::{Outcome, Setback};
 use crate::etcd::Error;
 use crate::etcd::auth::{Access, Change, Grant};
-use crate::etcd::record::{PastMove, Record, State};
+use crate::etcd::record::{MigrationId, PastMove, Place, Record, State};
 
 const MOVES_REMEMBERED: usize = 16;
 
@@ -33,9 +33,9 @@ pub async fn check_names_free(home: &Home) -> Outcome<()> {
 pub async fn rehearse(
     context: &Context,
     tenant: &EtcdTenant,
-    at_source: &Record,
+    (source, at_source): (Place, &Record),
     target: &mut Home,
-    migration: &str,
+    migration: &MigrationId,
 ) -> Outcome<()> {
     let secret =
         context.kube.get::<Secret>(&ObjectKey::of(tenant).sibling(tenant.secret_name())).await?;
@@ -61,8 +61,12 @@ pub async fn rehearse(
     if earlier.user != at_source.user {
         super::revoke(&store.connection, &target.slot).await?;
     }
-    let this_move =
-        PastMove { name: migration.to_owned(), tenant_uid: at_source.tenant_uid.clone() };
+    let this_move = PastMove {
+        name: migration.name.clone(),
+        tenant_uid: at_source.tenant_uid.clone(),
+        uid: migration.uid.clone(),
+        from: Some(source),
+    };
     let moves =
         [this_move].into_iter().chain(at_source.moves.clone()).take(MOVES_REMEMBERED).collect();
     let record = Record {

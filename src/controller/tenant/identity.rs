@@ -13,6 +13,13 @@ pub fn role(tenant: &ObjectKey) -> String {
     format!("{}_{}", tenant.namespace, tenant.name)
 }
 
+/// The tenant whose role this is.
+pub fn tenant_of(role: &str) -> Option<ObjectKey> {
+    let (namespace, name) = role.split_once('_')?;
+    (names::is_dns_label(namespace) && names::is_object_name(name))
+        .then(|| ObjectKey::new(namespace, name))
+}
+
 /// A name that no earlier certificate bears.
 pub fn certificate_user(role: &str) -> String {
     names::derived(role, &format!("_{:012x}", rand::random::<u64>() >> 16), COMMON_NAME_LIMIT)
@@ -57,9 +64,7 @@ pub fn permitted_prefix(
 /// The tenant whose default prefix holds `prefix`, whether or not it exists.
 fn default_owner(prefix: &Prefix) -> Option<ObjectKey> {
     let (folder, _) = prefix.as_str().strip_prefix('/')?.split_once('/')?;
-    let (namespace, name) = folder.split_once('_')?;
-    (names::is_dns_label(namespace) && names::is_object_name(name))
-        .then(|| ObjectKey::new(namespace, name))
+    tenant_of(folder)
 }
 
 #[cfg(test)]

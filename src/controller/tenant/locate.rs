@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::continuity::{self, Continuity};
 use super::identity;
-use crate::api::{EtcdTenant, ObjectKey, Problem, Reason, Usage};
+use crate::api::{EtcdTenant, LastSeen, ObjectKey, Problem, Reason};
 use crate::controller::cluster::Store;
-use crate::controller::runtime::{Kind, Outcome, Pass};
+use crate::controller::runtime::{Kind, Outcome, Pass, Setback, is_terminating};
 use crate::etcd::record::{MigrationId, Record, Slot, State};
-use crate::etcd::{self, Prefix};
+use crate::etcd::timeline::Evidence;
 
 /// Far more than a tenant that is restored with an old manifest has to follow.
 const MOST_HOPS: usize = 32;
@@ -20,7 +21,11 @@ pub struct Home {
 
 impl Home {
     pub async fn read(store: Arc<Store>, tenant: &ObjectKey) -> Outcome<Self> {
-        let slot = store.connection.read_record(&store.id, &identity::role(tenant)).await?;
+        Self::read_role(store, &identity::role(tenant)).await
+    }
+
+    async fn read_role(store: Arc<Store>, role: &str) -> Outcome<Self> {
+        let slot = store.connection.read_record(&store.timeline, role).await?;
         Ok(Self { store, slot })
     }
 
@@ -42,9 +47,18 @@ impl Home {
         matches!(self.slot.state(), Some(State::Active | State::Leaving { .. }))
     }
 
-    pub async fn usage(&self, prefix: &Prefix) -> etcd::Result<Usage> {
-        let extent = self.store.connection.measure(prefix).await?;
-        Ok(Usage { keys: extent.keys, bytes: extent.bytes })
+    /// What to remember of this store, before the keys are measured.
+    pub fn last_seen(&self) -> LastSeen {
+        LastSeen {
+            store_id: self.store.id.clone(),
+            timeline: self.store.timeline.id.clone(),
+            record_revision: self.slot.revision(),
+            key_revision: None,
+        }
+    }
+
+    fn is_foreign(&self) -> bool {
+        self.slot.record.is_some() && self.own_record().is_none()
     }
 
     pub fn check_owner(&self) -> Result<(), Problem> {
@@ -68,28 +82,88 @@ pub fn check_allowed(store: &Store, tenant: &ObjectKey) -> Result<(), Problem> {
     )))
 }
 
-/// Follows the tenant's moves. A record that is still `Incoming` at the end is one whose move is final.
-pub async fn find<K: Kind>(pass: &mut Pass<'_, K>, tenant: &EtcdTenant) -> Outcome<Home> {
-    let key = ObjectKey::of(tenant);
-    let mut store =
+/// The last store that the tenant's records lead to.
+pub struct Location {
+    pub home: Home,
+    pub continuity: Continuity,
+    /// The cluster whose record pointed here.
+    pub arrived_from: Option<ObjectKey>,
+    /// Why the cluster that the record here points to cannot be asked.
+    pub onward: Option<Setback>,
+}
+
+impl Location {
+    fn at(home: Home, continuity: Continuity) -> Self {
+        Self { home, continuity, arrived_from: None, onward: None }
+    }
+}
+
+/// Starts at the cluster of the status, or else of the spec, and follows the tenant's moves.
+pub async fn find<K: Kind>(pass: &mut Pass<'_, K>, tenant: &EtcdTenant) -> Outcome<Location> {
+    let store =
         pass.store(&tenant.home().cloned().unwrap_or_else(|| tenant.referenced_cluster()))?;
+    let home = Home::read(store, &ObjectKey::of(tenant)).await?;
+    let timeline = &home.store.timeline;
+    let continuity = match last_seen(tenant, &home).filter(|_| !home.is_foreign()) {
+        Some(seen) => continuity::at_home(&seen, timeline, home.own_record(), home.slot.revision()),
+        None => Some(Continuity::Unbroken),
+    };
+    match continuity {
+        Some(Continuity::Unbroken) => follow(pass, home).await,
+        Some(continuity) => Ok(Location::at(home, continuity)),
+        // Its own deletion may have removed the record.
+        None if is_terminating(tenant) && home.slot.record.is_none() => {
+            Ok(Location::at(home, Continuity::Gone))
+        }
+        None => Err(timeline.mark_broken(Evidence::Record(home.slot.role.clone())).into()),
+    }
+}
+
+/// A status with a prefix and no `lastSeen` says that there was a record, on the store's first timeline.
+fn last_seen(tenant: &EtcdTenant, home: &Home) -> Option<LastSeen> {
+    let status = tenant.status.as_ref()?;
+    let first =
+        || LastSeen { timeline: home.store.id.clone(), record_revision: 1, ..home.last_seen() };
+    status.last_seen.clone().or_else(|| status.prefix.as_ref().map(|_| first()))
+}
+
+/// Follows the records from `start`. One that is still `Incoming` at the end is one whose move is final.
+///
+/// A pointer leads only to the cluster of that name: another with the same store ID may be a clone.
+pub async fn follow<K: Kind>(pass: &mut Pass<'_, K>, start: Home) -> Outcome<Location> {
+    let mut location = Location::at(start, Continuity::Unbroken);
     let mut moved_by: Option<MigrationId> = None;
     for _ in 0..MOST_HOPS {
-        let home = Home::read(store, &key).await?;
+        let Location { home, continuity: Continuity::Unbroken, .. } = &location else {
+            return Ok(location);
+        };
         let (next, by) = match home.own_record().map(|record| &record.state) {
             Some(State::Moved { migration, to }) => (to, Some(migration.clone())),
-            Some(State::Incoming { migration, from, .. })
-                if moved_by.as_ref() != Some(migration) =>
-            {
-                (from, None)
+            Some(State::Incoming { migration, .. }) if moved_by.as_ref() == Some(migration) => {
+                // A store that was restored to the middle of the copy has this record too.
+                home.store.confirm().await?;
+                return Ok(location);
             }
-            _ => return Ok(home),
+            Some(State::Incoming { from, .. }) => (from, None),
+            _ => return Ok(location),
         };
-        store = pass.store_at(next)?;
-        moved_by = by;
+        let store = match pass.store(&ObjectKey::new(&next.namespace, &next.name)) {
+            Ok(store) => store,
+            Err(setback) => return Ok(Location { onward: Some(setback), ..location }),
+        };
+        if let Some(revision) = next.revision.filter(|_| next.is_on(&store.timeline)) {
+            store.timeline.saw_revision(revision);
+        }
+        let there = Home::read_role(store, &home.slot.role).await?;
+        let continuity = match there.is_foreign() {
+            true => Continuity::Unbroken,
+            false => {
+                continuity::on_arrival(next, by.as_ref(), &there.store.timeline, there.own_record())
+            }
+        };
+        let arrived_from = Some(home.store.cluster.clone());
+        (location, moved_by) = (Location { arrived_from, ..Location::at(there, continuity) }, by);
     }
-    let role = identity::role(&key);
-    Err(Reason::IdentityConflict.because(format!(
-        "the records of {role} point at each other, as after a restore; delete _etcdetcetc/tenants/{role} where the keys are stale"
-    )).into())
+    // The records point at each other, so no store has the tenant.
+    Ok(Location { continuity: Continuity::Gone, ..location })
 }

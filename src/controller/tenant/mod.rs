@@ -5,17 +5,22 @@
 
 mod account;
 mod claim;
+mod continuity;
+mod copies;
 mod credentials;
 mod deletion;
 mod handover;
 mod identity;
 mod locate;
+mod lockout;
+mod loss;
 mod outputs;
 mod patrol;
 mod proof;
 mod quota;
 mod report;
 mod serve;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,14 +29,17 @@ use tokio::time::Instant;
 
 pub use self::account::revoke;
 pub use self::claim::vet as vet_prefix;
+pub use self::continuity::Continuity;
 use self::credentials::Credentials;
 pub use self::handover::{check_names_free, has_only, rehearse, reopen};
 pub use self::identity::assigned_prefix;
-pub use self::locate::{Home, check_allowed};
+pub use self::locate::{Home, Location, check_allowed, follow};
+pub use self::lockout::{Lockout, evict};
 use self::patrol::{Settled, resync_time};
+use self::usage::{Measurement, UsageMeter};
 use super::Context;
 use super::runtime::{Cache, Kind, Outcome, Pass, Reconcile, Topic, is_released, is_terminating};
-use crate::api::{ConditionType, EtcdTenant, ObjectKey, Truth, Usage};
+use crate::api::{ConditionType, EtcdTenant, ObjectKey, Truth};
 use crate::etcd::Token;
 
 /// Many tenants that come at once then make one write to their cluster's status.
@@ -86,7 +94,8 @@ pub struct Reconciler {
     round: u64,
     settled: Option<Settled>,
     /// From a patrol that found nothing else changed, for the pass that it brings.
-    measured: Option<Usage>,
+    measured: Option<Measurement>,
+    meter: UsageMeter,
 }
 
 impl Reconcile for Reconciler {
@@ -106,6 +115,7 @@ impl Reconcile for Reconciler {
             round,
             settled: None,
             measured: None,
+            meter: UsageMeter::default(),
         }
     }
 

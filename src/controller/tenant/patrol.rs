@@ -11,7 +11,7 @@ use super::Reconciler;
 use super::account::Account;
 use super::credentials::Credentials;
 use super::locate::Home;
-use crate::api::Usage;
+use super::usage::{Measurement, UsageMeter};
 use crate::controller::Context;
 use crate::etcd::auth::Grant;
 use crate::etcd::proof::Reach;
@@ -28,7 +28,8 @@ pub struct Settled {
     pub home: Home,
     pub prefix: Prefix,
     pub grant: Grant,
-    pub usage: Option<Usage>,
+    /// As the status has it.
+    pub measurement: Option<Measurement>,
 }
 
 /// A random time, within `shares` of the resync interval from now.
@@ -62,9 +63,14 @@ impl Reconciler {
             let tenants = cluster.and_then(|it| Some(it.status.as_ref()?.tenants)).unwrap_or(0);
             let shakes_hands = has_turn(self.round, tenants.unsigned_abs());
             // Boxed, so that a tenant at rest holds no memory for it.
-            let check = Box::pin(settled.check(credentials, &mut self.token, shakes_hands));
+            let check = Box::pin(settled.check(
+                credentials,
+                &mut self.token,
+                &mut self.meter,
+                shakes_hands,
+            ));
             let usage = check.await.ok().flatten();
-            if usage.is_none() || usage != settled.usage {
+            if usage.is_none() || usage != settled.measurement {
                 self.measured = usage;
                 return;
             }
@@ -79,13 +85,14 @@ impl Settled {
         &self,
         credentials: &Credentials,
         token: &mut Option<Token>,
+        meter: &mut UsageMeter,
         shakes_hands: bool,
-    ) -> etcd::Result<Option<Usage>> {
+    ) -> etcd::Result<Option<Measurement>> {
         let Home { store, slot } = &self.home;
         let connection = &store.connection;
         let users: Vec<&String> = slot.record.iter().flat_map(|record| record.users()).collect();
         let (present, account) = tokio::try_join!(
-            connection.read_record(&store.id, &slot.role),
+            connection.read_record(&store.timeline, &slot.role),
             Account::observe(connection, &slot.role, users),
         )?;
         if present.record != slot.record
@@ -94,7 +101,8 @@ impl Settled {
         {
             return Ok(None);
         }
-        self.home.usage(&self.prefix).await.map(Some)
+        let recorded = self.measurement.map(|it| it.key_revision);
+        meter.measure(store, &self.prefix, recorded).await.map(Some)
     }
 
     async fn admits(

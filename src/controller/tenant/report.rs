@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use super::credentials::Credentials;
 use super::quota::Standing;
 use super::{Home, TenantPass, account, identity};
-use crate::api::{ConditionType, Truth, Verdict};
+use crate::api::{ConditionType, LastSeen, Truth, Verdict};
 use crate::controller::runtime::Note;
 use crate::etcd::auth::Change;
 use crate::etcd::record::{Record, State};
@@ -51,6 +51,9 @@ pub fn describe(
     }
     let status = &mut pass.status;
     status.cluster = Some(store.cluster.clone());
+    let earlier = status.last_seen.take().filter(|seen| seen.timeline == store.timeline.id);
+    let key_revision = earlier.and_then(|seen| seen.key_revision);
+    status.last_seen = Some(LastSeen { key_revision, ..home.last_seen() });
     status.prefix = Some(record.prefix.to_string());
     status.username = Some(credentials.username.clone());
     status.rotation.clone_from(&credentials.rotation);

@@ -1,9 +1,11 @@
 //! The pass over a live tenant.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
+use tokio::time::Instant;
 
 use super::account::{self, Account};
 use super::credentials::{self, Credentials, Inputs};
@@ -11,22 +13,26 @@ use super::locate::{self, Home};
 use super::outputs::{self, Outputs};
 use super::patrol::{NEXT_RESYNC, Settled, resync_time};
 use super::quota::Standing;
-use super::{Reconciler, TenantPass, claim, is_urgent, proof, report};
-use crate::api::{EtcdCluster, Reason, Usage};
+use super::usage::Measurement;
+use super::{Reconciler, TenantPass, claim, is_urgent, loss, proof, report};
+use crate::api::{CredentialMode, EtcdCluster, Reason};
 use crate::controller::migration;
-use crate::controller::runtime::{Outcome, Setback};
+use crate::controller::runtime::{Note, Outcome, Setback};
 use crate::etcd::Prefix;
 use crate::etcd::auth::{Access, Change, Grant};
 use crate::etcd::record::{Guards, Record, State};
+
+/// How soon the keys are measured on a store or a timeline that is new to the tenant.
+const FIRST_MEASUREMENT: Duration = Duration::from_secs(1);
 
 impl Reconciler {
     pub(super) async fn serve(
         &mut self,
         pass: &mut TenantPass<'_>,
-        measured: Option<Usage>,
+        measured: Option<Measurement>,
     ) -> Outcome<String> {
         let tenant = Arc::clone(&pass.object);
-        let mut home = locate::find(pass, &tenant).await?;
+        let (mut home, went_back) = loss::find_home(pass).await?;
         // Its own record under another owner ID cannot be revoked, so that has to be said first.
         if home.is_held_by(&tenant) {
             home.check_owner()?;
@@ -38,6 +44,12 @@ impl Reconciler {
             return Err(problem.into());
         }
         home.check_owner()?;
+        if went_back {
+            let seen = pass.status.last_seen.as_ref();
+            let last_put = seen.and_then(|seen| self.meter.last_put(&seen.timeline));
+            loss::after_rollback(pass, &mut home, last_put).await?;
+        }
+        let seen_before = pass.status.last_seen.as_ref().map(|seen| seen.timeline.clone());
 
         let prefix = match self.provide(pass, &mut home).await {
             Ok(prefix) => prefix,
@@ -49,17 +61,37 @@ impl Reconciler {
                 {
                     tracing::debug!(?failure, "Cannot confine a tenant that is not Ready");
                 }
+                // The rollback may have brought back a password that was replaced since.
+                let has_password = tenant.spec.credential_mode == CredentialMode::Password;
+                if went_back && has_password && matches!(setback, Setback::Stalled(_)) {
+                    account::revoke(&home.store.connection, &home.slot).await?;
+                }
                 return Err(setback);
             }
         };
         let standing = self.measure(pass, &home, &prefix, measured).await?;
+        if seen_before.is_some_and(|before| before != home.store.timeline.id) {
+            // Not in this pass, since clients may be waiting for its status.
+            self.resync_at = self.resync_at.min(Instant::now() + FIRST_MEASUREMENT);
+        }
+        if went_back && !pass.status.writes_lost {
+            pass.note(Note::warning(
+                "RolledBack",
+                "etcd has gone back in time. No write that the operator knew of is missing, but later ones may be; restart clients that watch",
+            ));
+        }
+        loss::check_accepted(pass, &mut home).await?;
         if let Some(problem) = standing.excess().filter(|_| standing.access() == Access::Read) {
             pass.waker.wake_by(self.resync_at);
             return Err(problem.into());
         }
         let message = format!("the credentials reach {prefix} and nothing else");
         let grant = Grant::on(&prefix, standing.access());
-        self.settled = Some(Settled { home, prefix, grant, usage: standing.usage });
+        let key_revision = pass.status.last_seen.as_ref().and_then(|seen| seen.key_revision);
+        let measurement = standing.usage.zip(key_revision);
+        let measurement =
+            measurement.map(|(usage, key_revision)| Measurement { usage, key_revision });
+        self.settled = Some(Settled { home, prefix, grant, measurement });
         Ok(message)
     }
 
@@ -172,15 +204,20 @@ impl Reconciler {
         pass: &mut TenantPass<'_>,
         home: &Home,
         prefix: &Prefix,
-        measured: Option<Usage>,
+        measured: Option<Measurement>,
     ) -> Outcome<Standing> {
         let before = standing(pass, home);
         if before.usage.is_none() || pass.due_since >= self.resync_at {
             let next = resync_time(pass.context, NEXT_RESYNC);
-            pass.status.usage = Some(match measured {
-                Some(usage) => usage,
-                None => home.usage(prefix).await?,
-            });
+            let timeline = &home.store.timeline.id;
+            let seen = pass.status.last_seen.as_mut().filter(|seen| seen.timeline == *timeline);
+            let recorded = seen.as_ref().and_then(|seen| seen.key_revision);
+            let Measurement { usage, key_revision } = match measured {
+                Some(measurement) => measurement,
+                None => self.meter.measure(&home.store, prefix, recorded).await?,
+            };
+            seen.into_iter().for_each(|seen| seen.key_revision = Some(key_revision));
+            pass.status.usage = Some(usage);
             let after = standing(pass, home);
             if after.access() != before.access() {
                 // Every later pass takes the access from the usage in the status.
@@ -204,6 +241,8 @@ fn is_settled(pass: &TenantPass<'_>, home: &Home) -> bool {
     pass.status.works()
         && home.is_steady()
         && pass.status.cluster.as_ref() == Some(&home.store.cluster)
+        && *pass.status.last_seen.as_ref().map_or(&home.store.id, |seen| &seen.timeline)
+            == home.store.timeline.id
 }
 
 /// Opens a copy whose move is final, or gives back a fence whose cutover has died.
@@ -248,7 +287,10 @@ async fn register(
         None => {
             let (prefix, guards) =
                 claim::vet(home, pass.key, pass.status.prefix.as_deref(), pass.due_since).await?;
-            (Record::new(&store.owner_id, &uid, prefix), guards)
+            // Retained keys still descend from the moves that brought them.
+            let retained = home.own_record().filter(|record| record.prefix == prefix);
+            let moves = retained.map(|record| record.moves.clone()).unwrap_or_default();
+            (Record { moves, ..Record::new(&store.owner_id, &uid, prefix) }, guards)
         }
     };
     // A password is rotated in place, and the Secret remembers what for.
@@ -285,6 +327,7 @@ async fn move_in(pass: &mut TenantPass<'_>, home: &Home) -> Outcome<()> {
     if pass.status.cluster.as_ref().is_none_or(|named| named != cluster && is_newcomer) {
         pass.status.cluster = Some(cluster.clone());
         pass.status.role = Some(home.slot.role.clone());
+        pass.status.last_seen = Some(home.last_seen());
         pass.save_status().await?;
         // The cluster counts its tenants only after its deletion shows in this same cache.
         check_open()?;

@@ -20,6 +20,7 @@ use self::leases::Leases;
 pub use self::leases::{find_lease_conflict, renew_leases, revoke_leases};
 use self::writer::Writer;
 use super::record::Slot;
+use super::timeline::Timeline;
 use super::{Connection, Error, Prefix, Version};
 
 /// A watch that neither delivers nor confirms anything for this long is taken for dead.
@@ -68,6 +69,8 @@ pub struct Progress {
 #[derive(Clone)]
 pub struct Shared {
     pub progress: Arc<Mutex<Progress>>,
+    /// The source's. The mirror stops for good once it breaks.
+    pub timeline: Arc<Timeline>,
     /// The oldest revision that it still reads on either side.
     pub source_pin: Arc<AtomicI64>,
     pub target_pin: Arc<AtomicI64>,
@@ -116,6 +119,11 @@ impl Mirror {
         &mut self.writer.claim
     }
 
+    /// The highest revision that the target has reported.
+    pub fn target_revision(&self) -> i64 {
+        self.writer.revision()
+    }
+
     /// Makes the target equal to the source at one revision, and starts to watch from there.
     pub async fn begin(&mut self) -> Result<()> {
         self.feed = None;
@@ -127,11 +135,14 @@ impl Mirror {
             .lock()
             .resume_at);
         self.shared.source_pin.store(resume_at.unwrap_or(0), Ordering::Relaxed);
+        self.shared.timeline.saw_revision(resume_at.unwrap_or(0));
         self.get_ahead(0).await?;
         self.applied = match resume_at {
             Some(revision) if self.source.has_revision(revision).await? => revision,
             _ => self.source.revision().await?,
         };
+        // A source that was wiped or restored would have the copy, perhaps the last, made equal to it.
+        self.source.confirm(&self.shared.timeline).await?;
         self.shared.source_pin.store(self.applied, Ordering::Relaxed);
         self.shared.progress.lock().resume_at = Some(self.applied);
         self.writer.make_room_for(self.applied).await?;
@@ -243,6 +254,7 @@ impl Mirror {
         }
 
         self.applied = self.applied.max(delivery.complete_through);
+        self.shared.timeline.saw_revision(self.applied);
         self.shared.source_pin.store(self.applied, Ordering::Relaxed);
         if has_changes {
             let mut progress = self.shared.progress.lock();

@@ -45,6 +45,8 @@ pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
 pub const ROTATE: &str = "etcdetcetc.io/rotate";
 pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
+pub const ACCEPT_STORE: &str = "etcdetcetc.io/accept-store";
+pub const ACCEPT_DATA_LOSS: &str = "etcdetcetc.io/accept-data-loss";
 pub const ABANDON: &str = "etcdetcetc.io/abandon";
 
 /// Long enough for a whole resync to come and go.
@@ -103,4 +105,21 @@ pub fn tls_mode() -> Value {
 
 pub fn keys(data: &Data) -> Vec<&str> {
     data.keys().map(String::as_str).collect()
+}
+
+/// Waits for `Ready=False` with a message that offers the annotation `key`, and sets that as offered.
+pub async fn follow_advice(object: &Object, reason: &str, key: &str) -> Result<()> {
+    let ready = object.not_ready_saying(reason, &[&format!("{key}=")]).await?;
+    let (_, rest) = ready.message.split_once(&format!("{key}=")).context("no annotation")?;
+    let value = rest.split(' ').next().unwrap_or_default().trim_end_matches('.');
+    object.annotate(key, value).await
+}
+
+/// Removes objects as a lost Kubernetes cluster would: with no clean-up. The operator must be down.
+pub async fn lose_objects(objects: &[&Object]) -> Result<()> {
+    for object in objects {
+        object.patch(json!({"metadata": {"finalizers": null}})).await?;
+        object.delete().await?;
+    }
+    Ok(())
 }

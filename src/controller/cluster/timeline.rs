@@ -1,0 +1,232 @@
+//! Notices that a cluster's etcd has gone back in time, and starts a new timeline for it.
+//!
+//! The new timeline changes the cluster's view, so every tenant then checks its own data.
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::ClusterPass;
+use crate::api::{self, Rollback, RollbackStage, TimelineStatus};
+use crate::controller::runtime::{Note, Outcome};
+use crate::etcd::Connection;
+use crate::etcd::health::Report;
+use crate::etcd::timeline::{Evidence, Position, Timeline};
+
+#[derive(Default)]
+pub struct TimelineTracker {
+    current: Option<Arc<Timeline>>,
+    /// How far the store had come before the present health check began.
+    floor: Position,
+    saved_at: Option<Instant>,
+}
+
+/// What is known beside etcd's own report.
+#[derive(Clone, Debug, Default)]
+struct Known {
+    floor: Position,
+    /// Found by a tenant or a migration since the last health check.
+    reported: Option<Evidence>,
+    /// The cluster's owner has accepted another store.
+    is_replaced: bool,
+    /// This is the first contact with a managed cluster that started from a snapshot.
+    is_bootstrapped: bool,
+    is_recovered: bool,
+}
+
+#[derive(Debug, PartialEq)]
+enum Step {
+    Continue,
+    /// The store is on a timeline of its own already, as when another EtcdCluster noticed first.
+    Adopt(String),
+    Start(String),
+}
+
+fn decide(pinned: &TimelineStatus, report: &Report, known: &Known) -> Step {
+    let is_successor = |id: &str| {
+        report.marker.as_ref().is_some_and(|marker| marker.previous.as_deref() == Some(id))
+    };
+    let own_id = report.timeline_id().unwrap_or_default();
+    let is_sound = report.evidence_of_rollback(own_id, Position::default()).is_none();
+    let unmarked = pinned.rollback.as_ref().filter(|it| it.stage == RollbackStage::Noticed);
+    let evidence = report.evidence_of_rollback(&pinned.id, known.floor).or(known.reported.clone());
+    if known.is_replaced {
+        let cause = "another store was accepted in its place".to_owned();
+        if is_sound { Step::Adopt(cause) } else { Step::Start(cause) }
+    } else if known.is_recovered {
+        Step::Start("it was recovered from a lost quorum".to_owned())
+    } else if is_sound && is_successor(&pinned.id) {
+        Step::Adopt(unmarked.map_or("it was restored".to_owned(), |it| it.evidence.clone()))
+    } else if let Some(rollback) = unmarked {
+        Step::Start(rollback.evidence.clone())
+    } else if let Some(evidence) = evidence {
+        Step::Start(evidence.to_string())
+    } else if known.is_bootstrapped && report.marker.is_none() {
+        Step::Start("it was started from a snapshot".to_owned())
+    } else {
+        Step::Continue
+    }
+}
+
+impl TimelineTracker {
+    /// Call it before etcd is asked: others raise the position meanwhile, and that would look like a fall.
+    pub fn begin_check(&mut self) {
+        self.floor = self.current.as_ref().map(|it| it.reached()).unwrap_or_default();
+    }
+
+    /// Returns when a tenant or a migration finds that the store has gone back.
+    pub async fn broken(&self) {
+        match &self.current {
+            Some(timeline) => timeline.broken().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// The timeline of the accepted store `store_id`. `takes_writes` is false under an alarm.
+    pub async fn check(
+        &mut self,
+        pass: &mut ClusterPass<'_>,
+        connection: &Connection,
+        (store_id, report): (&str, &Report),
+        takes_writes: bool,
+    ) -> Outcome<Arc<Timeline>> {
+        let found = report.timeline_id().unwrap_or(store_id);
+        let recoveries = pass.status.managed.as_ref().map(|it| it.recoveries).filter(|n| *n > 0);
+        let mut status = pass.status.timeline.clone().unwrap_or_else(|| TimelineStatus {
+            id: found.to_owned(),
+            recoveries,
+            ..TimelineStatus::default()
+        });
+        let earlier_store = pass.object.pinned_store();
+        let bootstrap = pass.object.spec.managed.as_ref().and_then(|it| it.bootstrap.as_ref());
+        let known = Known {
+            floor: Position {
+                revision: self.floor.revision.max(status.revision),
+                raft_index: self.floor.raft_index.max(status.raft_index),
+            },
+            reported: self.current.as_ref().and_then(|timeline| timeline.evidence()),
+            is_replaced: earlier_store.is_some_and(|earlier| earlier != store_id),
+            is_bootstrapped: earlier_store.is_none()
+                && bootstrap.is_some_and(|from| from.snapshot.is_some()),
+            is_recovered: recoveries > status.recoveries,
+        };
+        status.recoveries = recoveries;
+
+        let step = decide(&status, report, &known);
+        if let Step::Adopt(evidence) | Step::Start(evidence) = &step {
+            self.current.iter().for_each(|old| drop(old.mark_broken(Evidence::Marker)));
+            let unmarked = status.rollback.take().filter(|it| it.stage == RollbackStage::Noticed);
+            let mut rollback = unmarked.unwrap_or_else(|| Rollback {
+                time: api::now(),
+                evidence: evidence.clone(),
+                from_revision: known.floor.revision,
+                to_revision: report.position.revision,
+                stage: RollbackStage::Noticed,
+                requested: known.is_recovered,
+            });
+            let mut id = found.to_owned();
+            if matches!(step, Step::Start(_)) {
+                // The evidence fades as etcd catches up, so it is stored first.
+                status.rollback = Some(rollback.clone());
+                pass.status.timeline = Some(status.clone());
+                pass.save_status().await?;
+                id = uuid::Uuid::new_v4().to_string();
+                connection.start_timeline(report, &id).await?;
+            }
+            rollback.stage = RollbackStage::Marked;
+            let Position { revision, raft_index } = report.position;
+            let rollback = Some(rollback);
+            status = TimelineStatus { id, revision, raft_index, rollback, recoveries };
+            pass.status.timeline = Some(status.clone());
+            pass.save_status().await?;
+            (self.current, self.floor) = (None, Position::default());
+            pass.note(Note::warning("RolledBack", format!(
+                "etcd has gone back in time: {evidence}. Later writes are lost; tenants that are known to have lost any say DataLost"
+            )));
+        } else if report.marker.is_none() && takes_writes {
+            connection.start_timeline(report, found).await?;
+        }
+
+        let timeline = self.current.get_or_insert_with(|| {
+            Arc::new(Timeline::new(store_id.to_owned(), status.id.clone(), report.position))
+        });
+        timeline.advance(report.position);
+        pass.status.timeline = Some(status);
+        Ok(Arc::clone(timeline))
+    }
+
+    /// Puts the position into the status, for a restart. An etcd at rest causes no write.
+    pub fn record_position(&mut self, pass: &mut ClusterPass<'_>) {
+        let is_written_anyway = pass.object.status.as_ref() != Some(&pass.status);
+        let interval = pass.context.settings.resync_interval;
+        let is_due = self.saved_at.is_none_or(|last| last.elapsed() >= interval);
+        let Some((timeline, status)) = self.current.as_ref().zip(pass.status.timeline.as_mut())
+        else {
+            return;
+        };
+        let Position { revision, raft_index } = timeline.reached();
+        if is_written_anyway || (is_due && revision != status.revision) {
+            (status.revision, status.raft_index) = (revision, raft_index);
+            self.saved_at = Some(Instant::now());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::etcd::timeline::tests::report;
+
+    fn pinned(id: &str) -> TimelineStatus {
+        TimelineStatus { id: id.into(), ..TimelineStatus::default() }
+    }
+
+    fn known(revision: i64, raft_index: i64) -> Known {
+        Known { floor: Position { revision, raft_index }, ..Known::default() }
+    }
+
+    #[test]
+    fn each_sign_of_a_rollback_starts_a_timeline() {
+        let (steady, now) = (known(50, 90), report(50, 90));
+        assert_eq!(decide(&pinned("t"), &now, &steady), Step::Continue);
+        let reported = Some(Evidence::Record("a_b".into()));
+        for (id, report, known) in [
+            ("t", now.clone(), known(51, 90)),
+            ("t", now.clone(), known(50, 91)),
+            ("t", Report { cluster_id: 8, ..now.clone() }, Known::default()),
+            ("t", report(1_000_050, 90), Known::default()),
+            ("later", now.clone(), steady.clone()),
+            ("t", now.clone(), Known { reported, ..steady.clone() }),
+            ("t", now.clone(), Known { is_recovered: true, ..steady.clone() }),
+            (
+                "s",
+                Report { marker: None, ..now.clone() },
+                Known { is_bootstrapped: true, ..steady.clone() },
+            ),
+        ] {
+            let step = decide(&pinned(id), &report, &known);
+            assert!(matches!(step, Step::Start(_)), "{step:?} for {report:?} and {known:?}");
+        }
+    }
+
+    #[test]
+    fn two_clusters_on_one_etcd_agree_on_the_new_timeline() {
+        let mut marked = report(50, 90);
+        marked.marker.as_mut().unwrap().previous = Some("old".into());
+        assert!(matches!(decide(&pinned("old"), &marked, &known(900, 900)), Step::Adopt(_)));
+    }
+
+    #[test]
+    fn a_rollback_is_not_forgotten_when_etcd_catches_up_during_a_crash() {
+        let rollback = Rollback {
+            time: api::now(),
+            evidence: "it fell".into(),
+            from_revision: 40,
+            to_revision: 30,
+            stage: RollbackStage::Noticed,
+            requested: false,
+        };
+        let pinned = TimelineStatus { rollback: Some(rollback), ..pinned("t") };
+        assert_eq!(decide(&pinned, &report(50, 90), &known(40, 80)), Step::Start("it fell".into()));
+    }
+}

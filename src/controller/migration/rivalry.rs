@@ -1,0 +1,87 @@
+//! Decides how long a migration may wait for a tenant that is not on its source.
+//!
+//! One that waited for ever would start by itself when the tenant next came there.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::MigrationPass;
+use crate::api::{EtcdTenant, EtcdTenantMigration, ObjectKey, Phase, Reason};
+
+/// Time for the rest of a set of manifests to be applied.
+const GRACE: Duration = Duration::from_secs(60);
+
+/// Until when it may wait. Nothing means that it has lost its tenant to another migration.
+pub fn deadline(pass: &MigrationPass<'_>, tenant: &EtcdTenant) -> Option<Timestamp> {
+    let own = &pass.object;
+    let others = pass.context.migrations.select(|other| {
+        other.spec.tenant_ref == own.spec.tenant_ref && other.metadata.uid != own.metadata.uid
+    });
+    deadline_among(own, others.iter().map(|other| &**other).collect(), tenant.home()?)
+}
+
+fn deadline_among(
+    own: &EtcdTenantMigration,
+    others: Vec<&EtcdTenantMigration>,
+    home: &ObjectKey,
+) -> Option<Timestamp> {
+    let created = own.metadata.creation_timestamp.as_ref()?.0;
+    let phase =
+        |it: &EtcdTenantMigration| it.status.as_ref().map(|it| it.phase).unwrap_or_default();
+    let has_won = |rival: &&EtcdTenantMigration| {
+        let completed = rival.status.as_ref().and_then(|it| it.completion_time.as_ref());
+        rival.spec.source == own.spec.source
+            && (phase(rival) == Phase::CuttingOver || completed.is_some_and(|it| it.0 > created))
+    };
+    let reason = own.status.as_ref().and_then(|status| status.conditions.ready_reason());
+    if reason == Some(Reason::AlreadyMigrating.into()) || others.iter().any(has_won) {
+        return None;
+    }
+    // The clusters that other migrations are yet to take the tenant to.
+    let mut ahead = BTreeSet::from([home]);
+    let open = || others.iter().filter(|it| !matches!(phase(it), Phase::Completed | Phase::Failed));
+    while let Some(next) =
+        open().find(|it| ahead.contains(&it.spec.source) && !ahead.contains(&it.spec.target))
+    {
+        ahead.insert(&next.spec.target);
+    }
+    let is_next_in_line = own.spec.source != *home && ahead.contains(&own.spec.source);
+    Some(if is_next_in_line { Timestamp::MAX } else { created + GRACE })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const CREATED: &str = "2027-01-01T00:00:00Z";
+
+    fn migration(source: &str, target: &str, status: Value) -> EtcdTenantMigration {
+        let key = |name: &str| json!({"namespace": "n", "name": name});
+        let spec = json!({"tenantRef": key("t"), "source": key(source), "target": key(target)});
+        let metadata = json!({"creationTimestamp": CREATED});
+        serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status}))
+            .unwrap()
+    }
+
+    #[test]
+    fn only_a_migration_that_is_next_in_line_waits_for_long() {
+        let (own, home) = (migration("c", "d", Value::Null), ObjectKey::new("n", "a"));
+        let deadline =
+            |others: &[EtcdTenantMigration]| deadline_among(&own, others.iter().collect(), &home);
+        let open = |source, target| migration(source, target, Value::Null);
+        let soon = Some(CREATED.parse::<Timestamp>().unwrap() + GRACE);
+        assert_eq!(deadline(&[]), soon);
+        assert_eq!(deadline(&[open("b", "c"), open("a", "b")]), Some(Timestamp::MAX));
+        assert_eq!(deadline(&[open("d", "c")]), soon);
+        assert_eq!(deadline(&[migration("a", "c", json!({"phase": "Failed"}))]), soon);
+
+        let done =
+            |time| migration("c", "a", json!({"phase": "Completed", "completionTime": time}));
+        assert_eq!(deadline(&[done("2027-01-01T00:00:01Z"), open("a", "c")]), None);
+        assert_eq!(deadline(&[done("2026-01-01T00:00:00Z"), open("a", "c")]), Some(Timestamp::MAX));
+    }
+}

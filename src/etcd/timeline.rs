@@ -1,0 +1,262 @@
+//! Notices when a store has gone back in time.
+//!
+//! A restored or cloned etcd keeps its store ID. So each stretch of unbroken history also has an ID,
+//! the timeline, and a rollback starts a new one. The first timeline's ID is the store's.
+
+use etcd_client::{Compare, CompareOp, KeyValue, TxnOp};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+use super::health::Report;
+use super::record::{decode, encode};
+use super::scan::Scan;
+use super::{Connection, Error, Prefix, Result};
+
+pub(super) const TIMELINE_KEY: &str = "_etcdetcetc/store/timeline";
+
+/// The value of [`TIMELINE_KEY`]. This is a stored format.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Marker {
+    pub id: String,
+    /// The timeline that the restored data came from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
+    /// etcd's cluster ID when the marker was written, in hex.
+    pub cluster_id: String,
+    /// A raft index from just before the marker was written.
+    pub raft_index: i64,
+    /// The key's mod revision.
+    #[serde(skip)]
+    pub revision: i64,
+}
+
+impl Marker {
+    pub(super) fn read(kv: &KeyValue) -> Result<Self> {
+        Ok(Self { revision: kv.mod_revision(), ..decode(kv.key(), kv.value())? })
+    }
+}
+
+/// How far a store has come. Neither number falls while its history is unbroken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub revision: i64,
+    pub raft_index: i64,
+}
+
+/// What shows that a store has gone back.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Evidence {
+    #[error("its revision fell from {0} to {1}")]
+    Revision(i64, i64),
+    #[error("its raft log was started anew")]
+    RaftLog,
+    #[error("its data comes from another etcd cluster")]
+    ClusterId,
+    #[error("its timeline is not the one that was last seen")]
+    Marker,
+    #[error("the record of {0} is missing or older than it was")]
+    Record(String),
+}
+
+impl Report {
+    /// The timeline that the store claims to be on. Absent until the store has an ID.
+    pub fn timeline_id(&self) -> Option<&str> {
+        self.marker.as_ref().map(|marker| marker.id.as_str()).or(self.store_id.as_deref())
+    }
+
+    /// `floor` must have been reached before this report was asked for.
+    pub fn evidence_of_rollback(&self, timeline_id: &str, floor: Position) -> Option<Evidence> {
+        let Position { revision, raft_index } = self.position;
+        // Each revision takes a raft entry. A restore keeps or raises the revision, and drops the log.
+        let has_too_few_entries = |marker: &Marker| {
+            raft_index.saturating_sub(marker.raft_index) < revision.saturating_sub(marker.revision)
+        };
+        let marker = self.marker.as_ref();
+        if revision < floor.revision {
+            Some(Evidence::Revision(floor.revision, revision))
+        } else if marker.is_some_and(|marker| marker.cluster_id != self.cluster_id_in_hex()) {
+            Some(Evidence::ClusterId)
+        } else if raft_index < floor.raft_index || marker.is_some_and(has_too_few_entries) {
+            Some(Evidence::RaftLog)
+        } else {
+            (self.timeline_id() != Some(timeline_id)).then_some(Evidence::Marker)
+        }
+    }
+}
+
+/// One timeline of one store, and how far it was seen to get. Once broken, it stays broken.
+#[derive(Debug)]
+pub struct Timeline {
+    pub store_id: String,
+    pub id: String,
+    reached: Mutex<Position>,
+    evidence: Mutex<Option<Evidence>>,
+    on_break: Notify,
+}
+
+/// Equal only to itself.
+impl PartialEq for Timeline {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Timeline {
+    pub fn new(store_id: String, id: String, reached: Position) -> Self {
+        Self {
+            store_id,
+            id,
+            reached: reached.into(),
+            evidence: Mutex::default(),
+            on_break: Notify::new(),
+        }
+    }
+
+    pub fn reached(&self) -> Position {
+        *self.reached.lock()
+    }
+
+    pub fn advance(&self, to: Position) {
+        let mut reached = self.reached.lock();
+        reached.revision = reached.revision.max(to.revision);
+        reached.raft_index = reached.raft_index.max(to.raft_index);
+    }
+
+    pub fn saw_revision(&self, revision: i64) {
+        self.advance(Position { revision, raft_index: 0 });
+    }
+
+    /// Why it is broken, if it is.
+    pub fn evidence(&self) -> Option<Evidence> {
+        self.evidence.lock().clone()
+    }
+
+    /// Returns the error that calls on this timeline give from now on.
+    pub fn mark_broken(&self, evidence: Evidence) -> Error {
+        let mut first = self.evidence.lock();
+        if first.is_none() {
+            *first = Some(evidence);
+            self.on_break.notify_one();
+        }
+        Error::WrongStore
+    }
+
+    /// Returns once, when it breaks.
+    pub async fn broken(&self) {
+        self.on_break.notified().await;
+    }
+
+    pub(super) fn check_unbroken(&self) -> Result<()> {
+        self.evidence().map_or(Ok(()), |_| Err(Error::WrongStore))
+    }
+}
+
+impl Connection {
+    /// Asks etcd whether it is still on `timeline`. If so, all that was read from it before was too.
+    pub async fn confirm(&self, timeline: &Timeline) -> Result<()> {
+        let floor = timeline.reached();
+        let report = self.report().await?;
+        if report.store_id.as_ref() != Some(&timeline.store_id) {
+            return Err(Error::WrongStore);
+        }
+        if let Some(evidence) = report.evidence_of_rollback(&timeline.id, floor) {
+            return Err(timeline.mark_broken(evidence));
+        }
+        timeline.advance(report.position);
+        timeline.check_unbroken()
+    }
+
+    /// Whether the history that is left shows a put under `prefix` at `revision`.
+    pub async fn has_put_at(&self, prefix: &Prefix, revision: i64) -> Result<bool> {
+        if !self.has_revision(revision).await? {
+            return Ok(false);
+        }
+        let mut scan = Scan::new(self, prefix, Some(revision));
+        while let Some(batch) = scan.next().await? {
+            if batch.iter().any(|kv| kv.mod_revision() == revision) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Puts the store on the timeline `id`, unless its marker has changed since `report`.
+    pub async fn start_timeline(&self, report: &Report, id: &str) -> Result<()> {
+        let marker = Marker {
+            id: id.to_owned(),
+            previous: report.timeline_id().filter(|old| *old != id).map(str::to_owned),
+            cluster_id: report.cluster_id_in_hex(),
+            raft_index: report.position.raft_index,
+            revision: 0,
+        };
+        let replaced = report.marker.as_ref().map_or(0, |marker| marker.revision);
+        let unchanged = Compare::mod_revision(TIMELINE_KEY, CompareOp::Equal, replaced);
+        let put = TxnOp::put(TIMELINE_KEY, encode(marker)?, None);
+        self.guarded(vec![unchanged], vec![put]).await.map(drop)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// Of the store `s`, marked `t` at raft index 20 and revision 5.
+    pub fn report(revision: i64, raft_index: i64) -> Report {
+        let cluster_id = format!("{:016x}", 7);
+        Report {
+            member_id: 1,
+            cluster_id: 7,
+            store_id: Some("s".into()),
+            marker: Some(Marker {
+                id: "t".into(),
+                previous: None,
+                cluster_id,
+                raft_index: 19,
+                revision: 5,
+            }),
+            position: Position { revision, raft_index },
+            version: None,
+            leader_id: 1,
+            revision,
+            db_bytes: 0,
+            used_bytes: 0,
+        }
+    }
+
+    #[test]
+    fn the_stored_format_opens_whole() {
+        let stored = r#"{"version":1,"id":"b","previous":"a","clusterId":"07","raftIndex":9}"#;
+        let marker: Marker = decode(b"key", stored.as_bytes()).unwrap();
+        assert_eq!(encode(marker).unwrap(), stored.as_bytes());
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        /// Each entry of the raft log is a write or not.
+        #[test]
+        fn only_a_restore_is_taken_for_one(
+            entries in prop::collection::vec(any::<bool>(), 1..60),
+            saved in any::<prop::sample::Index>(),
+            bump in prop::sample::select(vec![0, 1000]),
+            writes_since in 0i64..100,
+        ) {
+            let (mut floor, mut revisions) = (Position { revision: 5, raft_index: 20 }, Vec::new());
+            for is_write in entries {
+                let next = report(floor.revision + i64::from(is_write), floor.raft_index + 1);
+                prop_assert_eq!(next.evidence_of_rollback("t", floor), None);
+                floor = next.position;
+                revisions.push(floor.revision);
+            }
+            let restored = report(saved.get(&revisions) + bump + writes_since, 4 + writes_since);
+            for floor in [floor, Position::default()] {
+                prop_assert!(restored.evidence_of_rollback("t", floor).is_some());
+            }
+        }
+    }
+}
