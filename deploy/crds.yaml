@@ -122,7 +122,7 @@ spec:
                           The lowest revision to start at, so that a tenant from an etcd at a high
                           revision can migrate in.
                         format: int64
-                        maximum: 1000000000000000.0
+                        maximum: 8000000000000000.0
                         minimum: 1.0
                         nullable: true
                         type: integer
@@ -165,10 +165,6 @@ spec:
                       rule: "self.matches('^([^/@ ]+/)*[^/@: ]+$')"
                   options:
                     additionalProperties:
-                      description: >-
-                        IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                        YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                        This allows you to have, for example, a JSON field that can accept a name or number.
                       x-kubernetes-int-or-string: true
                     description: >-
                       Further etcd flags, by name, with true and false in quotes. Those that the
@@ -274,6 +270,8 @@ spec:
                                         Weight associated with matching the corresponding nodeSelectorTerm, in the
                                         range 1-100.
                                       format: int32
+                                      maximum: 2147483647.0
+                                      minimum: -2147483648.0
                                       type: integer
                                   required:
                                   - preference
@@ -528,6 +526,8 @@ spec:
                                         weight associated with matching the corresponding podAffinityTerm, in the range
                                         1-100.
                                       format: int32
+                                      maximum: 2147483647.0
+                                      minimum: -2147483648.0
                                       type: integer
                                   required:
                                   - podAffinityTerm
@@ -856,6 +856,8 @@ spec:
                                         weight associated with matching the corresponding podAffinityTerm, in the range
                                         1-100.
                                       format: int32
+                                      maximum: 2147483647.0
+                                      minimum: -2147483648.0
                                       type: integer
                                   required:
                                   - podAffinityTerm
@@ -1067,11 +1069,29 @@ spec:
                         properties:
                           limits:
                             additionalProperties:
+                              maxItems: 0
+                              maxProperties: 0
+                              not:
+                                enum:
+                                - true
+                                - false
+                                - {}
+                                - []
+                              pattern: ^ *[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$
                               x-kubernetes-preserve-unknown-fields: true
                             description: What the container may use at most.
                             type: object
                           requests:
                             additionalProperties:
+                              maxItems: 0
+                              maxProperties: 0
+                              not:
+                                enum:
+                                - true
+                                - false
+                                - {}
+                                - []
+                              pattern: ^ *[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$
                               x-kubernetes-preserve-unknown-fields: true
                             description: "What the container needs, such as cpu: 500m."
                             type: object
@@ -1181,6 +1201,8 @@ spec:
                             maxSkew:
                               description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
                               format: int32
+                              maximum: 2147483647.0
+                              minimum: -2147483648.0
                               type: integer
                             minDomains:
                               description: |-
@@ -1188,6 +1210,8 @@ spec:
 
                                 For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
                               format: int32
+                              maximum: 2147483647.0
+                              minimum: -2147483648.0
                               type: integer
                             nodeAffinityPolicy:
                               description: |-
@@ -1588,6 +1612,27 @@ spec:
                 description: What the operator has decided about a managed cluster. Never edit it.
                 nullable: true
                 properties:
+                  backoff:
+                    description: Present while new members keep losing their data. It delays the next one.
+                    nullable: true
+                    properties:
+                      cause:
+                        description: What was wrong with it.
+                        type: string
+                      failures:
+                        description: How many new members in a row lost their data.
+                        format: uint32
+                        minimum: 0.0
+                        type: integer
+                      lastFailure:
+                        description: When the last of them was given up.
+                        format: date-time
+                        type: string
+                    required:
+                    - cause
+                    - failures
+                    - lastFailure
+                    type: object
                   domain:
                     description: The DNS domain in the members' URLs.
                     type: string
@@ -1595,12 +1640,42 @@ spec:
                     description: The members, from before they join until nothing is left of them.
                     items:
                       properties:
+                        keepClaim:
+                          description: >-
+                            Whether its claim stays after its removal, because nothing proves that others
+                            have its data.
+                          type: boolean
                         lost:
                           description: Whether its data is gone or damaged.
                           type: boolean
                         name:
                           description: The name of the member, and of its EtcdMember, StatefulSet, ConfigMap and claim.
                           type: string
+                        restart:
+                          description: The operator's last restart of it, until that has had its effect.
+                          nullable: true
+                          properties:
+                            count:
+                              description: How many pods were deleted for this goal.
+                              format: uint32
+                              minimum: 0.0
+                              type: integer
+                            goal:
+                              description: The revision, or the stage of a recovery, that the next pod is to run.
+                              type: string
+                            podUid:
+                              description: The pod that was deleted.
+                              type: string
+                          required:
+                          - count
+                          - goal
+                          - podUid
+                          type: object
+                        revisionBump:
+                          description: How much its restore adds to the revision.
+                          format: int64
+                          nullable: true
+                          type: integer
                         stage:
                           description: Where the member is in its life.
                           enum:
@@ -1616,6 +1691,7 @@ spec:
                           - Fenced
                           - Surviving
                           - Forcing
+                          - Source
                           - Settling
                           type: string
                         trouble:
@@ -1667,6 +1743,11 @@ spec:
                     description: The value of the annotation etcdetcetc.io/rotate that the present CAs answer.
                     nullable: true
                     type: string
+                  sourceRevision:
+                    description: The revision of the data that is being restored, once it has been measured.
+                    format: int64
+                    nullable: true
+                    type: integer
                   target:
                     description: What the operator works toward.
                     properties:
@@ -2023,6 +2104,7 @@ spec:
                 - Fenced
                 - Surviving
                 - Forcing
+                - Source
                 - Settling
                 - null
                 nullable: true

@@ -40,6 +40,14 @@ pub struct Ledger {
     #[serde(default, skip_serializing_if = "is_zero")]
     pub recoveries: u32,
 
+    /// The revision of the data that is being restored, once it has been measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_revision: Option<i64>,
+
+    /// Present while new members keep losing their data. It delays the next one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backoff: Option<Backoff>,
+
     /// The value of the annotation etcdetcetc.io/rotate that the present CAs answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation: Option<String>,
@@ -101,6 +109,59 @@ pub struct Seat {
     /// Whether its data is gone or damaged.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lost: bool,
+
+    /// Whether its claim stays after its removal, because nothing proves that others have its data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_claim: bool,
+
+    /// How much its restore adds to the revision.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision_bump: Option<i64>,
+
+    /// The operator's last restart of it, until that has had its effect.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart: Option<Restart>,
+}
+
+impl Seat {
+    pub fn new(name: String, stage: Stage) -> Self {
+        Self {
+            name,
+            stage,
+            volume_uid: None,
+            trouble: None,
+            lost: false,
+            keep_claim: false,
+            revision_bump: None,
+            restart: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Restart {
+    /// The revision, or the stage of a recovery, that the next pod is to run.
+    pub goal: String,
+
+    /// The pod that was deleted.
+    pub pod_uid: String,
+
+    /// How many pods were deleted for this goal.
+    pub count: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Backoff {
+    /// How many new members in a row lost their data.
+    pub failures: u32,
+
+    /// When the last of them was given up.
+    pub last_failure: Time,
+
+    /// What was wrong with it.
+    pub cause: String,
 }
 
 // Plain comments, since doc comments on variants would turn the schema's enum into a oneOf.
@@ -108,9 +169,9 @@ pub struct Seat {
 pub enum Stage {
     // The first member, and the only one that may start a cluster.
     Seeding,
-    // The first member's claim is being filled from a snapshot.
+    // Its claim is being filled from a snapshot, or in a recovery from the survivor's claim.
     Restoring,
-    // The first member starts on restored data.
+    // It starts alone on restored data.
     Restored,
     // It is to be added to etcd as a learner.
     Joining,
@@ -121,7 +182,7 @@ pub enum Stage {
     Voting,
     // It is to be removed from etcd.
     Leaving,
-    // etcd does not list it, so its pod and its claim go.
+    // etcd does not list it, so its pod goes, and its claim too unless that is to be kept.
     Removed,
     // A recovery has left it out. Its pod goes, and its claim stays.
     Fenced,
@@ -129,7 +190,9 @@ pub enum Stage {
     Surviving,
     // It runs with --force-new-cluster.
     Forcing,
-    // It restarts without that flag.
+    // It is stopped, and a successor is restored from its claim at a higher revision.
+    Source,
+    // It restarts without that flag, as its etcd is too old to raise the revision.
     Settling,
 }
 
@@ -152,12 +215,22 @@ impl Stage {
     }
 
     pub fn runs_etcd(self) -> bool {
-        !matches!(self, Self::Restoring | Self::Joining) && !self.is_over()
+        !matches!(self, Self::Restoring | Self::Joining | Self::Source) && !self.is_over()
+    }
+
+    /// Whether the member begins a cluster, and no client can reach it yet.
+    pub fn is_seed(self) -> bool {
+        matches!(self, Self::Seeding | Self::Restoring | Self::Restored)
+    }
+
+    /// Whether a recovery starts from the member.
+    pub fn is_survivor(self) -> bool {
+        matches!(self, Self::Surviving | Self::Forcing | Self::Source | Self::Settling)
     }
 
     /// Whether the member has all that the cluster has, but for its lag.
     pub fn is_up_to_date(self) -> bool {
-        matches!(self, Self::Voting | Self::Surviving | Self::Forcing | Self::Settling)
+        self == Self::Voting || self.is_survivor()
     }
 
     pub fn is_over(self) -> bool {

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{
     Affinity, LocalObjectReference, Toleration, TopologySpreadConstraint,
 };
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::KubeSchema;
+use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -123,7 +123,7 @@ pub struct ManagedSpec {
     #[schemars(extend("maxProperties" = 100))]
     #[x_kube(validation = Rule::new(no_owned_flags())
         .message("options holds a flag that the operator owns: those for the name, folders, URLs, membership, certificates, auth-token and the log's format and outputs; remove it"))]
-    pub options: BTreeMap<String, IntOrString>,
+    pub options: BTreeMap<String, OptionValue>,
 
     /// How long a change may take before it is reported as stuck, and a later edit of replicas takes its place.
     #[serde(default = "default_progress_deadline")]
@@ -136,6 +136,26 @@ pub struct ManagedSpec {
     /// What the cluster starts from. It is ignored once the first member runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bootstrap: Option<Bootstrap>,
+}
+
+/// The value of an etcd flag. Kubernetes' own `IntOrString` has 32 bits, too few for a size in bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(untagged)]
+pub enum OptionValue {
+    #[strum(to_string = "{0}")]
+    Number(serde_json::Number),
+    #[strum(to_string = "{0}")]
+    Text(String),
+}
+
+impl JsonSchema for OptionValue {
+    fn schema_name() -> Cow<'static, str> {
+        "OptionValue".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"x-kubernetes-int-or-string": true})
+    }
 }
 
 fn default_replicas() -> i32 {
@@ -250,6 +270,7 @@ pub enum AuthTokens {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
+#[schemars(transform = RecursiveTransform(bound_int32))]
 pub struct PodSettings {
     /// The etcd container's resources. Omitted, it requests 50m of CPU and 128Mi of memory.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -294,6 +315,14 @@ pub struct PodSettings {
     pub annotations: BTreeMap<String, String>,
 }
 
+/// Not every API server checks the format, and a larger number would make the cluster unreadable.
+fn bound_int32(schema: &mut Schema) {
+    if schema.get("format").is_some_and(|format| format == "int32") {
+        schema.insert("minimum".to_owned(), i32::MIN.into());
+        schema.insert("maximum".to_owned(), i32::MAX.into());
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Resources {
@@ -308,22 +337,35 @@ pub struct Resources {
 
 /// A quantity as a pod takes it: 500m, 2 or 0.5.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
-#[serde(untagged, expecting = "a quantity, such as 500m or 1Gi")]
+#[serde(untagged)]
 pub enum Amount {
     #[strum(to_string = "{0}")]
     Number(serde_json::Number),
     #[strum(to_string = "{0}")]
     Text(String),
+    /// What was stored before the schema refused it. The cluster stays readable, and is `InvalidSpec`.
+    #[strum(to_string = "{0}")]
+    Invalid(serde_json::Value),
 }
+
+const QUANTITY_PATTERN: &str =
+    r"^ *[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$";
 
 impl JsonSchema for Amount {
     fn schema_name() -> Cow<'static, str> {
         "Amount".into()
     }
 
-    // No schema that Kubernetes takes allows both a fraction and a string.
+    // No type that Kubernetes takes allows both a fraction and a string, and CEL cannot see a field
+    // without one. So each other type gets a rule that no value meets.
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
-        json_schema!({"x-kubernetes-preserve-unknown-fields": true})
+        json_schema!({
+            "x-kubernetes-preserve-unknown-fields": true,
+            "pattern": QUANTITY_PATTERN,
+            "maxProperties": 0,
+            "maxItems": 0,
+            "not": {"enum": [true, false, {}, []]},
+        })
     }
 }
 
@@ -336,7 +378,7 @@ pub struct Bootstrap {
 
     /// The lowest revision to start at, so that a tenant from an etcd at a high revision can migrate in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1, max = 1_000_000_000_000_000_i64))]
+    #[schemars(range(min = 1, max = 8_000_000_000_000_000_i64))]
     pub min_revision: Option<i64>,
 }
 

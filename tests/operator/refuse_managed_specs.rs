@@ -6,7 +6,17 @@ use crate::support::*;
 async fn a_spec_that_cannot_work_is_refused_at_apply() -> Result<()> {
     let scene = Scene::start().await?;
     let named = json!({"name": "mine"});
+    let limit = |memory| json!({"pod": {"resources": {"limits": {"memory": memory}}}});
+    let spread =
+        json!({"maxSkew": 1_u64 << 31, "topologyKey": "a", "whenUnsatisfiable": "DoNotSchedule"});
     for (managed, field) in [
+        (limit(json!({"value": "1Gi"})), "limits.memory"),
+        (limit(json!({})), "limits.memory"),
+        (limit(json!(["1Gi"])), "limits.memory"),
+        (limit(json!([])), "limits.memory"),
+        (limit(json!(true)), "limits.memory"),
+        (limit(json!("1 GB")), "limits.memory"),
+        (json!({"pod": {"topologySpreadConstraints": [spread]}}), "maxSkew"),
         (json!({"version": "3.4.23"}), "3.5 or later"),
         (json!({"version": "3.5"}), "full etcd release"),
         (json!({"version": "latest"}), "full etcd release"),
@@ -61,12 +71,12 @@ async fn an_edit_that_would_lose_data_is_refused_and_others_are_taken() -> Resul
         json!({"imageRepository": "localhost:5000/mirror/etcd"}),
         json!({"options": {"--snapshot-count": 10000, "enable-pprof": "true"}}),
         json!({"pod": {"resources": {"limits": {"cpu": 0.5, "memory": "1Gi"}}}}),
+        json!({"pod": {"resources": {"requests": {"cpu": "250m", "memory": 1_u64 << 29}}}}),
+        json!({"options": {"quota-backend-bytes": 8_u64 << 30}}),
     ] {
         hub.edit(managed.clone()).await.with_context(|| managed.to_string())?;
         hub.not_ready("Paused").await.with_context(|| managed.to_string())?;
     }
-    hub.edit(json!({"pod": {"resources": {"limits": {"cpu": [1]}}}})).await?;
-    hub.not_ready_saying("InvalidSpec", &["quantity"]).await?;
     ensure_refused(hub.edit(json!({"storage": null})).await, "cannot shrink")
 }
 

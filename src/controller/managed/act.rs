@@ -2,9 +2,8 @@
 
 use super::inventory::Inventory;
 use super::layout::Layout;
-use super::plan::Action;
+use super::plan::{Action, World};
 use super::survey::Survey;
-use crate::api::Template;
 use crate::controller::runtime::{Kubernetes, Note, Outcome, is_terminating};
 use crate::etcd::{self, Error, Login};
 
@@ -13,7 +12,7 @@ pub struct Actor<'a> {
     pub layout: &'a Layout,
     pub inventory: &'a Inventory,
     pub survey: &'a Survey,
-    pub wanted: Option<&'a Template>,
+    pub world: &'a World,
     pub root: Login,
 }
 
@@ -21,12 +20,7 @@ impl Actor<'_> {
     /// etcd turns many changes down for a few seconds, so its refusal is no failure of the pass.
     pub async fn take(&self, action: &Action) -> Outcome<etcd::Result<Option<Note>>> {
         match action {
-            Action::Update(name)
-                if self.inventory.revision(name)
-                    == self.wanted.map(Template::revision).as_ref() =>
-            {
-                Ok(Ok(None))
-            }
+            Action::Update(name) if !self.world.is_outdated(name) => Ok(Ok(None)),
             Action::Update(name) | Action::Restart(name) => {
                 let Some(pod) = self.inventory.pod(name).filter(|pod| !is_terminating(*pod)) else {
                     return Ok(Ok(None));

@@ -1,22 +1,24 @@
 //! Makes Kubernetes match the ledger. It is the same work whether it builds, repairs or finishes.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Pod, Secret};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 use serde_json::json;
 
 use super::inventory::Inventory;
 use super::keep::Keeper;
-use super::objects;
-use super::symptoms::is_bound;
-use crate::api::{ClusterPhase, DeletionPolicy, Ledger, ManagedSpec, Seat, Stage, Template, names};
+use super::plan::{self, World};
+use super::{claims, objects};
+use crate::api::{Ledger, ManagedSpec, Seat, SnapshotSource, Stage, Template, names};
 use crate::controller::runtime::{Outcome, is_terminating};
 
+#[derive(Clone, Copy)]
 pub struct Converger<'a> {
     pub keeper: Keeper<'a>,
     pub spec: &'a ManagedSpec,
     pub ledger: &'a Ledger,
     pub inventory: &'a Inventory,
+    pub world: &'a World,
 }
 
 impl Converger<'_> {
@@ -32,7 +34,7 @@ impl Converger<'_> {
                 None => Ok(()),
             });
         }
-        outcome
+        outcome.and(self.clear_predecessors().await)
     }
 
     async fn shared(&self) -> Outcome<()> {
@@ -48,7 +50,7 @@ impl Converger<'_> {
     }
 
     async fn member(&self, seat: &Seat, template: &Template) -> Outcome<()> {
-        let Self { keeper, spec, ledger, inventory } = *self;
+        let Self { keeper, spec, ledger, inventory, .. } = *self;
         let (layout, name) = (keeper.layout, &seat.name);
         let set = inventory.sets.get(name);
         if seat.stage == Stage::Leaving && set.is_none() {
@@ -64,18 +66,28 @@ impl Converger<'_> {
         let claim = inventory.claim(seat);
         let has_volume = layout.is_ephemeral || claim.is_some() || seat.volume_uid.is_none();
         if has_volume && !layout.is_ephemeral {
-            keeper.keep(claim, objects::claim(layout, seat, spec)).await?;
+            self.claim(seat, claim).await?;
         }
 
         let restore_pod = inventory.restore_pod(name);
         if seat.stage != Stage::Restoring {
             keeper.discard(restore_pod).await?;
-        } else if let Some(from) = spec.bootstrap.as_ref().filter(|_| restore_pod.is_none()) {
-            keeper.kube.create(&objects::restore_pod(layout, seat, template, from)).await?;
+        } else if let Some(bump) = seat.revision_bump.filter(|_| restore_pod.is_none()) {
+            let source = ledger.members.iter().find(|seat| seat.stage == Stage::Source);
+            let from = match source {
+                Some(source) => {
+                    Some(SnapshotSource { claim_name: source.name.clone(), path: None })
+                }
+                None => spec.bootstrap.as_ref().and_then(|from| from.snapshot.clone()),
+            };
+            let pod = objects::restore_pod(layout, seat, template, from.as_ref(), bump);
+            keeper.kube.create(&pod).await?;
         }
         if seat.stage.runs_etcd() {
             let runs = has_volume && !ledger.is_paused();
             keeper.keep(set, objects::stateful_set(layout, ledger, seat, template, runs)).await?;
+        } else if seat.stage == Stage::Source {
+            keeper.discard(set).await?;
         }
         // The template has it for the next pod, and this one needs no restart for it.
         let votes = ledger.serves_clients(seat).to_string();
@@ -89,8 +101,30 @@ impl Converger<'_> {
         Ok(())
     }
 
+    /// It comes before the label that lets clients in, so no claim is written to while marked as unused.
+    async fn claim(&self, seat: &Seat, found: Option<&PersistentVolumeClaim>) -> Outcome<()> {
+        let Self { keeper, spec, ledger, inventory, .. } = *self;
+        let mut wanted = objects::claim(keeper.layout, seat, spec);
+        let origins = claims::inherited_origins(&ledger.origin, inventory.claims.values());
+        wanted.annotations_mut().extend(origins.map(|it| (claims::ORIGINS.to_owned(), it)));
+        let key = keeper.layout.key.sibling(&seat.name);
+        if seat.stage.is_seed()
+            && found.is_none()
+            && keeper.kube.get_metadata::<PersistentVolumeClaim>(&key).await?.is_none()
+        {
+            wanted.annotations_mut().insert(claims::UNUSED.to_owned(), true.to_string());
+            return keeper.kube.create(&wanted).await.map(drop);
+        }
+        let claim = keeper.keep(found, wanted).await?;
+        if !seat.stage.is_seed() && claim.annotations().contains_key(claims::UNUSED) {
+            let unmark = json!({"metadata": {"annotations": {claims::UNUSED: null}}});
+            keeper.kube.merge(&claim, unmark).await?;
+        }
+        Ok(())
+    }
+
     async fn clear(&self, seat: &Seat) -> Outcome<()> {
-        let Self { keeper, inventory, .. } = *self;
+        let Self { keeper, inventory, world, .. } = *self;
         let (name, is_removed) = (&seat.name, seat.stage == Stage::Removed);
         keeper.discard(inventory.sets.get(name)).await?;
         for pod in inventory.pod(name).into_iter().chain(inventory.restore_pod(name)) {
@@ -104,64 +138,24 @@ impl Converger<'_> {
             }
         }
         keeper.discard(inventory.config_maps.get(name)).await?;
-        if is_removed {
+        if plan::may_delete_claim(seat, world) {
             keeper.discard(inventory.claim(seat)).await?;
-        } else {
-            self.mark_stale(seat).await?;
+        } else if !is_removed || seat.keep_claim {
+            keeper.mark_stale(inventory.claim(seat)).await?;
         }
         keeper.discard(inventory.members.get(name)).await
     }
 
-    /// Says on a claim that is kept that it may lack writes, since the ledger will not be there to.
-    async fn mark_stale(&self, seat: &Seat) -> Outcome<()> {
-        let claim = self.inventory.claim(seat);
-        if let Some(claim) = claim.filter(|it| !it.labels().contains_key(names::STALE_LABEL)) {
-            let label = json!({"metadata": {"labels": {names::STALE_LABEL: "true"}}});
-            self.keeper.kube.merge(claim, label).await?;
-        }
-        Ok(())
-    }
-
-    /// Deletes all that the operator made for the cluster, except the data that is to be kept.
-    pub async fn tear_down(&self) -> Outcome<()> {
-        let Self { keeper, spec, ledger, inventory } = *self;
-        let layout = keeper.layout;
-        for set in inventory.sets.values() {
-            keeper.discard(Some(set)).await?;
-        }
-        for seat in &ledger.members {
-            keeper.discard(inventory.restore_pod(&seat.name)).await?;
-            keeper.discard(inventory.config_maps.get(&seat.name)).await?;
-            if seat.lost || !seat.stage.is_up_to_date() {
-                self.mark_stale(seat).await?;
+    /// Deletes the EtcdMembers that an earlier cluster of this name has left without a pod. Nobody
+    /// else would take their finalizers off.
+    async fn clear_predecessors(&self) -> Outcome<()> {
+        let Self { keeper, ledger, inventory, .. } = *self;
+        for (name, member) in &inventory.members {
+            let is_stopped = !inventory.sets.contains_key(name) && inventory.pod(name).is_none();
+            if is_stopped && ledger.seat(name).is_none() {
+                keeper.discard_inherited(inventory.config_maps.get(name)).await?;
+                keeper.discard_inherited(Some(member)).await?;
             }
-        }
-        for member in inventory.members.values() {
-            keeper.discard(Some(member)).await?;
-        }
-        for service in inventory.services.values() {
-            keeper.discard(Some(service)).await?;
-        }
-        keeper.discard(inventory.budgets.get(&layout.budget())).await?;
-
-        // Before the first member has answered, no client can have written.
-        let takes_data =
-            spec.deletion_policy == DeletionPolicy::Delete || ledger.phase == ClusterPhase::Seeding;
-        let mut is_data_kept = false;
-        for claim in inventory.claims.values().filter(|claim| !is_terminating(*claim)) {
-            let is_removed =
-                ledger.seat(&claim.name_any()).is_some_and(|it| it.stage == Stage::Removed);
-            if layout.owns(claim) && (takes_data || is_removed || !is_bound(claim)) {
-                keeper.discard(Some(claim)).await?;
-            } else {
-                is_data_kept = true;
-            }
-        }
-        // The data is of little use without root's password.
-        let keys = Some(layout.keys_secret()).filter(|_| !is_data_kept);
-        for name in [layout.admin_secret(), layout.members_secret()].into_iter().chain(keys) {
-            let secret = keeper.kube.get::<Secret>(&layout.key.sibling(name)).await?;
-            keeper.discard(secret.as_ref()).await?;
         }
         Ok(())
     }

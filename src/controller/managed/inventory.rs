@@ -2,19 +2,19 @@
 //!
 //! It is read live in each pass: from a cache, a pod that was just deleted could pass for healthy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, PodSpec, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 
 use super::layout::{Layout, pod_name, restore_pod_name};
-use super::objects::{CONTAINER, FORCE_FLAG, REVISION};
-use super::plan::{DataState, PodSighting, Restore, Sighting, Symptom};
-use super::symptoms;
+use super::objects::{CONTAINER, FORCE_FLAG, RESTORE_CONTAINER, REVISION};
+use super::plan::{ClaimState, DataState, Found, PodSighting, Sighting, Symptom};
+use super::{claims, symptoms};
 use crate::api::{EtcdMember, Seat, Stage, Template, names};
 use crate::controller::Context;
 use crate::controller::cluster::ClusterPass;
@@ -103,25 +103,57 @@ impl Inventory {
         self.members.get(member).map(|member| &member.spec.template)
     }
 
-    pub fn runs_with_trust(&self, member: &str, digest: &str) -> bool {
-        self.template(member).zip(self.pod(member)).is_some_and(|(template, pod)| {
-            template.trust == digest
-                && pod.annotations().get(REVISION) == Some(&template.revision())
+    /// What each member of this very cluster has in Kubernetes, whether or not the ledger knows it.
+    pub fn found(&self, layout: &Layout) -> Vec<Found> {
+        let names = self.members.keys().chain(self.sets.keys()).chain(self.claims.keys());
+        let found = names.collect::<BTreeSet<_>>().into_iter().filter_map(|name| {
+            let member = self.members.get(name).filter(|it| layout.owns(*it));
+            let set = self.sets.get(name).filter(|it| layout.owns(*it) && !is_terminating(*it));
+            let claim = self.claims.get(name).filter(|it| layout.owns(*it) && !is_terminating(*it));
+            let template = set.and_then(|set| Some(&set.spec.as_ref()?.template));
+            let labels = template.and_then(|it| it.metadata.as_ref()?.labels.as_ref());
+            let stage = member.and_then(|member| member.status.as_ref()?.stage);
+            (member.is_some() || set.is_some() || claim.is_some()).then(|| Found {
+                name: name.clone(),
+                has_etcd_member: member.is_some(),
+                has_stateful_set: set.is_some(),
+                serves_clients: labels
+                    .and_then(|labels| labels.get(names::VOTER_LABEL))
+                    .is_some_and(|votes| votes == "true"),
+                is_survivor: stage.is_some_and(Stage::is_survivor)
+                    || template.and_then(|it| it.spec.as_ref()).is_some_and(is_forced),
+                claim: claim.map(claims::state),
+            })
+        });
+        found.collect()
+    }
+
+    pub fn runs_with_trust(&self, seat: &Seat, digest: &str) -> bool {
+        self.template(&seat.name).is_some_and(|template| {
+            template.trust == digest && self.revision(seat) == Some(template.revision())
         })
     }
 
-    /// The revision that the member's pod really runs. One whose image was edited runs none.
-    pub fn revision(&self, member: &str) -> Option<&String> {
-        let pod = self.pod(member)?;
-        let revision = pod.annotations().get(REVISION)?;
-        let template = self.template(member).filter(|template| template.revision() == *revision);
-        let image = &pod.spec.as_ref()?.containers.iter().find(|it| it.name == CONTAINER)?.image;
-        // A webhook may point it at a mirror, or pin it to a digest.
-        let is_kept = |template: &Template| {
-            let image = image.as_deref().unwrap_or_default();
-            image.contains('@') || image.ends_with(&format!(":v{}", template.version))
+    /// The revision that the member's pod was made from.
+    ///
+    /// The pod's spec is not compared, since admission rewrites it. Its annotation may be rewritten too.
+    fn revision(&self, seat: &Seat) -> Option<String> {
+        let pod = self.pod(&seat.name)?;
+        let is_digest = |text: &&String| text.len() == 16 && u64::from_str_radix(text, 16).is_ok();
+        let annotated = pod.annotations().get(REVISION).filter(is_digest).cloned();
+        let Some(member) = self.members.get(&seat.name) else {
+            return annotated;
         };
-        template.is_none_or(is_kept).then_some(revision)
+        let assigned = member.spec.template.revision();
+        let has_had_no_other = member.metadata.generation == Some(1)
+            && member.metadata.creation_timestamp <= pod.metadata.creation_timestamp;
+        let is_superseded =
+            seat.restart.as_ref().map(|it| &it.pod_uid) == pod.metadata.uid.as_ref();
+        match annotated {
+            Some(revision) if !has_had_no_other => Some(revision),
+            None if is_superseded => None,
+            _ => Some(assigned),
+        }
     }
 
     /// `version` is what the member reported, if it answered.
@@ -133,38 +165,40 @@ impl Inventory {
         now: Timestamp,
     ) -> Sighting {
         let name = &seat.name;
-        let (member, claim) = (self.members.get(name), self.claim(seat));
+        let member = self.members.get(name);
+        // A member that answers runs on the claim of its name, even one that was made again.
+        let claim = self.claim(seat).or(answer.and(self.claims.get(name)));
         let (pod, restore_pod) = (self.pod(name), self.restore_pod(name));
         let assigned = self.template(name).map(Template::revision);
-        let revision = self.revision(name).cloned().unwrap_or_default();
+        let revision = self.revision(seat).unwrap_or_default();
         let tagged = self.template(name).filter(|_| assigned.as_ref() == Some(&revision));
         let tagged = tagged.and_then(|template| Version::parse(&template.version));
-        let is_doomed_claim = |claim: &PersistentVolumeClaim| {
-            seat.stage == Stage::Removed && layout.owns(claim) && !is_terminating(claim)
+        let awaits_decision = |claim: &PersistentVolumeClaim| {
+            layout.owns(claim)
+                && !is_terminating(claim)
+                && claims::state(claim) != ClaimState::Stale
         };
         Sighting {
             pod: pod.map(|pod| PodSighting {
                 uid: pod.uid().unwrap_or_default(),
                 is_ready: is_ready(pod),
+                unready: symptoms::unready(pod),
                 is_terminating: is_terminating(pod),
                 is_steady: running_since(pod).is_some_and(|start| start + STEADY_AFTER <= now),
-                is_forced: is_forced(pod),
+                is_forced: pod.spec.as_ref().is_some_and(is_forced),
                 answers: answer.is_some(),
                 is_mistagged: answer.flatten().zip(tagged).is_some_and(|(real, tag)| real != tag),
                 revision,
             }),
             claim_uid: claim.and_then(ResourceExt::uid),
+            is_claim_unused: claim.map(claims::state) == Some(ClaimState::Unused),
             is_dismissed: member.is_some_and(is_terminating) || claim.is_some_and(is_terminating),
             has_remains: member.is_some()
                 || pod.or(restore_pod).is_some()
                 || self.sets.contains_key(name)
                 || self.config_maps.contains_key(name)
-                || claim.is_some_and(is_doomed_claim),
-            restore: restore_pod.map(|pod| match phase(pod) {
-                Some("Succeeded") => Restore::Succeeded,
-                Some("Failed") => Restore::Failed,
-                _ => Restore::Running,
-            }),
+                || claim.is_some_and(awaits_decision),
+            restore: restore_pod.map(symptoms::of_restore),
             symptom: self.symptom(seat, now),
             assigned,
         }
@@ -174,14 +208,15 @@ impl Inventory {
         let claim = self.claim(seat);
         if claim.and_then(|claim| claim.status.as_ref()?.phase.as_deref()) == Some("Lost") {
             let message = "the volume of its claim is gone".to_owned();
-            return Some(Symptom { data: DataState::Damaged, message });
+            return Some(Symptom { data: DataState::Gone, message });
         }
         if seat.stage == Stage::Restoring {
-            let symptom = symptoms::of_pod(self.restore_pod(&seat.name)?, claim)?;
+            let symptom =
+                symptoms::of_pod(self.restore_pod(&seat.name)?, RESTORE_CONTAINER, claim)?;
             return Some(Symptom { data: DataState::Unknown, ..symptom });
         }
         if let Some(pod) = self.pod(&seat.name) {
-            return symptoms::of_pod(pod, claim);
+            return symptoms::of_pod(pod, CONTAINER, claim);
         }
         let set = self.sets.get(&seat.name).filter(|set| {
             set.spec.as_ref().and_then(|spec| spec.replicas) == Some(1) && !seat.lost
@@ -199,24 +234,28 @@ impl Inventory {
     }
 }
 
-fn phase(pod: &Pod) -> Option<&str> {
-    pod.status.as_ref()?.phase.as_deref()
-}
-
+/// Whether etcd's own container is ready.
 pub fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    // The node controller changes only the pod's condition when a node goes silent.
+    let conditions = || pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let holds = |kind| conditions().any(|it| it.type_ == kind && it.status == "True");
+    let has_gates = pod.spec.as_ref().is_some_and(|spec| spec.readiness_gates.is_some());
+    let is_node_silent = holds("ContainersReady") && !holds("Ready") && !has_gates;
+    symptoms::container(pod, CONTAINER).is_some_and(|etcd| etcd.ready) && !is_node_silent
 }
 
 pub fn running_since(pod: &Pod) -> Option<Timestamp> {
-    let containers = pod.status.as_ref()?.container_statuses.as_ref()?;
-    let etcd = containers.iter().find(|container| container.name == CONTAINER)?;
+    let etcd = symptoms::container(pod, CONTAINER)?;
     Some(etcd.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0)
 }
 
-fn is_forced(pod: &Pod) -> bool {
-    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
-    containers.flat_map(|container| container.args.iter().flatten()).any(|arg| arg == FORCE_FLAG)
+/// A webhook that wraps the program may move its arguments.
+fn is_forced(pod: &PodSpec) -> bool {
+    let etcd = pod.containers.iter().filter(|container| container.name == CONTAINER);
+    let words = etcd.flat_map(|etcd| etcd.command.iter().chain(&etcd.args).flatten());
+    words
+        .filter(|word| !word.starts_with("--") || *word == FORCE_FLAG)
+        .any(|word| word.contains(FORCE_FLAG))
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
+use serde_json::json;
 
 use super::layout::Layout;
 use crate::api::{EtcdCluster, EtcdMember, ObjectKey, Problem, names};
@@ -142,10 +143,24 @@ impl<'a> Keeper<'a> {
 
     /// Deletes what the operator made for this very cluster, and nothing else.
     pub async fn discard<K: Object>(self, found: Option<&K>) -> Outcome<()> {
-        let Some(object) = found.filter(|object| self.layout.owns(*object)) else {
+        self.discard_inherited(found.filter(|object| self.layout.owns(*object))).await
+    }
+
+    /// Also deletes what it made for an earlier cluster of this name.
+    pub async fn discard_inherited<K: Object>(self, found: Option<&K>) -> Outcome<()> {
+        let Some(object) = found.filter(|object| self.layout.may_adopt(*object)) else {
             return Ok(());
         };
         self.kube.set_finalizer(object, names::FINALIZER, false).await?;
         if is_terminating(object) { Ok(()) } else { self.kube.delete(object).await }
+    }
+
+    /// Says on a claim that is kept that it may lack writes, since the ledger will not be there to.
+    pub async fn mark_stale(self, claim: Option<&PersistentVolumeClaim>) -> Outcome<()> {
+        if let Some(claim) = claim.filter(|it| !it.labels().contains_key(names::STALE_LABEL)) {
+            let label = json!({"metadata": {"labels": {names::STALE_LABEL: "true"}}});
+            self.kube.merge(claim, label).await?;
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The names, labels and addresses of a managed cluster. Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::{Resource, ResourceExt};
@@ -49,6 +49,22 @@ impl Layout {
             stem,
             key,
         }
+    }
+
+    /// How many members must have been named, for all of `members` to exist.
+    pub fn count_named<'a>(&self, members: impl Iterator<Item = &'a str>) -> u32 {
+        /// No cluster replaces so many members.
+        const MOST: u32 = 10_000;
+        let mut sought: BTreeSet<&str> = members.collect();
+        let mut count = 0;
+        for number in 0..MOST {
+            if sought.is_empty() {
+                break;
+            } else if sought.remove(&*self.member_name(number)) {
+                count = number + 1;
+            }
+        }
+        count
     }
 
     /// Differs for each `number`, and almost surely from the names of a namesake's members.
@@ -190,6 +206,18 @@ impl Layout {
     }
 }
 
+/// The UID of the cluster that the operator made `object` for.
+pub fn cluster_uid(object: &impl Resource) -> Option<&String> {
+    object.annotations().get(CLUSTER_UID)
+}
+
+/// The cluster's DNS domain, from a list of its peer URLs.
+pub fn domain_in(peer_urls: &str) -> Option<&str> {
+    let (host, _) = peer_urls.split_once("://")?.1.split_once(':')?;
+    // After the pod, the Service, the namespace and `svc`.
+    host.splitn(5, '.').nth(4)
+}
+
 pub fn pod_name(member: &str) -> String {
     format!("{member}-0")
 }
@@ -200,8 +228,6 @@ pub fn restore_pod_name(member: &str) -> String {
 
 #[cfg(test)]
 pub mod tests {
-    use std::collections::BTreeSet;
-
     use serde_json::{Value, json};
 
     use super::*;
@@ -234,7 +260,9 @@ pub mod tests {
                 assert!(member.len() <= MEMBER_NAME_LIMIT);
                 let url = layout.peer_endpoint(member).to_string();
                 assert_eq!(layout.member_at(&url).as_ref(), Some(member));
+                assert_eq!(domain_in(&format!("{member}={url}")), Some("cluster.local"));
             }
+            assert_eq!(layout.count_named([&*members[7], &*members[2]].into_iter()), 8);
             for made in members.into_iter().chain([layout.client_service(), layout.peer_service()])
             {
                 assert!(names::is_dns_label(&made) && made.starts_with(char::is_alphabetic));

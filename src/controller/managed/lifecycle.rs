@@ -1,49 +1,56 @@
 //! The two ends of a managed cluster's life.
 
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
 use kube::ResourceExt;
 
-use super::converge::Converger;
 use super::inventory::Inventory;
 use super::keep::Keeper;
-use super::layout::Layout;
-use super::symptoms::is_bound;
-use crate::api::{ClusterPhase, Ledger, ManagedSpec, Problem, Reason, names};
+use super::layout::{Layout, domain_in};
+use super::objects::INITIAL_CLUSTER;
+use super::plan::{self, ClaimState};
+use super::vacancy::{self, Snapshot};
+use super::{claims, origin, replicas};
+use crate::api::{ClusterPhase, DeletionPolicy, Ledger, ManagedSpec, Reason};
 use crate::controller::cluster::ClusterPass;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
 
-/// Fails if a new cluster would start beside what an earlier one of this name has left.
-pub fn check_vacant(
+/// Takes back the members that the status has lost, or never knew.
+pub fn adopt(
+    pass: &mut ClusterPass<'_>,
+    spec: &ManagedSpec,
+    ledger: &mut Ledger,
     layout: &Layout,
+    inventory: &Inventory,
+) {
+    let found = inventory.found(layout);
+    let unknown = found.iter().map(|it| &*it.name).filter(|name| ledger.seat(name).is_none());
+    ledger.named = ledger.named.max(layout.count_named(unknown));
+    let was_seeding = ledger.phase == ClusterPhase::Seeding;
+    if plan::adopt(ledger, &found, replicas(spec)) {
+        pass.status.cluster_id = None;
+    }
+    if was_seeding && ledger.phase > ClusterPhase::Seeding {
+        let mut configs = inventory.config_maps.values().filter(|it| layout.owns(*it));
+        let domain = configs.find_map(|it| domain_in(it.data.as_ref()?.get(INITIAL_CLUSTER)?));
+        domain.into_iter().for_each(|domain| domain.clone_into(&mut ledger.domain));
+    }
+}
+
+/// Fails if a new cluster would start beside what an earlier one of this name has left.
+pub async fn check_vacant(
+    pass: &ClusterPass<'_>,
     spec: &ManagedSpec,
     ledger: &Ledger,
-    found: &Inventory,
-) -> Result<(), Problem> {
-    let exists = |message: String| Err(Reason::DataExists.because(message));
-    let is_earlier = |member: &str| ledger.seat(member).is_none();
-    let of_pods = found.pods.values().filter_map(|pod| pod.labels().get(names::MEMBER_LABEL));
-    if let Some(name) = found.sets.keys().chain(of_pods).find(|member| is_earlier(member)) {
-        return exists(format!(
-            "{name} belongs to an earlier cluster of this name; wait for it to stop, or run `kubectl delete statefulset --selector {}`",
-            layout.selector()
-        ));
+    layout: &Layout,
+    inventory: &Inventory,
+) -> Outcome<()> {
+    let mut snapshot = None;
+    if let Some(source) = spec.bootstrap.as_ref().and_then(|from| from.snapshot.as_ref()) {
+        let key = layout.key.sibling(&source.claim_name);
+        let claim = pass.context.kube.get_metadata::<PersistentVolumeClaim>(&key).await?;
+        snapshot = Some(Snapshot { origin: origin(spec, ledger), claim });
     }
-    let claims = found
-        .claims
-        .iter()
-        .filter(|(name, claim)| is_earlier(name) && is_bound(claim) && !is_terminating(*claim));
-    let claims: Vec<String> = claims
-        .map(|(name, claim)| match claim.labels().contains_key(names::STALE_LABEL) {
-            true => format!("{name} (stale)"),
-            false => name.clone(),
-        })
-        .collect();
-    if claims.is_empty() || spec.bootstrap.as_ref().is_some_and(|from| from.snapshot.is_some()) {
-        return Ok(());
-    }
-    exists(format!(
-        "the claims {} hold the data of an earlier cluster of this name; to go on with it, name that of a member that ran to the end, and is not stale, in spec.managed.bootstrap.snapshot.claimName; to start empty, delete them or choose another name",
-        claims.join(", ")
-    ))
+    Ok(vacancy::check(layout, ledger, inventory, snapshot.as_ref())?)
 }
 
 /// Fails once the namespace is being deleted, since nothing can be repaired there.
@@ -55,17 +62,56 @@ pub async fn check_namespace(pass: &mut ClusterPass<'_>) -> Outcome<()> {
     Err(Setback::Waiting(Reason::NoQuorum.because("the members have gone with their namespace")))
 }
 
+/// Deletes all that the operator made for the cluster, except the data that is to be kept.
+///
+/// The ledger may be lost or old, so it decides no deletion.
 pub async fn tear_down(pass: &mut ClusterPass<'_>) -> Outcome<()> {
     let cluster = pass.object.clone();
     let Some(spec) = &cluster.spec.managed else {
         return Ok(());
     };
-    // Without a ledger nothing is known of the claims, so they count as holding data.
-    let unknown = Ledger { phase: ClusterPhase::Running, ..Default::default() };
-    let ledger = pass.status.managed.clone().unwrap_or(unknown);
+    let ledger = pass.status.managed.clone().unwrap_or_default();
     let layout = Layout::new(&cluster, spec, &ledger.domain);
     let inventory = Inventory::read(pass, &layout).await?;
     pass.confirm_current().await?;
     let keeper = Keeper::new(pass.context, &layout);
-    Converger { keeper, spec, ledger: &ledger, inventory: &inventory }.tear_down().await
+
+    for set in inventory.sets.values() {
+        keeper.discard(Some(set)).await?;
+    }
+    // The operator makes no pod itself but those that restore.
+    for pod in inventory.pods.values() {
+        keeper.discard(Some(pod)).await?;
+    }
+    for config in inventory.config_maps.values() {
+        keeper.discard(Some(config)).await?;
+    }
+    for member in inventory.members.values() {
+        keeper.discard(Some(member)).await?;
+    }
+    for service in inventory.services.values() {
+        keeper.discard(Some(service)).await?;
+    }
+    keeper.discard(inventory.budgets.get(&layout.budget())).await?;
+
+    let takes_data = spec.deletion_policy == DeletionPolicy::Delete;
+    let mut is_data_kept = !takes_data;
+    for claim in inventory.claims.values().filter(|claim| !is_terminating(*claim)) {
+        if layout.owns(claim) && (takes_data || claims::state(claim) == ClaimState::Unused) {
+            keeper.discard(Some(claim)).await?;
+            continue;
+        }
+        is_data_kept = true;
+        let seat = ledger.seat(&claim.name_any()).filter(|seat| !seat.stage.is_seed());
+        if seat.is_some_and(|seat| seat.lost || !seat.stage.is_up_to_date()) {
+            keeper.mark_stale(Some(claim)).await?;
+        }
+    }
+    // Claims and snapshots are of little use without root's password.
+    let keys = Some(layout.keys_secret()).filter(|_| !is_data_kept);
+    for name in [layout.admin_secret(), layout.members_secret()].into_iter().chain(keys) {
+        let secret = keeper.kube.get::<Secret>(&layout.key.sibling(name)).await?;
+        keeper.discard(secret.as_ref()).await?;
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 //! A pass observes, plans, stores the ledger, makes Kubernetes match it, and takes at most one action.
 
 mod act;
+mod claims;
 mod converge;
 mod inventory;
 mod keep;
@@ -13,10 +14,12 @@ mod objects;
 mod observe;
 mod plan;
 mod report;
+mod service;
 mod storage;
 mod survey;
 mod symptoms;
 mod template;
+mod vacancy;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,16 +35,16 @@ use self::keys::{Keyring, Keys, Situation};
 use self::layout::Layout;
 pub use self::lifecycle::tear_down;
 use self::observe::Observed;
-use self::plan::{Action, Work};
+use self::plan::{Action, Work, World};
 use self::report::Reporter;
 use self::storage::Growth;
 use self::survey::{Finding, Survey, Surveyor};
 use super::cluster::{ClusterPass, Site};
 use super::runtime::{Note, Outcome, Setback};
-use crate::api::{ClusterPhase, Goal, Ledger, ManagedSpec, Reason, Stage};
+use crate::api::{ClusterPhase, Goal, Ledger, ManagedSpec, Reason, Seat, Stage, Template, names};
 use crate::etcd::auth::Change;
 use crate::etcd::health::Health;
-use crate::etcd::{Connection, Login, Version, transport};
+use crate::etcd::{Connection, Login, Version};
 
 /// etcd announces neither that it takes the next member nor that a learner has caught up.
 const SHORTEST_POLL: Duration = Duration::from_millis(200);
@@ -54,8 +57,6 @@ pub struct Manager {
     growth: Growth,
     /// The password that etcd was last seen to take.
     proven_login: Option<Login>,
-    /// Whether the client Service has answered since the last outage.
-    is_service_proven: bool,
     last_progress: Option<Instant>,
 }
 
@@ -82,8 +83,11 @@ impl Manager {
         let mut ledger = open_ledger(pass, spec);
         let layout = Layout::new(&pass.object, spec, &ledger.domain);
         let inventory = Inventory::read(pass, &layout).await?;
+        lifecycle::adopt(pass, spec, &mut ledger, &layout, &inventory);
+        // The members that were taken back know the domain.
+        let layout = Layout::new(&pass.object, spec, &ledger.domain);
         if ledger.phase == ClusterPhase::Seeding {
-            lifecycle::check_vacant(&layout, spec, &ledger, &inventory)?;
+            lifecycle::check_vacant(pass, spec, &ledger, &layout, &inventory).await?;
         }
         let situation = Situation { layout: &layout, spec, inventory: &inventory };
         let mut keyring = match self.keys.tend(pass, &mut ledger, &situation).await {
@@ -99,7 +103,8 @@ impl Manager {
         note_version(&mut ledger, &survey);
         let running = ledger.version.as_deref().and_then(Version::parse);
         let capacity = storage::smallest_capacity(&ledger, &inventory);
-        let wanted = template::wanted(spec, running, capacity, keyring.trust_digest(&layout));
+        let trust = keyring.trust_digest(&layout);
+        let wanted = template::wanted(spec, running, capacity, trust.clone());
         let world = Observed { situation: &situation, ledger: &ledger, survey: &survey, is_busy };
         let world = world.world(&pass.object, wanted.as_ref().ok()).await;
         let work = plan::plan(&mut ledger, &world);
@@ -110,10 +115,14 @@ impl Manager {
             layout: &layout,
             inventory: &inventory,
             survey: &survey,
-            wanted: wanted.as_ref().ok(),
+            world: &world,
             root: keyring.wanted_login(),
         };
-        let applied = self.apply(pass, spec, &ledger, &actor, work.as_ref()).await;
+        let template = wanted.clone().ok().or_else(|| {
+            Some(Template { trust, ..running_template(&ledger, &world, &inventory)?.clone() })
+        });
+        let applied =
+            self.apply(pass, spec, &ledger, &actor, template.as_ref(), work.as_ref()).await;
         let secured = self.settle_password(pass, &mut keyring, &situation, &survey).await;
         self.growth.tend(pass, spec, &ledger, &inventory).await;
         let reporter = Reporter {
@@ -129,7 +138,11 @@ impl Manager {
         let described = reporter.describe_members(&pass.context.kube).await;
         let outage = match reporter.outage().await {
             Some(outage) => Some(outage),
-            None => self.prove_service(pass, &survey).await.err(),
+            None => {
+                let has_served = pass.status.store_id.is_some();
+                let reason = if has_served { Reason::Unreachable } else { Reason::Bootstrapping };
+                service::check(&survey.connection.target, &ledger, &world, reason).await.err()
+            }
         };
         if work.is_some() || keyring.rotation.is_some() || (outage.is_some() && !ledger.is_paused())
         {
@@ -151,7 +164,6 @@ impl Manager {
                 })
             }
             (outage, _) => {
-                self.is_service_proven = false;
                 // A lost quorum matters more than a bad edit, and a bad edit more than a wait.
                 Err(match (outage, complaint) {
                     (Some(outage @ Setback::Stalled(_)), _) => outage,
@@ -176,15 +188,25 @@ impl Manager {
         }
         // Whatever else goes wrong, the pass must not end by storing a ledger that was refused once.
         pass.save_status().await.inspect_err(|_| pass.status.managed.clone_from(&before))?;
+        let has_claims = pass.object.spec.managed.as_ref().is_some_and(|it| !it.storage.ephemeral);
+        let is_kept = |seat: &Seat| has_claims && seat.keep_claim && seat.volume_uid.is_some();
         for seat in &ledger.members {
             let (name, earlier) = (&seat.name, before.as_ref().and_then(|it| it.seat(&seat.name)));
             if seat.lost && earlier.is_none_or(|earlier| !earlier.lost) {
                 let cause = seat.trouble.as_deref().unwrap_or_default();
                 pass.note(Note::warning("DataLost", format!("{name}: {cause}")));
             }
-            if seat.stage == Stage::Fenced && earlier.is_none_or(|it| it.stage != Stage::Fenced) {
+            let was_over = earlier.is_some_and(|earlier| earlier.stage.is_over());
+            let was_source = earlier.is_some_and(|earlier| earlier.stage == Stage::Source);
+            if seat.stage == Stage::Fenced && !was_over && !was_source {
                 let message = format!("the recovery leaves out {name}, and keeps its claim");
                 pass.note(Note::warning("MemberFenced", message));
+            } else if seat.stage.is_over() && !was_over && (was_source || is_kept(seat)) {
+                let message = format!("{name} has left; its claim stays until you delete it");
+                pass.note(Note::normal("ClaimKept", message));
+            } else if earlier.is_none() && seat.stage.is_up_to_date() {
+                let message = format!("took back {name}, which the status did not list");
+                pass.note(Note::warning("MemberAdopted", message));
             }
         }
         self.last_progress = Some(Instant::now());
@@ -199,6 +221,7 @@ impl Manager {
         spec: &ManagedSpec,
         ledger: &Ledger,
         actor: &Actor<'_>,
+        template: Option<&Template>,
         work: Option<&Work>,
     ) -> Outcome<Option<String>> {
         let action = work.and_then(|work| work.action.as_ref());
@@ -210,8 +233,8 @@ impl Manager {
             _ => None,
         };
         let keeper = Keeper::new(pass.context, actor.layout);
-        Converger { keeper, spec, ledger, inventory: actor.inventory }
-            .run(actor.wanted, turn)
+        Converger { keeper, spec, ledger, inventory: actor.inventory, world: actor.world }
+            .run(template, turn)
             .await?;
         let Some(action) = action else {
             return Ok(None);
@@ -262,24 +285,6 @@ impl Manager {
         keyring.confirm_password(pass, situation).await
     }
 
-    /// The operator talks to members, but clients use the Service, and that lags behind readiness.
-    async fn prove_service(&mut self, pass: &ClusterPass<'_>, survey: &Survey) -> Outcome<()> {
-        let target = &survey.connection.target;
-        for endpoint in target.endpoints.iter().filter(|_| !self.is_service_proven) {
-            transport::check(endpoint, target.tls.as_ref()).await.map_err(|error| {
-                let reason = match pass.status.store_id {
-                    Some(_) => Reason::Unreachable,
-                    None => Reason::Bootstrapping,
-                };
-                let message =
-                    format!("the members answer, but their Service {endpoint} does not: {error}");
-                Setback::Transient(reason.because(message))
-            })?;
-        }
-        self.is_service_proven = true;
-        Ok(())
-    }
-
     /// Looks again soon, and ever less often while nothing moves.
     fn poll(&mut self, pass: &ClusterPass<'_>) {
         const LONGEST_POLL: Duration = Duration::from_secs(5);
@@ -290,6 +295,26 @@ impl Manager {
 
 fn replicas(spec: &ManagedSpec) -> u8 {
     spec.replicas.clamp(0, 9) as u8
+}
+
+/// A digest of what the first member is to start from.
+fn origin(spec: &ManagedSpec, ledger: &Ledger) -> String {
+    names::fingerprint(&(&spec.bootstrap, &ledger.domain))
+}
+
+/// What a new member gets while the spec is refused: that of a member that works, if one does.
+fn running_template<'a>(
+    ledger: &Ledger,
+    world: &World,
+    inventory: &'a Inventory,
+) -> Option<&'a Template> {
+    let seats = ledger.members.iter().filter(|seat| seat.stage.is_up_to_date());
+    let held = seats.filter_map(|seat| Some((&seat.name, inventory.template(&seat.name)?)));
+    let works = |name: &str, template: &Template| {
+        world.is_healthy(name)
+            && world.pod(name).is_some_and(|it| it.revision == template.revision())
+    };
+    Some(held.min_by_key(|(name, template)| !works(name, template))?.1)
 }
 
 fn open_ledger(pass: &ClusterPass<'_>, spec: &ManagedSpec) -> Ledger {

@@ -6,10 +6,12 @@ use kube::ResourceExt;
 
 use super::keys::Situation;
 use super::plan::{Wish, World};
-use super::replicas;
 use super::survey::{Finding, Survey};
+use super::template::FIRST_WITH_REVISION_BUMP;
+use super::{origin, replicas};
 use crate::api::{EtcdCluster, Ledger, Template, names};
 use crate::controller::runtime::is_terminating;
+use crate::etcd::Version;
 use crate::etcd::metrics::Progress;
 
 const REFUSED_SPEC_DEADLINE: Duration = Duration::from_secs(600);
@@ -44,12 +46,16 @@ impl Observed<'_> {
             seen.is_dismissed &= !is_terminating(cluster);
             (seat.name.clone(), seen)
         });
+        let version =
+            wanted.map(|it| &it.version).or(ledger.version.as_ref()).unwrap_or(&spec.version);
         World {
             wish: Wish {
                 replicas: replicas(spec),
                 revision: wanted.map(Template::revision),
-                origin: names::fingerprint(&(&spec.bootstrap, &ledger.domain)),
-                restores: spec.bootstrap.as_ref().is_some_and(|from| *from != Default::default()),
+                origin: origin(spec, ledger),
+                has_snapshot: spec.bootstrap.as_ref().is_some_and(|from| from.snapshot.is_some()),
+                min_revision: spec.bootstrap.as_ref().and_then(|from| from.min_revision),
+                can_bump_revision: Version::parse(version) >= Some(FIRST_WITH_REVISION_BUMP),
                 is_ephemeral: layout.is_ephemeral,
                 deadline: spec.progress_deadline.parse().unwrap_or(REFUSED_SPEC_DEADLINE),
                 recover_from,

@@ -85,6 +85,7 @@ impl Reporter<'_> {
         let ledger = self.ledger;
         let failed_restore = ledger.members.iter().find(|seat| {
             seat.stage == Stage::Restoring
+                && ledger.phase == ClusterPhase::Seeding
                 && self.world.shows(&seat.name, |seen| seen.restore == Some(Restore::Failed))
         });
         if ledger.is_paused() {
@@ -123,7 +124,7 @@ impl Reporter<'_> {
         let accounts: Vec<_> = voters.iter().map(|seat| self.account_of(seat)).collect();
         let mend = match &self.ledger.recovery_token {
             _ if self.layout.is_ephemeral || voters.iter().all(|seat| seat.lost) => {
-                "If they are gone for good, make a new cluster from a snapshot".to_owned()
+                "If they are gone for good, delete this cluster with deletionPolicy: Retain, and make a new one with spec.managed.bootstrap.snapshot, from a file or from a claim that has data".to_owned()
             }
             token => format!(
                 "If they are gone for good, rebuild from the member with the highest raft index, and lose what only the others had, with the annotation {}=<member>/{}",
@@ -183,11 +184,17 @@ impl Reporter<'_> {
             _ if self.ledger.is_paused() => "Paused",
             _ if seat.lost => "DataLost",
             Stage::Voting if self.world.is_healthy(&member.name_any()) => {
-                return Truth::True.because("Ready", "it votes, and answers");
+                return match self.world.pod(&seat.name).and_then(|pod| pod.unready.as_ref()) {
+                    None => Truth::True.because("Ready", "it votes, and answers"),
+                    Some(cause) => Truth::False.because(
+                        "PodNotReady",
+                        format!("it votes, but gets no clients, as {cause}"),
+                    ),
+                };
             }
             Stage::Voting => "Down",
             Stage::Leaving => "Leaving",
-            Stage::Surviving | Stage::Forcing | Stage::Settling => "Recovering",
+            stage if stage.is_survivor() => "Recovering",
             _ => "Joining",
         };
         Truth::False.because(reason, trouble())

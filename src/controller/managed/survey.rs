@@ -77,9 +77,13 @@ impl Surveyor {
         examiner.connection.route(route);
 
         let finding = match examiner.examine().await {
+            // The member list may be that of the wrong cluster.
+            Ok(Health { stranger: Some(_), .. }) => Finding::ShutOut(Reason::StoreChanged.because(
+                "the members answer for different etcd clusters; find the one whose cluster ID in `etcdctl endpoint status` is not status.clusterId, and put its own data back, or delete its claim and its pod",
+            )),
             Ok(health) if is_foreign(&health, ledger, cluster_id) => {
                 Finding::ShutOut(Reason::StoreChanged.because(
-                    "a member answers for another etcd cluster; put its own data back, or delete its pod and its claim",
+                    "a member answers for another etcd cluster; put its own data back, or, to go on with the data that it has, restore a new cluster from its claim",
                 ))
             }
             Ok(health) => Finding::Quorum(Box::new(Health { silent: Vec::new(), ..health })),
@@ -96,7 +100,9 @@ impl Surveyor {
 
 /// Another cluster's member list would make every member look removed.
 fn is_foreign(health: &Health, ledger: &Ledger, cluster_id: Option<&str>) -> bool {
+    // A recovery ends in a restore, which gives the cluster a new ID.
     ledger.phase != ClusterPhase::Seeding
+        && !ledger.members.iter().any(|seat| seat.stage == Stage::Restored)
         && cluster_id.is_some_and(|latched| latched != format!("{:016x}", health.first.cluster_id))
 }
 
@@ -160,6 +166,7 @@ impl Survey {
         Contact::Quorum(Quorum {
             members: health.members.iter().map(listed).collect(),
             leader: health.first.leader_id,
+            revision: health.first.revision,
             has_auth: health.auth_enabled,
         })
     }

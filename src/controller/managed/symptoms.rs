@@ -7,7 +7,8 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::ResourceExt;
 
-use super::plan::{DataState, Symptom};
+use super::objects::{CONTAINER, RESTORE_CONTAINER, RESTORE_HELPERS};
+use super::plan::{DataState, Restore, Symptom};
 
 const LONGEST_CAUSE: usize = 400;
 /// What etcd says when it has no log, and is told to join a cluster that it cannot find.
@@ -43,7 +44,50 @@ fn plain(message: String) -> Symptom {
     Symptom { data: DataState::Unknown, message }
 }
 
-pub fn of_pod(pod: &Pod, claim: Option<&PersistentVolumeClaim>) -> Option<Symptom> {
+/// Admission can add containers and reorder them, so each is found by its name.
+pub fn container<'a>(pod: &'a Pod, name: &str) -> Option<&'a ContainerStatus> {
+    pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|it| it.name == name)
+}
+
+/// A sidecar that never ends keeps the pod from succeeding, and one that fails makes it fail.
+pub fn of_restore(pod: &Pod) -> Restore {
+    let state = container(pod, RESTORE_CONTAINER).and_then(|it| it.state.as_ref());
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    match state.and_then(|state| state.terminated.as_ref()) {
+        Some(end) if end.exit_code == 0 => Restore::Succeeded,
+        None if phase != Some("Failed") => Restore::Running,
+        _ => Restore::Failed,
+    }
+}
+
+/// What keeps the pod out of a Service.
+pub fn unready(pod: &Pod) -> Option<String> {
+    let status = pod.status.as_ref();
+    let holds = |kind: &str| {
+        let mut conditions = status.iter().flat_map(|status| status.conditions.iter().flatten());
+        conditions.any(|condition| condition.type_ == kind && condition.status == "True")
+    };
+    if holds("Ready") {
+        return None;
+    }
+    let lists = status.iter().flat_map(|it| [&it.container_statuses, &it.init_container_statuses]);
+    let containers = lists.flatten().flatten().filter(|it| !it.ready && !has_succeeded(it));
+    let gates = pod.spec.iter().flat_map(|spec| spec.readiness_gates.iter().flatten());
+    let gates = gates.map(|gate| &gate.condition_type).filter(|kind| !holds(kind));
+    let causes: Vec<String> = containers
+        .map(|it| format!("the container {} is not ready", it.name))
+        .chain(gates.map(|kind| format!("the readiness gate {kind} is not met")))
+        .collect();
+    Some(if causes.is_empty() { "its pod is not ready".to_owned() } else { causes.join(" and ") })
+}
+
+fn has_succeeded(container: &ContainerStatus) -> bool {
+    let end = container.state.as_ref().and_then(|state| state.terminated.as_ref());
+    end.is_some_and(|end| end.exit_code == 0)
+}
+
+/// Why the container `main` does not run. What other containers print says nothing about etcd.
+pub fn of_pod(pod: &Pod, main: &str, claim: Option<&PersistentVolumeClaim>) -> Option<Symptom> {
     let status = pod.status.as_ref().filter(|_| pod.metadata.deletion_timestamp.is_none())?;
     let mut conditions = status.conditions.iter().flatten();
     if let Some(refusal) = conditions.find(|it| it.type_ == "PodScheduled" && it.status == "False")
@@ -61,9 +105,26 @@ pub fn of_pod(pod: &Pod, claim: Option<&PersistentVolumeClaim>) -> Option<Sympto
             None => format!("its pod cannot be scheduled: {cause}"),
         }));
     }
-    let containers = [&status.init_container_statuses, &status.container_statuses];
-    // The main container's failure comes first, since it takes its helpers down.
-    containers.into_iter().flatten().flatten().rev().find_map(|it| of_container(pod, it))
+    if pod.spec.as_ref().is_some_and(|spec| spec.containers.iter().all(|it| it.name != main)) {
+        return Some(plain(format!("admission has taken the container {main} out of its pod")));
+    }
+    let own = container(pod, main)?;
+    if own.state.as_ref().is_some_and(|state| state.running.is_some()) || has_succeeded(own) {
+        return None;
+    }
+    let inits = status.init_container_statuses.iter().flatten();
+    let is_helper =
+        |it: &&ContainerStatus| main != CONTAINER && RESTORE_HELPERS.contains(&&*it.name);
+    let (helpers, injected): (Vec<_>, Vec<_>) = inits.partition(is_helper);
+    // The last failure comes first, since it takes the helpers before it down.
+    let failure = helpers.into_iter().chain([own]).rev().find_map(|it| of_container(pod, it));
+    failure.or_else(|| {
+        let awaited = injected.into_iter().find(|it| !it.ready && !has_succeeded(it))?;
+        let (name, pod) = (&awaited.name, pod.name_any());
+        Some(plain(format!(
+            "it waits for the init container {name}; see `kubectl logs {pod} --container {name}`"
+        )))
+    })
 }
 
 pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
@@ -143,6 +204,8 @@ fn last_words(log: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn read(log: &str) -> Symptom {
@@ -163,6 +226,29 @@ mod tests {
         assert!(!symptom.message.contains("crc"));
         let fatal = r#"{"level":"fatal","msg":"discovery failed","error":"walpb: crc mismatch"}"#;
         assert_eq!(read(&format!("{slow}\n{fatal}")).data, DataState::Damaged);
+    }
+
+    fn pod(containers: serde_json::Value, inits: serde_json::Value) -> Pod {
+        let status = json!({"containerStatuses": containers, "initContainerStatuses": inits});
+        serde_json::from_value(json!({"status": status})).unwrap()
+    }
+
+    #[test]
+    fn only_a_members_own_container_speaks_of_its_data() {
+        let panic = json!({"terminated": {"exitCode": 2, "message": "panic: invalid database"}});
+        let named = |name: &str, state| json!({"name": name, "state": state});
+        let (running, waiting) = (json!({"running": {}}), json!({"waiting": {}}));
+
+        let beside = pod(json!([named("etcd", &running), named("logs", &panic)]), json!([]));
+        assert_eq!(of_pod(&beside, CONTAINER, None), None);
+        assert!(unready(&beside).unwrap().contains("container logs"));
+        for name in ["mesh", "save"] {
+            let before = pod(json!([named("etcd", &waiting)]), json!([named(name, &panic)]));
+            let symptom = of_pod(&before, CONTAINER, None).unwrap();
+            assert!(symptom.data == DataState::Unknown && symptom.message.contains(name));
+        }
+        let own = pod(json!([named("logs", &running), named("etcd", &panic)]), json!([]));
+        assert_eq!(of_pod(&own, CONTAINER, None).unwrap().data, DataState::Damaged);
     }
 
     #[test]

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde::Serialize;
 
-use crate::api::{DEFAULT_VOLUME_SIZE, ManagedSpec, OWNED_FLAGS, Problem, Size, Template};
+use crate::api::{Amount, DEFAULT_VOLUME_SIZE, ManagedSpec, OWNED_FLAGS, Problem, Size, Template};
 use crate::etcd::Version;
 
 const OFFICIAL_IMAGE: &str = "gcr.io/etcd-development/etcd";
@@ -15,6 +14,7 @@ const DEFAULT_QUOTA: u64 = 2 << 30;
 const LARGEST_QUOTA: u64 = 8 << 30;
 /// For `pod`, and for `options`. Each member gets copies, and the schema cannot bound what is nested.
 const SETTINGS_LIMIT: usize = 64 << 10;
+pub const FIRST_WITH_REVISION_BUMP: Version = Version::v3(5, 10);
 /// Earlier releases can leave records of members that keep 3.6 from starting.
 const LAST_STOP_BEFORE_3_6: Version = Version::v3(5, 26);
 
@@ -36,6 +36,7 @@ pub fn wanted(
     spec.progress_deadline
         .parse()
         .map_err(|fault| Problem::invalid_field("spec.managed.progressDeadline", fault))?;
+    check_resources(spec)?;
     check_size("spec.managed.pod", &spec.pod)?;
     check_size("spec.managed.options", &spec.options)?;
     let size = volume_size(spec)?;
@@ -53,6 +54,17 @@ pub fn wanted(
         options,
         trust,
     })
+}
+
+fn check_resources(spec: &ManagedSpec) -> Result<(), Problem> {
+    let mut amounts = spec.pod.resources.iter().flat_map(|it| it.requests.iter().chain(&it.limits));
+    match amounts.find(|(_, amount)| matches!(amount, Amount::Invalid(_))) {
+        Some((name, _)) => Err(Problem::invalid_field(
+            "spec.managed.pod.resources",
+            format!("{name} is not a quantity; write it like 500m or 1Gi"),
+        )),
+        None => Ok(()),
+    }
 }
 
 fn check_size(field: &str, settings: &impl Serialize) -> Result<(), Problem> {
@@ -76,13 +88,6 @@ fn volume_size(spec: &ManagedSpec) -> Result<Option<u64>, Problem> {
     bytes.map_err(|fault| Problem::invalid_field("spec.managed.storage.size", fault))
 }
 
-fn text(value: &IntOrString) -> String {
-    match value {
-        IntOrString::Int(number) => number.to_string(),
-        IntOrString::String(text) => text.clone(),
-    }
-}
-
 fn options(spec: &ManagedSpec) -> Result<BTreeMap<String, String>, String> {
     let mut options = BTreeMap::new();
     for (typed, value) in &spec.options {
@@ -92,7 +97,7 @@ fn options(spec: &ManagedSpec) -> Result<BTreeMap<String, String>, String> {
             return Err(format!("{typed:?} is no flag; write it like snapshot-count: \"10000\""));
         } else if OWNED_FLAGS.contains(&flag) {
             return Err(format!("the operator owns --{flag}; remove it"));
-        } else if options.insert(flag.to_owned(), text(value)).is_some() {
+        } else if options.insert(flag.to_owned(), value.to_string()).is_some() {
             return Err(format!("--{flag} is given twice; remove one"));
         }
     }
@@ -103,7 +108,7 @@ fn check_version(spec: &ManagedSpec, running: Option<Version>) -> Result<(), Str
     let wanted = Version::parse(&spec.version).filter(|wanted| *wanted >= Version::v3(5, 0));
     let wanted = wanted.ok_or("give a full etcd release of 3.5 or later, such as 3.5.30")?;
     match running {
-        None if spec.bootstrap.is_some() && wanted < Version::v3(5, 10) => {
+        None if spec.bootstrap.is_some() && wanted < FIRST_WITH_REVISION_BUMP => {
             Err("spec.managed.bootstrap needs 3.5.10 or later".to_owned())
         }
         Some(running) if wanted.minor < running.minor => Err(format!(
@@ -165,6 +170,13 @@ mod tests {
             let managed = json!({"version": "3.5.30", "options": {flag: "true"}});
             assert!(read(managed, "", None).unwrap_err().contains("options"), "{flag}");
         }
+    }
+
+    #[test]
+    fn a_stored_amount_that_is_no_quantity_is_refused_and_not_unreadable() {
+        let pod = json!({"resources": {"limits": {"memory": {"value": "1Gi"}}}});
+        let refusal = read(json!({"version": "3.5.30", "pod": pod}), "", None).unwrap_err();
+        assert!(refusal.contains("memory is not a quantity"), "{refusal}");
     }
 
     /// If this fails, upgrading the operator restarts every member of every cluster.

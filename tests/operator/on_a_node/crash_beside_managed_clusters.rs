@@ -174,22 +174,24 @@ async fn restoring_recovering_growing_and_rotating_survive_a_crash_after_every_w
                 hub.annotate(RECOVER_FROM, &format!("{}/{token}", members[1])).await?;
                 hub.pod(&members[0]).gone().await?;
                 drop(partition);
-                ensure_no_orphan(&hub, 1).await?;
+                ensure_no_orphan(&hub, 2).await?;
                 // Its writes change the status, and each crash starts a stage's grace over.
                 ticker.finish().await?;
 
                 // A single member is replaced at each stage, so this also covers replacing.
+                assert_eq!(hub.field("/status/managed/recoveries").await?, 1);
+                let rebuilt = hub.members().await?.remove(0);
                 let before = app.works().await?.ca.context("no CA")?;
                 hub.edit(json!({"storage": {"size": "15Gi"}})).await?;
                 let grown = "/spec/resources/requests/storage";
-                hub.claim(&members[1]).wait_field(grown, json!("15Gi")).await?;
+                hub.claim(&rebuilt).wait_field(grown, json!("15Gi")).await?;
                 hub.annotate(ROTATE, "1").await?;
                 hub.in_time("the old CA to go", async || {
                     ensure!(app.access().await?.ca.is_some_and(|ca| !ca.contains(before.trim())));
                     hub.ensure_settled().await
                 })
                 .await?;
-                ensure_no_orphan(&hub, 1).await?;
+                ensure_no_orphan(&hub, 2).await?;
                 let options = &hub.parts("EtcdMember").await?[0]["spec"]["template"]["options"];
                 ensure!(options["quota-backend-bytes"] == *(6u64 << 30).to_string(), "{options}");
                 ensure!(

@@ -56,6 +56,10 @@ async fn a_member_without_its_data_is_replaced_and_one_that_is_cut_off_is_not() 
         let losses = hub.notes("DataLost").await?;
         assert!(losses.len() == 2 && losses[1].contains("invalid database"), "{losses:?}");
         assert_eq!(hub.text("/status/clusterId").await?, id);
+        // Only a log line says that its files are of no use.
+        let stale = "/metadata/labels/etcdetcetc.io~1stale";
+        assert_eq!(hub.claim(&damaged).text(stale).await?, "true");
+        hub.claim(&seed).gone().await?;
         ticker.finish_unhindered().await?;
 
         // etcd can blame the wrong member, so that is for a person to judge.
@@ -108,6 +112,7 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
         hub.settled().await?;
         hub.annotate(RECOVER_FROM, &format!("{}/{earlier}", members[2])).await?;
 
+        let seen = hub.revision().await?;
         let (partitions, members, token) = break_up().await?;
         let survivor = &members[2];
         hub.not_ready_saying("NoQuorum", &["its token is not that of this outage"]).await?;
@@ -129,7 +134,8 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
             pod.text("/status/containerStatuses/0/state/running/startedAt").await?;
             ensure!(pod.text("/metadata/uid").await? != uid, "it has not restarted");
             hub.throughout(A_RESYNC, "it has all that it had", async || {
-                ensure!(index().await? >= before);
+                // etcd does not flush its log for the last commit alone.
+                ensure!(index().await? >= before - 1);
                 Ok(())
             })
             .await
@@ -141,8 +147,10 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
         hub.settled_without(&members[0]).await?;
 
         let rebuilt = hub.members().await?;
-        assert!(rebuilt.contains(survivor) && !rebuilt.contains(&members[1]));
-        for fenced in &members[..2] {
+        assert!(hub.revision().await? > seen + 1_000_000_000, "revisions can repeat");
+        assert_eq!(hub.field("/status/managed/recoveries").await?, 1);
+        for fenced in &members {
+            assert!(!rebuilt.contains(fenced));
             assert!(hub.data_of(node, fenced).await?.join("member/wal").exists());
         }
         for pod in hub.parts("Pod").await? {
@@ -156,10 +164,11 @@ async fn a_lost_quorum_is_rebuilt_only_when_asked_with_the_token_of_that_outage(
         app.delete().await?;
         hub.delete().await?;
         hub.gone().await?;
-        let marks = [0, 1].map(|fenced| format!("{} (stale)", members[fenced]));
+        let marks = [0, 1, 2].map(|fenced| format!("{} (stale)", members[fenced]));
         let hub = scene.apply_managed("hub", json!({})).await?;
-        let told = hub.not_ready_saying("DataExists", &[&marks[0], &marks[1], survivor]).await?;
-        assert_eq!(told.message.matches("(stale)").count(), 2, "{told:?}");
+        let named = [&*marks[0], &marks[1], &marks[2], &rebuilt[0]];
+        let told = hub.not_ready_saying("DataExists", &named).await?;
+        assert_eq!(told.message.matches("(stale)").count(), 3, "{told:?}");
         Ok(())
     })
     .await

@@ -3,10 +3,12 @@
 mod alone;
 mod crash_beside_managed_clusters;
 mod heal_managed_clusters;
+mod keep_managed_data;
 mod restore_managed_clusters;
 mod rotate_managed_certificates;
 mod run_managed_clusters;
 mod run_the_image;
+mod survive_admission;
 mod trust_the_node;
 mod update_managed_clusters;
 mod upgrade_beside_managed_clusters;

@@ -89,7 +89,11 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
 
         access.put(&key, "on the claim").await?;
         let claim = hub.members().await?.remove(1);
+        let seen = revision(&access, &key).await?;
         take_down(&app, &hub).await?;
+        let used = from(json!({"claimName": "backups", "path": "hub.db"}));
+        let hub = scene.apply_managed("hub", used.clone()).await?;
+        hub.not_ready_saying("DataExists", &[&claim, "this very snapshot"]).await?;
         let hub = scene.apply_managed("hub", json!({"replicas": 1})).await?;
         let told = hub.not_ready_saying("DataExists", &[&claim, "snapshot.claimName"]).await?;
         assert!(!told.says(&["(stale)"]), "{told:?}");
@@ -104,16 +108,33 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
         let access = scene.tenant(&hub, "app", json!({})).await?.works().await?;
         assert_eq!(access.get(&key).await?.as_deref(), Some("on the claim"));
         assert!(hub.claim(&claim).exists().await?);
+        assert!(revision(&access, &key).await? > seen);
+        let seen = revision(&access, &key).await?;
 
         // With no certificate to make it root, the operator needs the password in the snapshot.
-        let spec = from(json!({"claimName": "backups", "path": "hub.db"}));
-        let spec = with_fields(spec, &json!({"tls": {"client": "ServerOnly"}}));
-        let copy = scene.apply_managed("copy", spec).await?;
+        let spec = with_fields(used, &json!({"tls": {"client": "ServerOnly"}}));
+        let copy = scene.apply_managed("copy", spec.clone()).await?;
         copy.not_ready_saying("AuthFailed", &["tls.adminSecretRef"]).await?;
         scene.apply_secret(&scene.platform, "old", &data([("password", &password)])).await?;
         copy.edit(json!({"tls": {"adminSecretRef": {"name": "old"}}})).await?;
         copy.settled().await?;
         assert_eq!(copy.root().await?.get(&key).await?.as_deref(), Some("saved"));
+        assert!(copy.revision().await? > seen, "an older file took the revision back");
+
+        // The way out that the condition names restores one file twice.
+        copy.root().await?.put(&key, "given up").await?;
+        let seen = copy.revision().await?;
+        copy.delete().await?;
+        copy.gone().await?;
+        let copy = scene.apply_managed("copy", spec).await?;
+        let told = copy.not_ready_saying("DataExists", &["kubectl label"]).await?.message;
+        let command = told.split('`').nth(1).context("no command")?;
+        let args = command.split(' ').skip(1).chain(["--namespace", &scene.platform]);
+        scene.kube.kubectl(&Vec::from_iter(args)).await?;
+        copy.settled().await?;
+        let root = copy.root().await?;
+        assert_eq!(root.get(&key).await?.as_deref(), Some("saved"));
+        ensure_watch_fails_loudly(&root, &key, seen + 1).await?;
         Ok(())
     })
     .await

@@ -113,6 +113,27 @@ impl Managed {
         Ok(self.parts("Pod").await?.iter().map(|pod| pod["metadata"]["uid"].to_string()).collect())
     }
 
+    /// The claims that are not being deleted.
+    pub async fn claim_uids(&self) -> Result<BTreeSet<String>> {
+        let mut claims = self.parts("PersistentVolumeClaim").await?;
+        claims.retain(|claim| claim["metadata"]["deletionTimestamp"].is_null());
+        Ok(claims.iter().map(|claim| claim["metadata"]["uid"].to_string()).collect())
+    }
+
+    /// Replaces the whole status, as a restore of Kubernetes would.
+    pub async fn replace_status(&self, status: &Value) -> Result<()> {
+        let patch = json!([{"op": "add", "path": "/status", "value": status}]).to_string();
+        let args = ["patch", "etcdcluster", &self.name, "--namespace", &self.namespace];
+        let how = ["--subresource=status", "--type=json", "--patch", &patch];
+        self.kube().kubectl(&[&args[..], &how].concat()).await.map(drop)
+    }
+
+    /// etcd's present revision.
+    pub async fn revision(&self) -> Result<i64> {
+        let reply = self.root().await?.call(async |client| client.get("any", None).await).await?;
+        Ok(reply.header().context("no header")?.revision())
+    }
+
     /// Asks as a drain would, and evicts nothing.
     pub async fn may_evict(&self, member: &str) -> Result<()> {
         let pod = self.pod(member);

@@ -163,7 +163,7 @@ impl Keys {
             return Pace::Wait;
         }
         let digest = vault.trust.digest(layout);
-        if !ledger.members.iter().all(|seat| inventory.runs_with_trust(&seat.name, &digest)) {
+        if !ledger.members.iter().all(|seat| inventory.runs_with_trust(seat, &digest)) {
             return Pace::Wait;
         }
         // The kubelet takes its time to update a mounted Secret.

@@ -21,7 +21,7 @@ use crate::etcd::Version;
 pub const CONTAINER: &str = "etcd";
 pub const REVISION: &str = "etcdetcetc.io/revision";
 pub const FORCE_FLAG: &str = "--force-new-cluster";
-pub(super) const INITIAL_CLUSTER: &str = "ETCD_INITIAL_CLUSTER";
+pub const INITIAL_CLUSTER: &str = "ETCD_INITIAL_CLUSTER";
 pub(super) const INITIAL_STATE: &str = "ETCD_INITIAL_CLUSTER_STATE";
 
 pub(super) const DATA_VOLUME: &str = "data";

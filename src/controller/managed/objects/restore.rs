@@ -1,28 +1,33 @@
-//! The pod that fills the first member's claim, once. The member itself never starts empty.
+//! The pod that fills the claim of a cluster's first member, once. The member itself never starts empty.
 
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, VolumeMount};
 
 use super::pod::{self, DATA_FOLDER, DATA_MOUNT, DATA_VOLUME};
-use crate::api::{Bootstrap, Seat, Template};
+use crate::api::{Seat, SnapshotSource, Template};
 use crate::controller::managed::layout::{Layout, restore_pod_name};
 
-/// More revisions than a cluster is likely to have made since its snapshot.
-const REVISION_BUMP: i64 = 1_000_000_000;
+pub const RESTORE_CONTAINER: &str = "restore";
+pub const RESTORE_HELPERS: [&str; 2] = ["blank", "save"];
 const SOURCE_VOLUME: &str = "source";
 const SOURCE_MOUNT: &str = "/source";
 const MEMBER_DATABASE: &str = "member/snap/db";
 const BLANK_SNAPSHOT: &str = "blank.db";
 
-pub fn restore_pod(layout: &Layout, seat: &Seat, template: &Template, from: &Bootstrap) -> Pod {
+/// Without a snapshot, it makes an empty etcd. Either way, `bump` is added to the revision.
+pub fn restore_pod(
+    layout: &Layout,
+    seat: &Seat,
+    template: &Template,
+    from: Option<&SnapshotSource>,
+    bump: i64,
+) -> Pod {
     let name = &seat.name;
-    let min_revision = from.min_revision.unwrap_or(1);
-    let (source, path, bump) = match &from.snapshot {
+    let (source, path) = match from {
         Some(snapshot) => (
             pod::claim_volume(SOURCE_VOLUME, &snapshot.claim_name),
             snapshot.path.clone().unwrap_or_else(|| format!("{DATA_FOLDER}/{MEMBER_DATABASE}")),
-            min_revision.max(REVISION_BUMP),
         ),
-        None => (pod::empty_dir(SOURCE_VOLUME, None), BLANK_SNAPSHOT.to_owned(), min_revision),
+        None => (pod::empty_dir(SOURCE_VOLUME, None), BLANK_SNAPSHOT.to_owned()),
     };
     let file = format!("{SOURCE_MOUNT}/{}", path.trim_start_matches('/'));
     let mut args = vec!["snapshot".to_owned(), "restore".to_owned(), file];
@@ -40,12 +45,12 @@ pub fn restore_pod(layout: &Layout, seat: &Seat, template: &Template, from: &Boo
         VolumeMount { read_only: Some(true), ..pod::mount(SOURCE_VOLUME, SOURCE_MOUNT) };
     let restore = Container {
         volume_mounts: Some(vec![pod::mount(DATA_VOLUME, DATA_MOUNT), source_mount]),
-        ..pod::container("restore", template, "etcdutl", args)
+        ..pod::container(RESTORE_CONTAINER, template, "etcdutl", args)
     };
     let volumes = vec![pod::claim_volume(DATA_VOLUME, name), source];
     let spec = PodSpec {
         restart_policy: Some("Never".to_owned()),
-        init_containers: from.snapshot.is_none().then(|| make_blank_snapshot(template)),
+        init_containers: from.is_none().then(|| make_blank_snapshot(template)),
         ..pod::spec(layout, template, restore, volumes)
     };
     let mut metadata = layout.metadata(&restore_pod_name(name), Some(name));
@@ -67,10 +72,11 @@ fn make_blank_snapshot(template: &Template) -> Vec<Container> {
         volume_mounts: Some(vec![pod::mount(SOURCE_VOLUME, SOURCE_MOUNT)]),
         ..pod::container(name, template, program, args.iter().map(|&arg| arg.into()).collect())
     };
-    let server = helper("blank", "etcd", &[&format!("--data-dir={SOURCE_MOUNT}/blank")]);
+    let [blank, save] = RESTORE_HELPERS;
+    let server = helper(blank, "etcd", &[&format!("--data-dir={SOURCE_MOUNT}/blank")]);
     let file = format!("{SOURCE_MOUNT}/{BLANK_SNAPSHOT}");
     vec![
         Container { restart_policy: Some("Always".to_owned()), ..server },
-        helper("save", "etcdctl", &["--dial-timeout=2m", "snapshot", "save", &file]),
+        helper(save, "etcdctl", &["--dial-timeout=2m", "snapshot", "save", &file]),
     ]
 }

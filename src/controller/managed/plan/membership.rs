@@ -10,6 +10,7 @@ pub(super) struct Voter {
     pub name: String,
     pub id: u64,
     pub is_healthy: bool,
+    pub is_reachable: bool,
     pub is_leader: bool,
     pub is_outdated: bool,
     /// It has to make way for a new member.
@@ -38,11 +39,16 @@ pub fn step(ledger: &mut Ledger, world: &World, quorum: &Quorum) -> Option<Work>
     }
     let apprentice = ledger.members.iter().find(|seat| seat.stage != Stage::Voting).cloned();
     if let Some(seat) = &apprentice
-        && (keepers >= target || is_unfit(seat, world) || world.is_outdated(&seat.name))
+        && (keepers >= target || is_unfit(seat, world) || world.is_misassigned(&seat.name))
     {
         return Some(dismiss(ledger, world, seat, activity));
     }
     if let Some(surplus) = surplus(&voters, target).filter(|_| apprentice.is_none()) {
+        // The leaver may be all that clients can reach.
+        if surplus.is_reachable && voters.iter().filter(|voter| voter.is_reachable).count() == 1 {
+            let stayers = voters.iter().filter(|voter| voter.id != surplus.id);
+            return Some(activity.waiting(rolling::await_unreachable(world, stayers)));
+        }
         return Some(remove(ledger, &voters, surplus, activity));
     }
     if let Some(work) = rolling::update_stopped(world, &voters) {
@@ -58,16 +64,18 @@ pub fn step(ledger: &mut Ledger, world: &World, quorum: &Quorum) -> Option<Work>
             is_resizing.then_some(activity).or(is_updating.then_some(Activity::Updating));
         return Some(activity?.waiting(format!("waiting for {}", down.join(", "))));
     }
-    if let Some(work) = rolling::mistagged(ledger, world) {
-        return Some(work);
+    // It stops an update from spreading, and no repair.
+    let mistagged = rolling::mistagged(ledger, world);
+    if mistagged.is_some() && voters.iter().any(|voter| voter.is_outdated) {
+        return mistagged;
     }
     match apprentice {
         Some(seat) => Some(train(world, &seat, activity)),
-        None if keepers < target => {
-            let name = name_member(ledger, world, Stage::Joining);
-            Some(activity.doing(Action::AddLearner(name.clone()), format!("adding {name}")))
-        }
-        None => rolling::update_running(world, &voters),
+        None if keepers < target => Some(match name_member(ledger, world, Stage::Joining) {
+            Ok(name) => activity.doing(Action::AddLearner(name.clone()), format!("adding {name}")),
+            Err(delay) => activity.waiting(delay),
+        }),
+        None => mistagged.or_else(|| rolling::update_running(world, &voters)),
     }
 }
 
@@ -83,7 +91,10 @@ fn clear_up(ledger: &Ledger, quorum: &Quorum) -> Option<Work> {
             Some(name) if stranger.is_learner => {
                 Activity::Scaling.doing(Action::Remove(id), format!("removing {name}"))
             }
-            _ => Activity::Scaling.waiting(format!(
+            Some(name) => Activity::Scaling.waiting(format!(
+                "etcd lists {name}, which does not run in Kubernetes, as when either was restored from a backup; run `etcdctl member remove {id:x}`"
+            )),
+            None => Activity::Scaling.waiting(format!(
                 "etcd's member {id:x} has a peer URL that the operator did not give; if it was changed, change it back, or else run `etcdctl member remove {id:x}`"
             )),
         });
@@ -118,6 +129,7 @@ fn voters(ledger: &mut Ledger, world: &World, quorum: &Quorum) -> Vec<Voter> {
         Some(Voter {
             name: seat.name.clone(),
             id: listed.id,
+            is_reachable: world.is_reachable(&seat.name),
             is_leader: listed.id == quorum.leader,
             is_spent: is_unfit(seat, world) || (is_outdated && cannot_restart),
             is_healthy,
@@ -136,7 +148,7 @@ fn can_spare(voters: &[Voter], leaver: &Voter) -> bool {
 fn surplus(voters: &[Voter], target: usize) -> Option<&Voter> {
     let rank = |(index, voter): &(usize, &Voter)| {
         let wish_to_keep = [!voter.is_spent, !voter.was_leaving, !voter.is_outdated];
-        (voter.is_healthy, wish_to_keep, voter.is_leader, Reverse(*index))
+        (voter.is_healthy, wish_to_keep, voter.is_reachable, voter.is_leader, Reverse(*index))
     };
     let (_, leaver) = voters.iter().enumerate().min_by_key(rank)?;
     // A successor that is slow to answer is waited for, and not taken for the one too many.

@@ -3,9 +3,12 @@
 //! It changes the ledger, and asks for at most one action. The ledger is stored first, then
 //! Kubernetes is made to match it, and only then is the action taken.
 
+mod adoption;
+mod backoff;
 mod membership;
 mod notes;
 mod recovery;
+mod revisions;
 mod rolling;
 #[cfg(test)]
 mod simulation;
@@ -14,15 +17,19 @@ mod world;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
+pub use self::adoption::{ClaimState, Found, adopt};
 pub use self::recovery::objection_to_recovery;
 pub use self::world::*;
 use crate::api::{ClusterPhase, Ledger, Seat, Stage};
 
 /// Nothing means that the cluster is as it should be, or that only a person can help.
 pub fn plan(ledger: &mut Ledger, world: &World) -> Option<Work> {
+    let before = ledger.members.clone();
     notes::take(ledger, world);
     aim(ledger, world);
-    let mut work = decide(ledger, world);
+    let mut work = decide(ledger, world).map(|work| backoff::limit_restarts(ledger, world, work));
+    backoff::note_failures(ledger, &before, world);
+    revisions::assign_bump(ledger, world);
     if work.is_none() && ledger.phase == ClusterPhase::Growing && !ledger.is_paused() {
         ledger.phase = ClusterPhase::Running;
     }
@@ -32,6 +39,15 @@ pub fn plan(ledger: &mut Ledger, world: &World) -> Option<Work> {
     let since = ledger.target.since.take();
     ledger.target.since = work.as_ref().map(|_| since.unwrap_or(Time(world.now)));
     work
+}
+
+/// Whether this pass has proof that the claim of `seat` holds nothing that the cluster needs.
+///
+/// The stage alone is none, since the status may be older than reality.
+pub fn may_delete_claim(seat: &Seat, world: &World) -> bool {
+    seat.stage == Stage::Removed
+        && !seat.keep_claim
+        && (world.shows(&seat.name, |seen| seen.is_claim_unused) || world.is_unlisted(&seat.name))
 }
 
 /// When the present work is overdue.
@@ -57,6 +73,7 @@ fn aim(ledger: &mut Ledger, world: &World) {
     if let Some(revision) = wish.revision.as_ref().filter(|wanted| **wanted != target.revision) {
         (target.revision, target.since) = (revision.clone(), Some(Time(world.now)));
         target.unproven = false;
+        ledger.backoff = None;
     }
     if world.quorum().is_some() && ledger.phase == ClusterPhase::Running {
         let runs_it = |name: &str| world.pod(name).is_some_and(|it| it.revision == target.revision);
@@ -77,7 +94,7 @@ fn decide(ledger: &mut Ledger, world: &World) -> Option<Work> {
         return Some(work);
     }
     let step = match &world.contact {
-        _ if world.is_busy || world.wish.revision.is_none() => None,
+        _ if world.is_busy => None,
         Contact::Quorum(quorum) if !quorum.has_auth => {
             Some(Activity::Bootstrapping.doing(Action::EnableAuth, "turning auth on"))
         }
@@ -130,40 +147,61 @@ fn pause(ledger: &Ledger, world: &World) -> Option<Work> {
 /// No client has written yet, so a first member that is not what the spec says is simply made again.
 fn seed(ledger: &mut Ledger, world: &World) -> Work {
     let wish = &world.wish;
-    let waiting = |message: String| Activity::Bootstrapping.waiting(message);
-    let Some(seat) = ledger.members.first_mut() else {
-        if wish.revision.is_none() {
-            return waiting("waiting for the spec to be corrected".to_owned());
-        }
-        ledger.origin.clone_from(&wish.origin);
-        let stage = if wish.restores { Stage::Restoring } else { Stage::Seeding };
-        return waiting(format!("starting {}", name_member(ledger, world, stage)));
-    };
-    if world.is_outdated(&seat.name)
-        || world.shows(&seat.name, |seen| seen.is_dismissed)
-        || ledger.origin != wish.origin
-        || (seat.lost && seat.stage != Stage::Restored)
-    {
-        seat.stage = Stage::Removed;
+    let is_origin_current = ledger.origin == wish.origin;
+    if !is_origin_current {
+        (ledger.source_revision, ledger.backoff) = (None, None);
     }
-    waiting(match seat.stage {
-        Stage::Removed => format!("discarding {}, to start again", seat.name),
-        Stage::Restoring => format!("preparing the data of {}", seat.name),
-        _ => format!("starting {}", seat.name),
-    })
+    let message = match ledger.members.first_mut() {
+        Some(seat) => {
+            if !is_origin_current || is_bad_seed(seat, world) {
+                discard_seed(seat, world);
+            }
+            describe_seed(seat)
+        }
+        None if wish.revision.is_none() => "waiting for the spec to be corrected".to_owned(),
+        None => {
+            ledger.origin.clone_from(&wish.origin);
+            let restores = wish.has_snapshot || wish.min_revision.is_some();
+            let stage = if restores { Stage::Restoring } else { Stage::Seeding };
+            match name_member(ledger, world, stage) {
+                Ok(name) => format!("starting {name}"),
+                Err(delay) => delay,
+            }
+        }
+    };
+    Activity::Bootstrapping.waiting(message)
 }
 
-fn name_member(ledger: &mut Ledger, world: &World, stage: Stage) -> String {
+fn is_bad_seed(seat: &Seat, world: &World) -> bool {
+    world.is_misassigned(&seat.name)
+        || world.shows(&seat.name, |seen| seen.is_dismissed)
+        // Restored data that etcd rejects would be rejected again.
+        || (seat.lost && seat.stage != Stage::Restored)
+}
+
+fn discard_seed(seat: &mut Seat, world: &World) {
+    // A seed is its own quorum. One that runs without has had peers, whatever the ledger says.
+    let has_grown = matches!(world.contact, Contact::NoQuorum)
+        && world.pod(&seat.name).is_some_and(|pod| pod.is_steady);
+    seat.keep_claim |= has_grown || !world.shows(&seat.name, |seen| seen.is_claim_unused);
+    seat.stage = Stage::Removed;
+}
+
+fn describe_seed(seat: &Seat) -> String {
+    match seat.stage {
+        Stage::Removed | Stage::Fenced => format!("discarding {}, to start again", seat.name),
+        Stage::Restoring => format!("preparing the data of {}", seat.name),
+        _ => format!("starting {}", seat.name),
+    }
+}
+
+/// Fails with the reason why the next member has to wait.
+fn name_member(ledger: &mut Ledger, world: &World, stage: Stage) -> Result<String, String> {
+    backoff::check_new_member(ledger, world)?;
     let name = world.next_name.clone();
-    ledger.named += 1;
-    ledger.members.push(Seat {
-        name: name.clone(),
-        stage,
-        volume_uid: None,
-        trouble: None,
-        lost: false,
-    });
-    name
+    ledger.named = ledger.named.saturating_add(1);
+    ledger.members.push(Seat::new(name.clone(), stage));
+    Ok(name)
 }
 
 fn set_stage(ledger: &mut Ledger, name: &str, stage: Stage) {

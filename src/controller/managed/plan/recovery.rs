@@ -1,10 +1,19 @@
 //! Rebuilds a cluster without quorum from the one member that a person has named.
+//!
+//! That member first runs alone, which puts all of its log into its database. Only a restore can
+//! raise the revision, so the cluster then goes on from a copy of that database, on a new member.
 
-use super::{Action, Activity, Contact, Work, World};
+use super::{
+    Action, Activity, Contact, Work, World, describe_seed, discard_seed, is_bad_seed, name_member,
+    set_stage,
+};
 use crate::api::{Ledger, Stage};
 
 pub fn step(ledger: &mut Ledger, world: &World) -> Option<Work> {
     if let Some(work) = go_on(ledger, world) {
+        return Some(work);
+    }
+    if let Some(work) = unforce(ledger, world) {
         return Some(work);
     }
     match world.contact {
@@ -42,10 +51,20 @@ pub fn objection_to_recovery(ledger: &Ledger, world: &World) -> Option<&'static 
     }
 }
 
+/// A ledger that has forgotten a recovery may leave a voter that would drop its peers at its next start.
+fn unforce(ledger: &Ledger, world: &World) -> Option<Work> {
+    let is_forced = |name: &str| world.pod(name).is_some_and(|pod| pod.is_forced);
+    let mut voters = ledger.members.iter().filter(|seat| seat.stage == Stage::Voting);
+    let name = &voters.find(|seat| is_forced(&seat.name) && !world.wish.is_ephemeral)?.name;
+    Some(Activity::Recovering.doing(Action::Restart(name.clone()), format!("restarting {name}")))
+}
+
 fn begin(ledger: &mut Ledger, survivor: &str) {
     ledger.recovery_token = None;
     ledger.recoveries = ledger.recoveries.saturating_add(1);
-    for seat in ledger.members.iter_mut().filter(|seat| !seat.stage.is_over()) {
+    ledger.backoff = None;
+    for seat in &mut ledger.members {
+        seat.restart = None;
         seat.stage = if seat.name == survivor { Stage::Surviving } else { Stage::Fenced };
     }
 }
@@ -55,8 +74,7 @@ fn go_on(ledger: &mut Ledger, world: &World) -> Option<Work> {
     let fenced = ledger.members.iter().filter(|seat| seat.stage.is_over());
     let fenced: Vec<String> = fenced.map(|seat| seat.name.clone()).collect();
     let mut seats = ledger.members.iter_mut();
-    let seat = seats
-        .find(|seat| matches!(seat.stage, Stage::Surviving | Stage::Forcing | Stage::Settling))?;
+    let seat = seats.find(|seat| seat.stage.is_survivor())?;
     if !fenced.is_empty() {
         return Some(Activity::Recovering.waiting(format!(
             "waiting for {} to stop; where a node is dead, make sure that it stays off, then delete the Node or force the pod's deletion",
@@ -64,6 +82,9 @@ fn go_on(ledger: &mut Ledger, world: &World) -> Option<Work> {
         )));
     }
     let name = seat.name.clone();
+    if seat.stage == Stage::Source {
+        return Some(copy(ledger, world, &name));
+    }
     let pod = world.pod(&name).filter(|pod| !pod.is_terminating);
     let is_alone = world.quorum().is_some_and(|quorum| {
         quorum.members.iter().filter(|listed| !listed.is_learner).count() == 1
@@ -71,6 +92,11 @@ fn go_on(ledger: &mut Ledger, world: &World) -> Option<Work> {
     let serves = |is_forced| is_alone && pod.is_some_and(|pod| pod.is_forced == is_forced);
     seat.stage = match seat.stage {
         Stage::Surviving => Stage::Forcing,
+        Stage::Forcing if serves(true) && world.wish.can_bump_revision => {
+            seat.stage = Stage::Source;
+            ledger.source_revision = world.quorum().map(|quorum| quorum.revision);
+            return Some(copy(ledger, world, &name));
+        }
         Stage::Forcing if serves(true) => Stage::Settling,
         Stage::Settling if serves(false) => Stage::Voting,
         stage => stage,
@@ -87,4 +113,33 @@ fn go_on(ledger: &mut Ledger, world: &World) -> Option<Work> {
     let way_out = seat.trouble.as_ref().map_or("", |_| way_out);
     let message = format!("rebuilding the cluster from {name}{way_out}");
     Some(Work { action, ..Activity::Recovering.waiting(message) })
+}
+
+/// Restores a successor from the claim of `source`, which stays as it is.
+fn copy(ledger: &mut Ledger, world: &World, source: &str) -> Work {
+    let successor = ledger.members.iter_mut().find(|seat| seat.name != source);
+    let step = match successor {
+        Some(seat) if !seat.stage.is_seed() => {
+            set_stage(ledger, source, Stage::Fenced);
+            "the copy serves".to_owned()
+        }
+        Some(seat) => {
+            if is_bad_seed(seat, world) {
+                discard_seed(seat, world);
+            }
+            let way_out = seat.trouble.as_ref().map(|_| {
+                format!(
+                    "; if it is stuck, fix the cause and delete the EtcdMember {}, or restore a new cluster from the claim {source}",
+                    seat.name
+                )
+            });
+            describe_seed(seat) + &way_out.unwrap_or_default()
+        }
+        None if world.pod(source).is_some() => "waiting for it to stop".to_owned(),
+        None => match name_member(ledger, world, Stage::Restoring) {
+            Ok(name) => format!("preparing the data of {name}"),
+            Err(delay) => delay,
+        },
+    };
+    Activity::Recovering.waiting(format!("rebuilding the cluster from {source}: {step}"))
 }

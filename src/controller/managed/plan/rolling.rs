@@ -72,9 +72,27 @@ fn pick_stopped(
 /// Every voter is healthy, and there are three or more.
 pub fn update_running(world: &World, voters: &[Voter]) -> Option<Work> {
     let outdated = voters.iter().filter(|voter| voter.is_outdated);
-    let next = outdated.min_by_key(|voter| (world.is_misassigned(&voter.name), voter.is_leader))?;
+    let next = outdated.min_by_key(|voter| {
+        (voter.is_reachable, world.is_misassigned(&voter.name), voter.is_leader)
+    })?;
+    // If new pods never get ready, going on would take every member out of the Service.
+    if next.is_reachable && voters.iter().any(|voter| !voter.is_reachable) {
+        return Some(Activity::Updating.waiting(await_unreachable(world, voters.iter())));
+    }
     let work = update(&next.name);
     Some(Work { action: hand_over(voters, next).or(work.action.clone()), ..work })
+}
+
+/// Names those of `voters` that clients cannot reach, and why.
+pub fn await_unreachable<'a>(world: &World, voters: impl Iterator<Item = &'a Voter>) -> String {
+    let awaited = voters.filter(|voter| !voter.is_reachable).map(|Voter { name, .. }| match world
+        .pod(name)
+        .and_then(|pod| pod.unready.as_ref())
+    {
+        Some(cause) => format!("{name} ({cause})"),
+        None => name.clone(),
+    });
+    format!("waiting for {}", awaited.collect::<Vec<_>>().join(", "))
 }
 
 /// No restart can make an image hold another etcd than it does.
@@ -84,7 +102,7 @@ pub fn mistagged(ledger: &Ledger, world: &World) -> Option<Work> {
     };
     let seat = ledger.members.iter().find(|seat| is_mistagged(&seat.name))?;
     Some(Activity::Updating.waiting(format!(
-        "{} reports another etcd version than its image is tagged with; correct spec.managed.version or the image",
+        "{} reports another etcd version than its image is tagged with; correct spec.managed.version or the image, or undo what has rewritten the image and delete the pod",
         seat.name
     )))
 }

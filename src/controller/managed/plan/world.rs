@@ -29,7 +29,10 @@ pub struct Wish {
     /// Absent while the spec is refused.
     pub revision: Option<String>,
     pub origin: String,
-    pub restores: bool,
+    pub has_snapshot: bool,
+    pub min_revision: Option<i64>,
+    /// Whether the members' etcdutl has `--bump-revision`.
+    pub can_bump_revision: bool,
     pub is_ephemeral: bool,
     pub deadline: Duration,
     /// A member and a token.
@@ -43,6 +46,8 @@ pub struct Sighting {
     pub assigned: Option<String>,
     pub pod: Option<PodSighting>,
     pub claim_uid: Option<String>,
+    /// Its claim has no volume, or is marked as one that no client has written to.
+    pub is_claim_unused: bool,
     /// Someone has deleted its EtcdMember or its claim.
     pub is_dismissed: bool,
     /// Whether anything that has to go with the member is still there.
@@ -55,7 +60,10 @@ pub struct Sighting {
 pub struct PodSighting {
     pub uid: String,
     pub revision: String,
+    /// Whether etcd's own container is ready.
     pub is_ready: bool,
+    /// What keeps the pod as a whole from being ready, and so out of the client Service.
+    pub unready: Option<String>,
     pub is_terminating: bool,
     /// etcd has run for a while, with or without a quorum.
     pub is_steady: bool,
@@ -85,7 +93,10 @@ pub enum DataState {
     Unknown,
     /// etcd found no data, and no cluster to join. That is a loss only if it has had data.
     Absent,
+    /// etcd's last words say so. The files may still hold writes that no other member has.
     Damaged,
+    /// Kubernetes says that the volume no longer exists.
+    Gone,
 }
 
 #[derive(Clone, Debug)]
@@ -100,6 +111,7 @@ pub enum Contact {
 pub struct Quorum {
     pub members: Vec<Listed>,
     pub leader: u64,
+    pub revision: i64,
     pub has_auth: bool,
 }
 
@@ -182,6 +194,18 @@ impl World {
     /// Whether it serves, and nothing known is about to stop it.
     pub fn is_healthy(&self, name: &str) -> bool {
         self.pod(name).is_some_and(|pod| pod.answers && pod.is_ready && !pod.is_terminating)
+    }
+
+    /// Whether clients can reach it through the Service, once it votes.
+    pub fn is_reachable(&self, name: &str) -> bool {
+        self.is_healthy(name) && self.pod(name).is_some_and(|pod| pod.unready.is_none())
+    }
+
+    /// Whether a quorum says, now, that `name` is no member.
+    pub fn is_unlisted(&self, name: &str) -> bool {
+        // A member at an unknown peer URL may be this one.
+        let is_another = |listed: &Listed| listed.name.as_ref().is_some_and(|it| it != name);
+        self.quorum().is_some_and(|quorum| quorum.members.iter().all(is_another))
     }
 
     /// Whether its next pod would run something other than the spec says.

@@ -14,6 +14,7 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         Event::KillPod as fn(usize) -> Event,
         Event::Wipe,
         Event::Damage,
+        Event::Misreport,
         Event::LoseClaim,
         Event::Cut,
         Event::Dismiss,
@@ -31,6 +32,8 @@ fn events() -> impl Strategy<Value = Vec<Event>> {
         2 => Just(Event::Heal),
         1 => (0..9usize).prop_map(Event::Recover),
         1 => Just(Event::MissDeadline),
+        10 => Just(Event::Write),
+        1 => prop::sample::select(&[Event::Sidecars, Event::Rewrite, Event::LoseStatus]),
     ];
     prop::collection::vec(event, 50..400)
 }
@@ -75,6 +78,107 @@ fn the_cluster_is_latched_only_while_its_seed_is_alone() {
     assert_eq!(model.ledger.phase, ClusterPhase::Securing);
 }
 
+/// A settled cluster with one write.
+fn serving(replicas: u8) -> Model {
+    let mut model = Model::new(replicas, false, false);
+    model.settle();
+    model.suffer(Event::Write);
+    model
+}
+
+#[test]
+fn a_quorum_that_went_back_in_time_costs_no_newer_member_its_claim() {
+    let mut model = serving(3);
+    for event in [Event::SaveVolumes, Event::Scale(5)] {
+        model.suffer(event);
+    }
+    model.settle();
+    for event in [Event::Write, Event::RestoreVolumes] {
+        model.suffer(event);
+    }
+    model.settle();
+    assert!(model.is_as_wished() && model.stored_writes() == 2, "{model:#?}");
+}
+
+#[test]
+fn a_log_line_costs_no_member_its_claim() {
+    let mut model = serving(3);
+    for event in [Event::SaveVolumes, Event::Write, Event::Misreport(0)] {
+        model.suffer(event);
+    }
+    model.roll_back_all_but("m0");
+    model.settle();
+    assert!(model.is_as_wished() && model.stored_writes() == 2, "{model:#?}");
+}
+
+#[test]
+fn members_that_all_restart_empty_start_no_new_cluster() {
+    for is_status_lost in [false, true] {
+        let mut model = serving(3);
+        model.suffer(Event::WipeAll);
+        if is_status_lost {
+            model.suffer(Event::LoseStatus);
+        }
+        model.settle();
+        assert!(!model.has_quorum() && model.machines.len() == 3, "{model:#?}");
+    }
+}
+
+#[test]
+fn pods_that_admission_spoils_stop_an_update_and_not_the_clients() {
+    for (replicas, fault, restarts) in
+        [(3, Event::Rewrite, 2), (3, Event::Sidecars, 1), (1, Event::Sidecars, 0)]
+    {
+        let mut model = serving(replicas);
+        model.suffer(fault);
+        model.suffer(Event::Edit(Some("two")));
+        model.settle();
+        assert!(model.is_serving() && model.restarts == restarts, "{model:#?}");
+        assert!(model.ledger.named <= u32::from(replicas) + 1);
+    }
+}
+
+#[test]
+fn new_members_that_keep_failing_come_ever_more_slowly() {
+    let mut model = serving(3);
+    for _ in 0..600 {
+        if model.machines.len() == 3 {
+            model.suffer(Event::Damage(model.newest()));
+        }
+        model.suffer(Event::Tick);
+        model.suffer(Event::Pass);
+    }
+    assert!((6..=12).contains(&model.ledger.named), "{model:#?}");
+    model.settle();
+    assert!(model.is_as_wished(), "{model:#?}");
+}
+
+#[test]
+fn a_refused_spec_stops_no_repair() {
+    let mut model = serving(3);
+    for event in [Event::Edit(None), Event::Wipe(0)] {
+        model.suffer(event);
+    }
+    model.settle();
+    assert!(model.voters().len() == 3 && !model.machines.contains_key("m0"), "{model:#?}");
+}
+
+#[test]
+fn a_recovery_is_counted_once_and_uses_no_revision_again() {
+    for can_bump_revision in [true, false] {
+        let mut model = serving(3);
+        model.wish.can_bump_revision = can_bump_revision;
+        let outage = [Event::Cut(0), Event::Write, Event::Wipe(1), Event::Wipe(2), Event::Heal];
+        for event in outage.into_iter().chain([Event::Tick, Event::Pass, Event::Recover(0)]) {
+            model.suffer(event);
+        }
+        for _ in 0..100 {
+            [Event::Tick, Event::Pass, Event::Write].into_iter().for_each(|it| model.suffer(it));
+        }
+        assert!(model.is_as_wished() && model.ledger.recoveries == 1, "{model:#?}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 400, ..seeded() })]
 
@@ -104,6 +208,34 @@ proptest! {
             model.settle();
             prop_assert!(model.is_as_wished(), "{model:#?}");
         }
+    }
+
+    #[test]
+    fn a_status_of_any_age_costs_no_write_and_calm_brings_the_wish(
+        (replicas, last) in (1..6u8, 1..6u8),
+        restores in any::<bool>(),
+        age in 0..80usize,
+        replaced in 0..9usize,
+    ) {
+        let mut model = Model::new(replicas, false, restores);
+        for step in 0..80 {
+            if step == age {
+                model.suffer(Event::SaveStatus);
+            } else if step == 40 {
+                model.suffer(Event::Scale(last));
+                model.suffer(Event::Dismiss(replaced));
+            }
+            [Event::Pass, Event::Tick, Event::Write].into_iter().for_each(|it| model.suffer(it));
+        }
+        model.suffer(Event::Scale(last));
+        model.settle();
+        let (writes, members) = (model.stored_writes(), model.voters());
+        model.suffer(Event::RestoreStatus);
+        model.suffer(Event::Pass);
+        prop_assert!(model.is_serving(), "{model:#?}");
+        model.settle();
+        prop_assert!(model.is_as_wished() && model.stored_writes() == writes, "{model:#?}");
+        prop_assert_eq!(model.voters(), members);
     }
 
     #[test]

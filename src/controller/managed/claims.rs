@@ -1,0 +1,44 @@
+//! What a member's claim says of its data. The marks outlast the status, and the cluster. Pure.
+//!
+//! These are stored formats. A claim without marks may hold anything.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+
+use super::plan::ClaimState;
+use super::symptoms::is_bound;
+use crate::api::names;
+
+/// On a seed's claim from its creation, and removed before any client can reach the member.
+pub const UNUSED: &str = "etcdetcetc.io/unused";
+/// Digests of each `bootstrap` that this cluster, or an earlier one of its name, has started from.
+pub const ORIGINS: &str = "etcdetcetc.io/origins";
+
+pub fn state(claim: &PersistentVolumeClaim) -> ClaimState {
+    if claim.labels().contains_key(names::STALE_LABEL) {
+        ClaimState::Stale
+    } else if claim.annotations().contains_key(UNUSED) || !is_bound(claim) {
+        ClaimState::Unused
+    } else {
+        ClaimState::Used
+    }
+}
+
+/// Absent if the claim does not tell.
+pub fn origins(claim: &PersistentVolumeClaim) -> Option<impl Iterator<Item = &str>> {
+    Some(claim.annotations().get(ORIGINS)?.split(','))
+}
+
+/// The value of [`ORIGINS`] for a cluster that started from `origin`, which is empty if unknown.
+pub fn inherited_origins<'a>(
+    origin: &'a str,
+    claims: impl Iterator<Item = &'a PersistentVolumeClaim>,
+) -> Option<String> {
+    // A restore that failed has not used its snapshot up.
+    let used = claims.filter(|claim| state(claim) != ClaimState::Unused);
+    let all = used.filter_map(origins).flatten().chain([origin]);
+    let all: BTreeSet<&str> = all.filter(|origin| !origin.is_empty()).collect();
+    (!all.is_empty()).then(|| Vec::from_iter(all).join(","))
+}
