@@ -8,6 +8,7 @@ use testbed::{Access, Object, etcd::Version, wait::within};
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    census::{RECORDS, condition, is_ready},
     managed,
     roster::{Roster, migrations},
     world::{API_VERSION, PLATFORM, RESYNC, TEAM, World},
@@ -15,7 +16,6 @@ use crate::{
 
 /// Back-offs reach half a minute, and migrations of one tenant take turns.
 const PATIENCE: Duration = Duration::from_secs(300);
-const RECORDS: &str = "_etcdetcetc/tenants/";
 
 /// Waits until every cluster and tenant is Ready, and every migration has come to an end.
 pub async fn converge(world: &World, roster: &mut Roster<'_>) -> Result<()> {
@@ -34,7 +34,7 @@ async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> 
     let migrations = migrations(world).await?;
     // A loaded machine may never fit a cutover into the shortest pause.
     for (migration, _) in migrations.iter().filter(|(_, status)| !has_ended(status)) {
-        migration.patch_spec(json!({"maxPause": "10s"})).await?;
+        migration.patch_spec(json!({"maxPause": "10s", "cutover": "Automatic"})).await?;
     }
     for (migration, status) in migrations {
         ensure!(has_ended(&status), "{migration} has the status {status:#}");
@@ -55,21 +55,13 @@ async fn ensure_converged(world: &World, roster: &mut Roster<'_>) -> Result<()> 
     }
 }
 
-/// Whether a migration has completed, or was overtaken by another or by its tenant's deletion.
+/// Whether a migration has completed, or was overtaken by another, by its tenant's deletion or by a rollback.
 pub fn has_ended(status: &Value) -> bool {
     let reason = condition(status, "Ready")["reason"].as_str();
-    matches!(reason, Some("Ready" | "WrongSource" | "TenantNotFound"))
-        && status["unfinished"] != true
-}
-
-fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = status["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
-}
-
-fn is_ready(object: &Value) -> bool {
-    condition(&object["status"], "Ready")["status"] == "True"
-        && object["metadata"]["deletionTimestamp"].is_null()
+    matches!(
+        reason,
+        Some("Ready" | "WrongSource" | "TenantNotFound" | "DataLost" | "TargetNotEmpty")
+    ) && status["unfinished"] != true
 }
 
 /// Waits until each etcd has only what its own tenants account for. The clients must have stopped.

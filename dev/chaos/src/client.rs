@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -17,7 +17,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Tally, ledger::Ledger, world::TEAM};
+use crate::{
+    Tally,
+    checks::{Checks, Mode},
+    keyring::Keyring,
+    ledger::Ledger,
+    world::TEAM,
+};
 
 /// No lease is renewed, so none may outlive the clients by much more than this.
 pub const LEASE_TTL: Duration = Duration::from_secs(15);
@@ -27,10 +33,14 @@ const PAUSE: Duration = Duration::from_millis(100);
 const STEPS: std::ops::Range<u32> = 10..50;
 const MOST_KEYS: usize = 24;
 
+/// Numbers the writes of all clients. Each write has its number for a value.
+static SERIAL: AtomicU64 = AtomicU64::new(0);
+
 /// The prefixes of all tenants, past and present.
 pub type Prefixes = Arc<Mutex<Vec<String>>>;
 
 pub struct Client {
+    pub checks: Checks,
     task: JoinHandle<Result<Tally>>,
     is_finishing: Arc<AtomicBool>,
 }
@@ -39,22 +49,33 @@ pub fn prefix(tenant: &str) -> String {
     format!("/{TEAM}_{tenant}/")
 }
 
+pub fn last_serial() -> u64 {
+    SERIAL.load(Ordering::SeqCst)
+}
+
 impl Client {
-    pub fn start(tenant: &Object, prefixes: &Prefixes) -> Self {
+    pub fn start(tenant: &Object, prefixes: &Prefixes, keyring: &Keyring) -> Self {
         let prefix = prefix(&tenant.name);
         prefixes.lock().unwrap_or_else(PoisonError::into_inner).push(prefix.clone());
         let (kube, outputs) = (tenant.kube(), format!("{}-etcd", tenant.name));
+        let checks = Checks::default();
         let application = Application {
+            tenant: tenant.name.clone(),
             outputs: [kube.secret(TEAM, &outputs), kube.config_map(TEAM, &outputs)],
             prefix,
             prefixes: Arc::clone(prefixes),
             ledger: Ledger::default(),
-            serial: 0,
+            keyring: keyring.clone(),
+            checks: checks.clone(),
             home: None,
             tally: Tally { tenants: 1, ..Tally::default() },
         };
         let is_finishing = Arc::<AtomicBool>::default();
-        Self { task: tokio::spawn(application.run(Arc::clone(&is_finishing))), is_finishing }
+        Self {
+            checks,
+            task: tokio::spawn(application.run(Arc::clone(&is_finishing))),
+            is_finishing,
+        }
     }
 
     /// Has it compare its keys once more, as soon as it can, and stop.
@@ -78,11 +99,13 @@ impl Drop for Client {
 }
 
 struct Application {
+    tenant: String,
     outputs: [Object; 2],
     prefix: String,
     prefixes: Prefixes,
     ledger: Ledger,
-    serial: u64,
+    keyring: Keyring,
+    checks: Checks,
     /// The endpoints that it last used.
     home: Option<Vec<String>>,
     tally: Tally,
@@ -93,12 +116,20 @@ impl Application {
     async fn run(mut self, is_finishing: Arc<AtomicBool>) -> Result<Tally> {
         loop {
             let is_last = is_finishing.load(Ordering::SeqCst);
+            let session = self.checks.session();
             let Ok(Ok((mut etcd, found))) = timeout(CALL_LIMIT * 3, self.connect()).await else {
                 sleep(PAUSE * 5).await;
                 continue;
             };
-            self.ledger.compare(&found)?;
-            self.tally.comparisons += 1;
+            match self.checks.begin(session) {
+                None => continue,
+                Some(Mode::Suspended) => {}
+                Some(Mode::Rebase) => self.ledger.rebase(&found),
+                Some(Mode::Strict) => {
+                    self.ledger.compare(&found)?;
+                    self.tally.comparisons += 1;
+                }
+            }
             if is_last {
                 return Ok(self.tally);
             }
@@ -106,9 +137,9 @@ impl Application {
             let mut failures = 0;
             for _ in 0..rand::random_range(STEPS) {
                 sleep(PAUSE.mul_f64(rand::random_range(0.0..2.0))).await;
-                match timeout(CALL_LIMIT, self.write(&mut etcd)).await {
+                match timeout(CALL_LIMIT, self.write(&mut etcd, session)).await {
                     Ok(Ok(())) => self.tally.writes += 1,
-                    Ok(Err(_)) if failures < 5 => failures += 1,
+                    Ok(Err(_)) if failures < 5 && self.checks.session() == session => failures += 1,
                     _ => break,
                 }
             }
@@ -119,6 +150,7 @@ impl Application {
     async fn connect(&mut self) -> Result<(etcd_client::Client, Data)> {
         let (secret, config_map) =
             tokio::try_join!(self.outputs[0].data(), self.outputs[1].data())?;
+        self.keyring.remember(&self.tenant, &secret);
         let access = Access::from_outputs(&secret, &config_map)?;
         let endpoint = access.endpoints.choose(&mut rand::rng()).context("no endpoint")?;
         let mut etcd = access.dial(endpoint).await?;
@@ -131,9 +163,9 @@ impl Application {
     }
 
     /// A put, a delete or a transaction of both; or a put under a lease.
-    async fn write(&mut self, etcd: &mut etcd_client::Client) -> Result<()> {
-        self.serial += 1;
-        let (new, value) = (format!("{}{}", self.prefix, self.serial), self.serial.to_string());
+    async fn write(&mut self, etcd: &mut etcd_client::Client, session: u64) -> Result<()> {
+        let value = (SERIAL.fetch_add(1, Ordering::SeqCst) + 1).to_string();
+        let new = format!("{}{value}", self.prefix);
         let is_full = self.ledger.count_certain() >= MOST_KEYS;
         let (mut options, mut leased) = (PutOptions::new(), None);
         let writes = match (rand::random_range(0..20), self.ledger.any_certain()) {
@@ -163,6 +195,8 @@ impl Application {
                 etcd.txn(Txn::new().and_then(Vec::from_iter(both.iter().map(operation)))).await?,
             ),
         }
+        // A restore may have brought back its account on an etcd that it has left.
+        ensure!(self.checks.session() == session, "the answer may be from an etcd that went back");
         writes.into_iter().for_each(|(key, value)| self.ledger.acknowledge(&key, value, leased));
         Ok(())
     }

@@ -5,7 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use kube::api::DeleteParams;
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
-use testbed::{Operator, Proxy, etcd::Member, node::Rules};
+use testbed::{
+    Object, Operator, Proxy,
+    etcd::Member,
+    eventually,
+    node::{Rules, Sidecar},
+};
 
 use crate::{
     managed,
@@ -14,6 +19,8 @@ use crate::{
 
 /// From less than an election to more than a call's deadline.
 const OUTAGE_MILLISECONDS: std::ops::Range<u64> = 500..8000;
+/// On top, for the kubelet to pass the change on and to report what came of it.
+const SIDECAR_DELAY: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -26,6 +33,8 @@ pub enum Fault {
     CutOffMember,
     /// From its peers, and sometimes from everyone.
     PartitionPod,
+    /// In one pod or in all: they turn unready, or crash with the words of a damaged etcd.
+    FailSidecars,
 }
 
 enum Outage<'a> {
@@ -33,6 +42,7 @@ enum Outage<'a> {
     Frozen(&'a Member),
     CutOff(&'a Proxy),
     Partitioned(Rules),
+    SidecarFailed(Object),
 }
 
 pub struct Outages<'a> {
@@ -96,19 +106,48 @@ impl<'a> Outages<'a> {
                     node.partition(&[pod.text("/status/podIP").await?.parse()?], closed)?;
                 (Outage::Partitioned(partition), format!("partition {pod}, closing {closed:?},"))
             }
-            (Fault::PartitionPod, Plane::Own(_)) => return Ok(None),
+            (Fault::FailSidecars, Plane::OfNode(_)) => {
+                let state = if random.random() { Sidecar::Crashing } else { Sidecar::Unready };
+                let pods = match random.random() {
+                    true => managed::all_pods(&world.kube).await?,
+                    false => vec![managed::any_pod(&world.kube, random).await?],
+                };
+                let length = length + SIDECAR_DELAY;
+                for pod in &pods {
+                    // First, as a call that fails may still have worked.
+                    self.current
+                        .push((Instant::now() + length, Outage::SidecarFailed(pod.clone())));
+                    state.set(pod).await?;
+                }
+                return Ok(Some(format!(
+                    "make the sidecars of {pods:?} {state:?} for {length:.1?}"
+                )));
+            }
+            (Fault::PartitionPod | Fault::FailSidecars, Plane::Own(_)) => return Ok(None),
         };
         self.current.push((Instant::now() + length, outage));
         Ok(Some(format!("{done} for {length:.1?}")))
     }
 
-    pub fn heal_due(&mut self) -> Result<()> {
+    pub async fn heal_due(&mut self) -> Result<()> {
         let now = Instant::now();
-        self.current.extract_if(.., |(end, _)| *end <= now).try_for_each(|(_, it)| it.heal())
+        let due: Vec<_> = self.current.extract_if(.., |(end, _)| *end <= now).collect();
+        for (end, outage) in due {
+            match outage.heal().await {
+                // The API server may be down.
+                Err(_) if matches!(outage, Outage::SidecarFailed(_)) => {
+                    self.current.push((end, outage))
+                }
+                outcome => outcome?,
+            }
+        }
+        Ok(())
     }
 
     pub async fn heal_all(&mut self) -> Result<()> {
-        self.current.drain(..).try_for_each(|(_, outage)| outage.heal())?;
+        for (_, outage) in self.current.drain(..) {
+            eventually("an outage to end", async || outage.heal().await).await?;
+        }
         for cluster in &self.world.external {
             cluster.etcd.start().await?;
         }
@@ -117,14 +156,17 @@ impl<'a> Outages<'a> {
 }
 
 impl Outage<'_> {
-    fn heal(self) -> Result<()> {
+    /// A partition ends when it is dropped.
+    async fn heal(&self) -> Result<()> {
         match self {
             Self::Killed(member) => member.start()?,
             // It may have been killed since.
             Self::Frozen(member) if member.process.exit_status().is_some() => {}
             Self::Frozen(member) => member.thaw()?,
             Self::CutOff(proxy) => proxy.restore(),
-            Self::Partitioned(partition) => drop(partition),
+            Self::Partitioned(_rules) => {}
+            Self::SidecarFailed(pod) if pod.exists().await? => Sidecar::Ready.set(pod).await?,
+            Self::SidecarFailed(_) => {}
         }
         Ok(())
     }

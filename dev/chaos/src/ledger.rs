@@ -18,6 +18,8 @@ enum Entry {
         value: String,
         until: Instant,
     },
+    /// It was leased or in doubt when the ledger was rebased.
+    Unknown,
 }
 
 /// A key that it does not list must be absent.
@@ -34,8 +36,23 @@ impl Ledger {
         self.certain().count()
     }
 
+    /// Never the key with the newest write, which shows how recent a copy is.
     pub fn any_certain(&self) -> Option<String> {
-        self.certain().choose(&mut rand::rng()).cloned()
+        let serial = |key: &&String| match &self.0[*key] {
+            Entry::Certain(value) => value.parse::<u64>().ok(),
+            _ => None,
+        };
+        let newest = self.certain().max_by_key(serial);
+        self.certain().filter(|key| Some(*key) != newest).choose(&mut rand::rng()).cloned()
+    }
+
+    /// Starts anew from the keys that a rollback has left.
+    pub fn rebase(&mut self, found: &Data) {
+        self.0.retain(|_, entry| !matches!(entry, Entry::Certain(_)));
+        self.0.values_mut().for_each(|entry| *entry = Entry::Unknown);
+        for (key, value) in found {
+            self.0.entry(key.clone()).or_insert_with(|| Entry::Certain(value.clone()));
+        }
     }
 
     /// Notes a write before it is sent. No value stands for a delete.
@@ -64,6 +81,7 @@ impl Ledger {
             let (found, entry) = (found.get(key), self.0.get(key));
             let is_right = match entry {
                 None => false,
+                Some(Entry::Unknown) => true,
                 Some(Entry::Certain(value)) => found == Some(value),
                 Some(Entry::Either(values)) => values.iter().any(|value| value.as_ref() == found),
                 Some(Entry::Leased { value, until }) => {

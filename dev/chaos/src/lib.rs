@@ -1,20 +1,26 @@
 //! Runs clients on many tenants under random faults, and checks that nothing is lost.
 //!
-//! Inside a test node, one of the clusters is a managed one, which is also scaled and partitioned.
+//! Inside a test node, one of the clusters is a managed one, which is also scaled, partitioned and
+//! given sidecars.
 
 #![recursion_limit = "256"]
 
 mod audit;
+mod census;
+mod checks;
 mod client;
 mod faults;
+mod keyring;
 mod ledger;
 mod managed;
+mod membership;
+mod rollback;
 mod roster;
 mod saboteur;
+mod tally;
 mod world;
 
 use std::{
-    fmt,
     path::PathBuf,
     time::{Duration, Instant},
 };
@@ -23,8 +29,11 @@ use anyhow::{Context, Result, ensure};
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+pub use crate::tally::Tally;
 use crate::{
     faults::{Fault, Outages},
+    membership::Membership,
+    rollback::{Rollback, Rollbacks},
     roster::{Chore, Roster},
     world::World,
 };
@@ -36,10 +45,11 @@ const FIRST_TENANTS: usize = 8;
 
 /// How often each action comes in one deck. Decks are shuffled and dealt to the end, so that a
 /// short run has some of each.
-const DECK: [(Action, usize); 15] = [
+const DECK: [(Action, usize); 20] = [
     (Action::Chore(Chore::Create), 4),
     (Action::Chore(Chore::Rotate), 6),
     (Action::Chore(Chore::Migrate), 12),
+    (Action::Chore(Chore::CutOver), 4),
     (Action::Chore(Chore::Withdraw), 2),
     (Action::Chore(Chore::Delete), 3),
     (Action::Chore(Chore::Recreate), 2),
@@ -51,14 +61,24 @@ const DECK: [(Action, usize); 15] = [
     (Action::Fault(Fault::FreezeMember), 2),
     (Action::Fault(Fault::CutOffMember), 1),
     (Action::Fault(Fault::PartitionPod), 1),
-    (Action::Rest, 20),
+    (Action::Fault(Fault::FailSidecars), 1),
+    (Action::Snapshot, 2),
+    (Action::Rollback(Rollback::Restore), 2),
+    (Action::Rollback(Rollback::Wipe), 1),
+    (Action::Rest, 14),
 ];
+
+/// Dealt after a run's time, beside what it still owes.
+const OVERTIME_CARDS: [Action; 4] =
+    [Action::Chore(Chore::Migrate), Action::Chore(Chore::CutOver), Action::Snapshot, Action::Rest];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Action {
     Chore(Chore),
     Fault(Fault),
+    Rollback(Rollback),
     Scale,
+    Snapshot,
     Rest,
 }
 
@@ -69,31 +89,10 @@ pub struct Plan {
     pub operator: PathBuf,
 }
 
-/// How much a run that passed has done.
-#[derive(Debug, Default)]
-pub struct Tally {
-    pub actions: usize,
-    pub tenants: usize,
-    pub moves: usize,
-    pub writes: usize,
-    pub comparisons: usize,
-    pub refusals: usize,
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { actions, tenants, moves, writes, comparisons, refusals } = self;
-        write!(
-            f,
-            "{actions} actions, {tenants} tenants, {moves} moves, {writes} acknowledged writes, \
-             {comparisons} comparisons of a tenant's keys, {refusals} refusals outside a prefix"
-        )
-    }
-}
-
 /// Prints each action, and fails at the first check that does.
 pub async fn run(plan: &Plan) -> Result<Tally> {
     let world = World::start(&plan.operator).await?;
+    let rollbacks = Rollbacks::new(&world);
     let sabotage = async {
         match plan.break_fence {
             true => saboteur::lift_fences(&world).await,
@@ -101,7 +100,8 @@ pub async fn run(plan: &Plan) -> Result<Tally> {
         }
     };
     let outcome = tokio::select! {
-        outcome = Box::pin(direct(plan, &world)) => outcome,
+        outcome = Box::pin(direct(plan, &world, &rollbacks)) => outcome,
+        failure = Box::pin(rollbacks.follow_up()) => failure.map(|never| match never {}),
         failure = world.keep_operators_running() => failure.map(|never| match never {}),
         never = sabotage => match never {},
     };
@@ -115,27 +115,37 @@ fn cards(plan: &Plan) -> impl Iterator<Item = Action> {
     let cards = DECK.iter().flat_map(|(action, count)| [*action].repeat(*count));
     // Only a move has a fence to break, and faults would hold it up.
     cards.filter(|it| {
-        !plan.break_fence || matches!(it, Action::Chore(Chore::Migrate) | Action::Rest)
+        !plan.break_fence
+            || matches!(it, Action::Chore(Chore::Migrate | Chore::CutOver) | Action::Rest)
     })
 }
 
 fn is_always_possible(action: Action, world: &World) -> bool {
     match action {
-        Action::Scale | Action::Fault(Fault::PartitionPod) => world.managed.is_some(),
-        Action::Rest | Action::Chore(Chore::Withdraw | Chore::Recreate) => false,
-        Action::Fault(_) | Action::Chore(_) => true,
+        Action::Scale | Action::Fault(Fault::PartitionPod | Fault::FailSidecars) => {
+            world.managed.is_some()
+        }
+        Action::Rest | Action::Chore(Chore::CutOver | Chore::Withdraw | Chore::Recreate) => false,
+        Action::Fault(_) | Action::Rollback(_) | Action::Snapshot | Action::Chore(_) => true,
     }
 }
 
-async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
+async fn direct(plan: &Plan, world: &World, rollbacks: &Rollbacks<'_>) -> Result<Tally> {
     let mut random = StdRng::seed_from_u64(plan.seed);
     let (mut roster, mut outages) = (Roster::new(world), Outages::new(world));
-    for _ in 0..FIRST_TENANTS {
+    let mut membership = Membership::new(world);
+    for number in 0..FIRST_TENANTS {
+        if number == FIRST_TENANTS / 2 {
+            // So that even the first restore has tenants that are newer than its snapshot.
+            audit::converge(world, &mut roster).await?;
+            rollbacks.take_snapshots().await?;
+        }
         roster.perform(Chore::Create, &mut StdRng::seed_from_u64(random.next_u64())).await?;
     }
     audit::converge(world, &mut roster).await?;
 
-    let (start, mut steps, mut deck, mut actions) = (Instant::now(), interval(STEP), Vec::new(), 0);
+    let (start, mut steps, mut deck) = (Instant::now(), interval(STEP), Vec::new());
+    let (mut tally, mut waiting) = (Tally::default(), Vec::new());
     // However slow the machine, a run has each fault, each chore that is always possible, and a whole move.
     let mut owed = Vec::from_iter(cards(plan).filter(|action| is_always_possible(*action, world)));
     owed.dedup();
@@ -144,13 +154,12 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
         ensure!(start.elapsed() < plan.duration + OVERTIME, "no move ended, or it owes {owed:?}");
         steps.tick().await;
         roster.check_clients().await?;
-        outages.heal_due()?;
+        outages.heal_due().await?;
+        membership.check().await?;
         if deck.is_empty() {
             match start.elapsed() < plan.duration {
                 true => deck.extend(cards(plan)),
-                false => {
-                    deck.extend(owed.iter().chain(&[Action::Chore(Chore::Migrate), Action::Rest]))
-                }
+                false => deck.extend(owed.iter().chain(&OVERTIME_CARDS)),
             }
             deck.shuffle(&mut random);
         }
@@ -160,28 +169,54 @@ async fn direct(plan: &Plan, world: &World) -> Result<Tally> {
             match action {
                 Some(Action::Chore(chore)) => roster.perform(chore, random).await,
                 Some(Action::Fault(fault)) => outages.inflict(fault, random).await,
-                Some(Action::Scale) => managed::scale(world, random).await,
+                Some(Action::Scale) => membership.scale(random).await,
+                Some(Action::Snapshot) => rollbacks.take_snapshots().await,
+                Some(Action::Rollback(rollback)) => {
+                    if waiting.iter().all(|(other, _)| *other != rollback) {
+                        waiting.push((rollback, random.next_u64()));
+                    }
+                    Ok(None)
+                }
                 Some(Action::Rest) | None => roster.apply_missing().await.map(|()| None),
             }
         };
         let time = start.elapsed().as_secs_f32();
         // The API server may be down, so an action may fail. What it left is part of the run.
-        match timeout(STEP_LIMIT, step).await.context("it timed out").flatten() {
-            Ok(Some(done)) => {
-                actions += 1;
-                owed.retain(|it| Some(*it) != action);
-                println!("[{time:5.1}s] {done}");
-            }
+        let outcome = timeout(STEP_LIMIT, step).await.context("it timed out").flatten();
+        let mut report = |action, done| {
+            tally.actions += 1;
+            tally.sidecar_faults += usize::from(action == Some(Action::Fault(Fault::FailSidecars)));
+            owed.retain(|it| Some(*it) != action);
+            println!("[{time:5.1}s] {done}");
+        };
+        match outcome {
+            Ok(Some(done)) => report(action, done),
             Ok(None) => {}
             Err(error) => println!("[{time:5.1}s] could not {action:?}: {error}"),
+        }
+        // A rollback waits until the last one is dealt with, and until what it costs can be read.
+        for (index, (rollback, seed)) in waiting.clone().into_iter().enumerate() {
+            if let Some(done) = rollbacks.inflict(rollback, &mut roster, seed).await? {
+                report(Some(Action::Rollback(rollback)), done);
+                waiting.remove(index);
+                break;
+            }
         }
     }
 
     println!("The faults have stopped.");
     outages.heal_all().await?;
+    // `follow_up` has the deadline.
+    while !rollbacks.is_over() {
+        steps.tick().await;
+        roster.check_clients().await?;
+    }
     audit::converge(world, &mut roster).await.context("not everything converged")?;
-    let tally = Tally { actions, ..roster.stop_clients().await? };
+    membership.check().await?;
+    tally.add(rollbacks.tally());
+    tally.add(roster.stop_clients().await?);
     ensure!(tally.writes > 0 && tally.refusals > 0, "the clients did too little: {tally}");
+    tally.revocations = roster.keyring.ensure_revoked(world).await?;
     audit::nothing_is_orphaned(world, &roster).await?;
     audit::writes_stop(world).await?;
     audit::everything_can_go(world, &roster).await?;

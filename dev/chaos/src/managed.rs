@@ -1,11 +1,11 @@
 //! The managed cluster, which only a run inside a node has.
 
 use anyhow::{Context, Result, ensure};
-use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
+use rand::{rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 use testbed::{Access, Kube, Object, etcd::Version, node::ETCD_REPOSITORY};
 
-use crate::world::{API_VERSION, PLATFORM, TEAM, World, manifest};
+use crate::world::{API_VERSION, PLATFORM, TEAM, manifest};
 
 pub async fn apply(kube: &Kube) -> Result<Object> {
     let managed = json!({
@@ -27,19 +27,14 @@ pub async fn root(cluster: &Object) -> Result<Access> {
     Access::from_outputs(&admin, &connection)
 }
 
-pub async fn scale(world: &World, random: &mut StdRng) -> Result<Option<String>> {
-    let Some(cluster) = &world.managed else {
-        return Ok(None);
-    };
-    let replicas = random.random_range(1..=4);
-    cluster.patch_spec(json!({"managed": {"replicas": replicas}})).await?;
-    Ok(Some(format!("scale {} to {replicas}", cluster.name)))
+pub async fn any_pod(kube: &Kube, random: &mut StdRng) -> Result<Object> {
+    all_pods(kube).await?.choose(random).cloned().context("there is no pod")
 }
 
-pub async fn any_pod(kube: &Kube, random: &mut StdRng) -> Result<Object> {
+pub async fn all_pods(kube: &Kube) -> Result<Vec<Object>> {
     let pods = kube.list("v1", "Pod", PLATFORM).await?;
-    let name = pods.choose(random).and_then(|pod| pod["metadata"]["name"].as_str());
-    Ok(kube.object("v1", "Pod", PLATFORM, name.context("there is no pod")?))
+    let names = pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str());
+    Ok(names.map(|name| kube.object("v1", "Pod", PLATFORM, name)).collect())
 }
 
 /// Passes if etcd has as many members as the spec asks for, each with its objects and no others.

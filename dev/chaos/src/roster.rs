@@ -16,6 +16,7 @@ use crate::{
     Tally,
     audit::has_ended,
     client::{Client, Prefixes},
+    keyring::Keyring,
     world::{API_VERSION, TEAM, World, manifest},
 };
 
@@ -30,6 +31,8 @@ pub enum Chore {
     Create,
     Rotate,
     Migrate,
+    /// Lets each migration that waits for it cut over.
+    CutOver,
     /// Deletes a migration, wherever it has got to.
     Withdraw,
     Delete,
@@ -40,7 +43,9 @@ pub enum Chore {
 pub struct Tenant {
     pub object: Object,
     manifest: Value,
-    client: Client,
+    pub client: Client,
+    /// A rollback may have destroyed the records that lead from its manifest's cluster to its home.
+    pub has_stale_reference: bool,
     /// It is deleted once its client has finished.
     is_leaving: bool,
 }
@@ -51,6 +56,7 @@ pub struct Roster<'a> {
     /// Their clients have finished. They are deleted until they are gone.
     pub doomed: Vec<Object>,
     pub prefixes: Prefixes,
+    pub keyring: Keyring,
     pub has_seen_a_move: bool,
     serial: usize,
     tally: Tally,
@@ -58,8 +64,8 @@ pub struct Roster<'a> {
 
 impl<'a> Roster<'a> {
     pub fn new(world: &'a World) -> Self {
-        let (tenants, doomed, prefixes, tally) = Default::default();
-        Self { world, tenants, doomed, prefixes, has_seen_a_move: false, serial: 0, tally }
+        let (tenants, doomed, prefixes, keyring, tally) = Default::default();
+        Self { world, tenants, doomed, prefixes, keyring, has_seen_a_move: false, serial: 0, tally }
     }
 
     /// Says what it did, if there was something to do it to.
@@ -67,7 +73,10 @@ impl<'a> Roster<'a> {
         self.serial += 1;
         let (world, serial) = (self.world, self.serial);
         let count = self.tenants.iter().filter(|tenant| !tenant.is_leaving).count();
-        let chosen = self.tenants.iter_mut().filter(|tenant| !tenant.is_leaving).choose(random);
+        // Owners leave a tenant alone until its rollback is dealt with.
+        let is_free =
+            |tenant: &&mut Tenant| !tenant.is_leaving && !tenant.client.checks.are_suspended();
+        let chosen = self.tenants.iter_mut().filter(is_free).choose(random);
         Ok(Some(match (chore, chosen) {
             (Chore::Create, _) if count < MOST_TENANTS => self.create(random).await?,
             (Chore::Rotate, Some(Tenant { object, .. })) => {
@@ -81,6 +90,17 @@ impl<'a> Roster<'a> {
                     return Ok(None);
                 }
                 migrate(world, &tenant.object, serial, random).await?
+            }
+            (Chore::CutOver, _) => {
+                let mut all = world.kube.list(API_VERSION, "EtcdTenantMigration", "").await?;
+                all.retain(|it| it["spec"]["cutover"] == "Manual");
+                let names =
+                    Vec::from_iter(all.iter().filter_map(|it| it["metadata"]["name"].as_str()));
+                for name in &names {
+                    let migration = world.object("EtcdTenantMigration", "", name);
+                    migration.patch_spec(json!({"cutover": "Automatic"})).await?;
+                }
+                return Ok((!names.is_empty()).then(|| format!("cut over {names:?}")));
             }
             (Chore::Withdraw, _) => {
                 let all = migrations(world).await?;
@@ -99,6 +119,11 @@ impl<'a> Roster<'a> {
             (Chore::Recreate, Some(tenant))
                 if tenant.manifest["spec"]["deletionPolicy"] == "Retain" =>
             {
+                if tenant.has_stale_reference {
+                    let home = tenant.object.text("/status/cluster/name").await?;
+                    tenant.manifest["spec"]["clusterRef"]["name"] = home.into();
+                    tenant.has_stale_reference = false;
+                }
                 tenant.object.delete().await?;
                 format!("delete {}, to apply it again", tenant.object.name)
             }
@@ -116,8 +141,14 @@ impl<'a> Roster<'a> {
             self.world.object("EtcdTenant", TEAM, &name),
             manifest("EtcdTenant", TEAM, &name, spec),
         );
-        let client = Client::start(&object, &self.prefixes);
-        self.tenants.push(Tenant { object, manifest: manifest.clone(), client, is_leaving: false });
+        let client = Client::start(&object, &self.prefixes, &self.keyring);
+        self.tenants.push(Tenant {
+            object,
+            manifest: manifest.clone(),
+            client,
+            has_stale_reference: false,
+            is_leaving: false,
+        });
         self.world.kube.apply(manifest).await?;
         Ok(format!("create {name} on {}: {mode}, {policy}", cluster.name))
     }
@@ -163,16 +194,6 @@ impl<'a> Roster<'a> {
     }
 }
 
-impl Tally {
-    fn add(&mut self, client: Self) {
-        self.tenants += client.tenants;
-        self.moves += client.moves;
-        self.writes += client.writes;
-        self.comparisons += client.comparisons;
-        self.refusals += client.refusals;
-    }
-}
-
 async fn migrate(
     world: &World,
     tenant: &Object,
@@ -188,13 +209,15 @@ async fn migrate(
         "tenantRef": tenant.reference(),
         "source": source,
         "target": target.reference(),
+        // These keep a verified copy on the target for a while.
+        "cutover": if random.random_ratio(1, 4) { "Manual" } else { "Automatic" },
         "maxPause": if random.random_ratio(1, 4) { "500ms" } else { "5s" },
         "revisions": if random.random_ratio(1, 4) { "Reset" } else { "Preserve" },
         // Otherwise each move takes the revisions that others raise for a neighbour's writes.
         "reconnectWindow": "0s",
     });
     if random.random() {
-        spec["deleteSourceAfter"] = "2s".into();
+        spec["deleteSourceAfter"] = if random.random() { "2s" } else { "10s" }.into();
     }
     let name = format!("m{serial}-{}", tenant.name);
     world.kube.apply(manifest("EtcdTenantMigration", "", &name, spec)).await?;

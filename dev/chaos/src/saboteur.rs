@@ -10,9 +10,8 @@ use serde_json::Value;
 use testbed::Access;
 use tokio::time::sleep;
 
-use crate::world::World;
+use crate::{census::RECORDS, world::World};
 
-const RECORDS: &str = "_etcdetcetc/tenants/";
 const POLL: Duration = Duration::from_millis(10);
 
 pub async fn lift_fences(world: &World) -> Infallible {

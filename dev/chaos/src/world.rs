@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use testbed::{
     Access, ControlPlane, Etcd, Faults, Kube, Node, Object, Operator, Proxy,
     etcd::{Clients, Version},
-    kube::secret,
+    kube::{Webhook, secret},
+    node::Sidecar,
 };
 use tokio::time::sleep;
 
@@ -32,6 +33,7 @@ pub struct World {
     pub tap: Faults,
     pub plane: Plane,
     _api_proxy: Proxy,
+    _injector: Option<Webhook>,
 }
 
 pub enum Plane {
@@ -71,9 +73,11 @@ impl World {
             Ok(operator)
         };
         let operators = (0..2).map(replica).collect::<Result<_>>()?;
-        let managed = match plane {
-            Plane::OfNode(_) => Some(managed::apply(&kube).await?),
-            Plane::Own(_) => None,
+        let (_injector, managed) = match plane {
+            Plane::OfNode(_) => {
+                (Some(Sidecar::inject(&kube, PLATFORM).await?), Some(managed::apply(&kube).await?))
+            }
+            Plane::Own(_) => (None, None),
         };
 
         let etcd = Etcd::builder().clients(Clients::MutualTls);
@@ -85,7 +89,16 @@ impl World {
             External::apply(&kube, &tap, "trio", trio.root().without_login(), trio).await?,
             External::apply(&kube, &tap, "solo", solo.root(), solo).await?,
         ];
-        Ok(Self { kube, operators, external, managed, tap, plane, _api_proxy: api_proxy })
+        Ok(Self {
+            kube,
+            operators,
+            external,
+            managed,
+            tap,
+            plane,
+            _api_proxy: api_proxy,
+            _injector,
+        })
     }
 
     pub fn clusters(&self) -> Vec<&Object> {

@@ -1,0 +1,67 @@
+//! How much a run that passed has done.
+
+use std::fmt;
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub actions: usize,
+    pub tenants: usize,
+    pub moves: usize,
+    pub writes: usize,
+    pub comparisons: usize,
+    pub refusals: usize,
+    pub restores: usize,
+    pub wipes: usize,
+    pub sidecar_faults: usize,
+    /// Copies that held a write which a rollback took from the tenant's home, and were kept.
+    pub last_copies: usize,
+    /// Tenants that lost their record, and were not Ready until that was accepted.
+    pub lost_records: usize,
+    /// Tenants that were recovered from a copy.
+    pub recoveries: usize,
+    /// Revoked credentials that a restore brought back, and that stopped working again.
+    pub lockouts: usize,
+    /// Revoked credentials that etcd refused at the end.
+    pub revocations: usize,
+}
+
+impl Tally {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.actions += other.actions;
+        self.tenants += other.tenants;
+        self.moves += other.moves;
+        self.writes += other.writes;
+        self.comparisons += other.comparisons;
+        self.refusals += other.refusals;
+        self.restores += other.restores;
+        self.wipes += other.wipes;
+        self.sidecar_faults += other.sidecar_faults;
+        self.last_copies += other.last_copies;
+        self.lost_records += other.lost_records;
+        self.recoveries += other.recoveries;
+        self.lockouts += other.lockouts;
+        self.revocations += other.revocations;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counts = [
+            (self.actions, "actions"),
+            (self.tenants, "tenants"),
+            (self.moves, "moves"),
+            (self.writes, "acknowledged writes"),
+            (self.comparisons, "comparisons of a tenant's keys"),
+            (self.refusals, "refusals outside a prefix"),
+            (self.restores, "restores"),
+            (self.wipes, "wipes"),
+            (self.sidecar_faults, "sidecar faults"),
+            (self.last_copies, "last copies kept"),
+            (self.lost_records, "lost records reported"),
+            (self.recoveries, "recoveries from a copy"),
+            (self.lockouts, "restored credentials revoked again"),
+            (self.revocations, "revoked credentials refused"),
+        ];
+        f.write_str(&counts.map(|(count, what)| format!("{count} {what}")).join(", "))
+    }
+}
