@@ -168,11 +168,15 @@ async fn direct(plan: &Plan, world: &World, rollbacks: &Rollbacks<'_>) -> Result
         let step = async {
             match action {
                 Some(Action::Chore(chore)) => roster.perform(chore, random).await,
+                Some(Action::Fault(_)) if rollbacks.is_overdue() => Ok(None),
                 Some(Action::Fault(fault)) => outages.inflict(fault, random).await,
                 Some(Action::Scale) => membership.scale(random).await,
                 Some(Action::Snapshot) => rollbacks.take_snapshots().await,
                 Some(Action::Rollback(rollback)) => {
-                    if waiting.iter().all(|(other, _)| *other != rollback) {
+                    // Each takes a while, so none comes twice before the other has come once.
+                    let is_its_turn = owed.contains(&Action::Rollback(rollback))
+                        || !owed.iter().any(|it| matches!(it, Action::Rollback(_)));
+                    if is_its_turn && waiting.iter().all(|(other, _)| *other != rollback) {
                         waiting.push((rollback, random.next_u64()));
                     }
                     Ok(None)

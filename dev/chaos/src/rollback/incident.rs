@@ -14,7 +14,7 @@ use crate::{
     world::World,
 };
 
-/// Other faults go on, and may keep the operator or an etcd away for a long time.
+/// For the audit, and again for the way out.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 pub const POLL: Duration = Duration::from_secs(1);
 const CALL_LIMIT: Duration = Duration::from_secs(3);

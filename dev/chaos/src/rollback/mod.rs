@@ -10,7 +10,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
     convert::Infallible,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -32,6 +32,7 @@ const BUMP: [&str; 2] = ["--bump-revision=5000", "--mark-compacted"];
 const SNAPSHOT_LIMIT: Duration = Duration::from_secs(5);
 /// How long the owner leaves the operator alone with the loss, at the least.
 const DELAY_MILLISECONDS: std::ops::Range<u64> = 4000..12_000;
+const OVERDUE: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rollback {
@@ -43,8 +44,8 @@ pub struct Rollbacks<'a> {
     world: &'a World,
     /// The latest of each cluster's present store.
     snapshots: RefCell<BTreeMap<String, Snapshot>>,
-    /// The cluster whose rollback has yet to be dealt with.
-    affected: Cell<Option<&'a str>>,
+    /// The cluster whose rollback has yet to be dealt with, and since when.
+    affected: Cell<Option<(&'a str, Instant)>>,
     incident: Cell<Option<(Incident<'a>, Owner<'a>)>>,
     on_incident: Notify,
     tally: RefCell<Tally>,
@@ -60,6 +61,11 @@ impl<'a> Rollbacks<'a> {
         self.affected.get().is_none()
     }
 
+    /// Other faults have to pause then, or they could use up the time that the operator is given.
+    pub fn is_overdue(&self) -> bool {
+        self.affected.get().is_some_and(|(_, since)| since.elapsed() > OVERDUE)
+    }
+
     pub fn tally(&self) -> Tally {
         self.tally.take()
     }
@@ -68,7 +74,7 @@ impl<'a> Rollbacks<'a> {
     pub async fn take_snapshots(&self) -> Result<Option<String>> {
         let mut saved = Vec::new();
         for External { object, etcd, .. } in &self.world.external {
-            if self.affected.get() != Some(&object.name) {
+            if self.affected.get().is_none_or(|(name, _)| name != object.name) {
                 let snapshot = timeout(SNAPSHOT_LIMIT, etcd.snapshot()).await??;
                 self.snapshots.borrow_mut().insert(object.name.clone(), snapshot);
                 saved.push(&object.name);
@@ -172,7 +178,7 @@ impl<'a> Rollbacks<'a> {
         let done =
             format!("{done}, which touches {:?}: {incident}", Vec::from_iter(touched.keys()));
         let owner = Owner::new(self.world, rollback, cluster, touched, random);
-        self.affected.set(Some(name));
+        self.affected.set(Some((name, Instant::now())));
         self.incident.set(Some((incident, owner)));
         self.on_incident.notify_one();
         Ok(done)
@@ -187,7 +193,12 @@ impl<'a> Rollbacks<'a> {
                 let resolved = owner.resolve().await?;
                 self.tally.borrow_mut().add(audited);
                 self.tally.borrow_mut().add(resolved);
-                println!("The rollback of {} is dealt with.", self.affected.take().unwrap_or(""));
+                if let Some((name, since)) = self.affected.take() {
+                    println!(
+                        "The rollback of {name} is dealt with, after {:.1?}.",
+                        since.elapsed()
+                    );
+                }
             }
         }
     }
