@@ -2373,6 +2373,26 @@ spec:
                     format: int64
                     nullable: true
                     type: integer
+                  movedFrom:
+                    description: The clusters that the tenant has moved out of, and that may keep a copy.
+                    items:
+                      description: An object in a given namespace.
+                      properties:
+                        name:
+                          description: The object's name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        namespace:
+                          description: The object's namespace.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      - namespace
+                      type: object
+                    type: array
                   recordRevision:
                     description: >-
                       The mod revision of the operator's record of the tenant; 0 if there was none

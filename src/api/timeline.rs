@@ -4,6 +4,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::ObjectKey;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TimelineStatus {
@@ -70,4 +72,8 @@ pub struct LastSeen {
     /// The highest mod revision among the tenant's keys when they were last measured there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_revision: Option<i64>,
+
+    /// The clusters that the tenant has moved out of, and that may keep a copy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub moved_from: Vec<ObjectKey>,
 }

@@ -163,6 +163,24 @@ impl Record {
         !is_partial && self.moves.iter().any(is_it)
     }
 
+    /// Whether `stale` is what a move of these keys has left behind.
+    pub fn supersedes(&self, stale: &Self) -> bool {
+        let State::Moved { migration, .. } = &stale.state else { return false };
+        // A move that is listed by its name alone may be an earlier one of that name.
+        let is_certain = !stale.descends_from(migration)
+            || self.moves.iter().any(|past| !past.uid.is_empty() && past.uid == migration.uid);
+        self.descends_from(migration) && is_certain
+    }
+
+    /// A move that has taken these keys out of the store `store_id` since `earlier` was its record.
+    pub fn move_since(&self, earlier: &Self, store_id: &str) -> Option<MigrationId> {
+        let may_have_left = |past: &&PastMove| {
+            past.left(store_id) || (past.from.is_none() && past.tenant_uid == earlier.tenant_uid)
+        };
+        let mut moves = self.moves.iter().filter(may_have_left).map(PastMove::migration);
+        moves.find(|it| self.descends_from(it) && !earlier.descends_from(it))
+    }
+
     /// The migration that last took these keys out of the store `store_id`.
     pub fn move_out_of(&self, store_id: &str) -> Option<MigrationId> {
         self.moves.iter().find(|past| past.left(store_id)).map(PastMove::migration)
@@ -319,20 +337,20 @@ impl Connection {
         Ok(slot)
     }
 
-    /// The roles whose record `wanted` picks. A record that cannot be read is left to its own tenant.
-    pub async fn find_records(
+    /// What `pick` makes of each role and its record. A record that cannot be read is left to its own tenant.
+    pub async fn find_records<T>(
         &self,
-        wanted: impl Fn(&str, &Record) -> bool,
-    ) -> Result<Vec<String>> {
-        let mut roles = Vec::new();
+        pick: impl Fn(&str, &Record) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let mut picked = Vec::new();
         let mut scan = Scan::new(self, &Prefix::folder(TENANTS), None);
         while let Some(page) = scan.next().await? {
-            roles.extend(page.iter().filter_map(|kv| {
+            picked.extend(page.iter().filter_map(|kv| {
                 let role = kv.key_str().ok()?.strip_prefix(TENANTS)?;
-                wanted(role, &decode(kv.key(), kv.value()).ok()?).then(|| role.to_owned())
+                pick(role, &decode(kv.key(), kv.value()).ok()?)
             }));
         }
-        Ok(roles)
+        Ok(picked)
     }
 
     /// Writes `record`, unless the slot holds it already.
@@ -445,6 +463,18 @@ mod tests {
             assert_eq!(String::from_utf8(encode(record).unwrap()).unwrap(), stored);
         }
         assert_eq!(store_value("s").unwrap(), br#"{"version":1,"id":"s"}"#);
+    }
+
+    #[test]
+    fn a_name_alone_does_not_vouch_for_a_second_move_of_that_name() {
+        let read = |index: usize| decode::<Record>(b"key", RELEASED_FORMATS[index].as_bytes());
+        let (moved_by_m, left_by_m) = (read(0).unwrap(), read(4).unwrap());
+        assert!(moved_by_m.supersedes(&left_by_m));
+        let left_again = Record { moves: moved_by_m.moves.clone(), ..left_by_m };
+        assert!(!moved_by_m.supersedes(&left_again));
+        let mut moved_again = moved_by_m.clone();
+        moved_again.moves.insert(0, PastMove { uid: "v".into(), ..moved_by_m.moves[0].clone() });
+        assert!(moved_again.supersedes(&left_again));
     }
 
     #[test]

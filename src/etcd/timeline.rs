@@ -56,7 +56,7 @@ pub enum Evidence {
     ClusterId,
     #[error("its timeline is not the one that was last seen")]
     Marker,
-    #[error("the record of {0} is missing or older than it was")]
+    #[error("the record of {0} is older than it was")]
     Record(String),
 }
 

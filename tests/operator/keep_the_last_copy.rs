@@ -109,6 +109,16 @@ async fn the_source_is_kept_when_the_target_goes_back_to_before_the_move() -> Re
     // The cluster's owner cannot give up a copy for the tenant.
     let timeline = target.cluster.text("/status/timeline/id").await?;
     target.cluster.annotate(ACCEPT_DATA_LOSS, &timeline).await?;
+    source.etcd.stop();
+    source.cluster.not_ready("Unreachable").await?;
+    returns
+        .throughout(Duration::from_secs(1), "a copy that cannot be seen still counts", async || {
+            ensure!(returns.condition("Ready").await?.reason == "DataLost");
+            Ok(())
+        })
+        .await?;
+    source.etcd.start().await?;
+    source.cluster.ready().await?;
     for tenant in [half_copied, accepts] {
         follow_advice(tenant, "DataLost", ACCEPT_DATA_LOSS).await?;
         tenant.works().await?;
@@ -222,4 +232,28 @@ async fn a_migration_whose_target_dies_before_the_outputs_are_published_can_be_a
     target.etcd.start().await?;
     tenant.revoked(&on_target).await?;
     ensure_has_key(target, &tenant).await
+}
+
+#[tokio::test]
+async fn a_copy_that_was_live_again_is_no_longer_a_stale_one() -> Result<()> {
+    let moving = Moving::start().await?;
+    let Moving { scene, source, target, .. } = &moving;
+    let tenant = moving.tenant("app", json!({})).await?;
+    source.etcd.root().put(&tenant.key("old"), "").await?;
+    let migration = moving.migrate(&tenant, json!({"deleteSourceAfter": "1h"})).await?;
+    migration.ready().await?;
+
+    for (lost, other) in [(target, source), (source, target)] {
+        scene.operator.kill();
+        lose_objects(&[&lost.cluster]).await?;
+        scene.operator.restart()?;
+        follow_advice(&tenant, "ClusterNotFound", RECOVER_FROM).await?;
+        tenant.wait_field("/status/cluster", other.cluster.reference()).await?;
+        tenant.works().await?.put(&tenant.key("key"), "precious").await?;
+        scene.apply_cluster(&lost.cluster.name, &lost.etcd.root(), json!({})).await?;
+        lost.cluster.wait_event("LockedOut").await?;
+    }
+    migration.patch_spec(json!({"deleteSourceAfter": "0"})).await?;
+    assert!(migration.ready().await?.says(&["kept"]));
+    ensure_has_key(source, &tenant).await
 }

@@ -43,7 +43,9 @@ async fn every_write_arrives_and_the_two_etcds_are_never_writable_at_once() -> R
     for side in [&moving.source, &moving.target] {
         assert_eq!(side.etcd.root().list(&tenant.key("old/")).await?.len(), 1000);
     }
-    assert_eq!(keys(&moving.target.etcd.root().list("_etcdetcetc/").await?).len(), 2);
+    let own = ["store", "store/timeline", &format!("tenants/{}", tenant.identity())];
+    let own = own.map(|name| format!("_etcdetcetc/{name}"));
+    assert_eq!(keys(&moving.target.etcd.root().list("_etcdetcetc/").await?), own);
 
     let status = migration.field("/status").await?;
     assert_eq!((&status["phase"], &status["lagRevisions"]), (&json!("Completed"), &json!(0)));

@@ -1,7 +1,5 @@
 //! A tenant that cannot be served in full is still held to its limits, and is never called Ready.
 
-use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
-
 use crate::support::*;
 
 #[tokio::test]
@@ -18,10 +16,7 @@ async fn a_full_etcd_still_ends_old_certificates_and_deleted_tenants() -> Result
     rotated.annotate(ROTATE, "1").await?;
     rotated.wait_field("/status/rotation", json!("1")).await?;
 
-    let mut client = etcd.root().connect().await?;
-    let mut member = AlarmOptions::new();
-    member.with_member(client.member_list().await?.members()[0].id());
-    client.alarm(AlarmAction::Activate, AlarmType::Nospace, Some(member)).await?;
+    raise_no_space(&etcd).await?;
     rotated.not_ready("ClusterNotReady").await?;
     deleted.delete().await?;
     deleted.gone().await?;

@@ -8,9 +8,9 @@ fn mutual() -> testbed::etcd::Builder {
     Etcd::builder().clients(Clients::MutualTls)
 }
 
-async fn rotate(tenant: &Tenant) -> Result<Access> {
+async fn rotate(tenant: &Tenant, request: &str) -> Result<Access> {
     let old = tenant.access().await?;
-    tenant.annotate(ROTATE, "1").await?;
+    tenant.annotate(ROTATE, request).await?;
     tenant.works_without(&old).await?;
     tenant.revoked(&old).await?;
     // Without it, only the operator's memory says that the old credentials were replaced.
@@ -40,7 +40,7 @@ async fn a_restore_is_noticed(flags: &[&str], is_operator_away: bool) -> Result<
     let newer = scene.tenant(&hub, "newer", json!({})).await?;
     deleted.delete().await?;
     deleted.gone().await?;
-    let revoked = [rotate(certified).await?, rotate(&password).await?];
+    let revoked = [rotate(certified, "1").await?, rotate(&password, "1").await?];
     let published = [certified.access().await?, password.access().await?];
     if is_operator_away {
         writer.wait_field("/status/usage/keys", json!(1)).await?;
@@ -239,4 +239,81 @@ async fn a_wiped_etcd_is_no_new_start_just_because_its_cluster_was_applied_anew(
     scene.hub(&etcd).await?;
     follow_advice(&tenant, "DataLost", ACCEPT_DATA_LOSS).await?;
     tenant.works().await.map(drop)
+}
+
+#[tokio::test]
+async fn a_later_snapshot_after_a_wrong_one_revives_no_certificate_even_in_a_full_etcd()
+-> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, mutual().start().await?);
+    let hub = scene.issuing_hub(&etcd).await?;
+    let tenant = scene.tenant(&hub, "app", tls_mode()).await?;
+    let wrong = etcd.snapshot().await?;
+    let deleted = scene.tenant(&hub, "deleted", tls_mode()).await?;
+    for _ in 0..20 {
+        etcd.root().put("neighbour", "").await?;
+    }
+    rotate(&tenant, "1").await?;
+    raise_no_space(&etcd).await?;
+    let right = etcd.snapshot().await?;
+    etcd.ctl(&["alarm", "disarm"]).await?;
+    tenant.works().await?;
+    let (revoked, of_deleted) = (rotate(&tenant, "2").await?, deleted.access().await?);
+    deleted.delete().await?;
+    deleted.gone().await?;
+    let published = tenant.access().await?;
+
+    etcd.restore(&wrong, &[]).await?;
+    hub.wait_event("RolledBack").await?;
+    let timeline = hub.field("/status/timeline/id").await?;
+    tenant.wait_field("/status/lastSeen/timeline", timeline).await?;
+    etcd.restore(&right, &[]).await?;
+    hub.not_ready_saying("AlarmActive", &["gone back in time"]).await?;
+    assert!(of_deleted.get(&deleted.key("key")).await.is_err());
+    etcd.ctl(&["alarm", "disarm"]).await?;
+    tenant.revoked(&revoked).await?;
+    let read = async || published.get(&tenant.key("key")).await;
+    tenant.eventually("the published credentials to work", read).await.map(drop)
+}
+
+#[tokio::test]
+async fn tenants_that_are_applied_anew_ask_the_other_etcds_what_a_restored_one_forgot() -> Result<()>
+{
+    let moving = Moving::start().await?;
+    let Moving { scene, source, target, .. } = &moving;
+    let left = moving.tenant("left", json!({})).await?;
+    let came = scene.tenant(&target.cluster, "came", json!({})).await?;
+    came.access().await?.put(&came.key("key"), "precious").await?;
+    let snapshot = source.etcd.snapshot().await?;
+    moving.migrate(&left, json!({})).await?.ready().await?;
+    migrate(&came, "in", &target.cluster, &source.cluster, json!({})).await?.ready().await?;
+    for tenant in [&left, &came] {
+        tenant.delete().await?;
+        tenant.gone().await?;
+    }
+
+    target.etcd.stop();
+    target.cluster.not_ready("Unreachable").await?;
+    source.etcd.restore(&snapshot, &[]).await?;
+    source.cluster.wait_event("LockedOut").await?;
+    scene.apply_tenant(&source.cluster, "left", json!({})).await?;
+    left.not_ready_saying("ClusterNotReady", &["spare", ACCEPT_DATA_LOSS]).await?;
+    target.etcd.start().await?;
+    left.ready().await?;
+    assert_eq!(left.field("/status/cluster").await?, target.cluster.reference());
+
+    scene.apply_tenant(&source.cluster, "came", json!({})).await?;
+    follow_advice(&came, "DataLost", RECOVER_FROM).await?;
+    assert_eq!(came.works().await?.get(&came.key("key")).await?.as_deref(), Some("precious"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn one_deleted_record_is_no_rollback() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
+    let hub = scene.hub(etcd).await?;
+    let tenant = scene.tenant(&hub, "app", json!({})).await?;
+    etcd.ctl(&["del", &format!("_etcdetcetc/tenants/{}", tenant.identity())]).await?;
+    tenant.not_ready("DataLost").await?;
+    assert_eq!(hub.field("/status/timeline/rollback").await?, Value::Null);
+    Ok(())
 }

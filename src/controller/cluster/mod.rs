@@ -130,7 +130,19 @@ impl Reconcile for Reconciler {
                 let locked_out = Box::pin(self.lockout.run(pass, store)).await;
                 complaint = complaint.or(locked_out.err());
                 self.timeline.record_position(pass);
-                pass.context.views.publish(&pass.object, Ok(Arc::clone(store)), vitals);
+                let view = match store.alarm.as_ref().filter(|_| TimelineTracker::is_unmarked(pass))
+                {
+                    Some(alarm) => {
+                        let message = format!(
+                            "{}. It has also gone back in time, and its tenants wait until it takes writes",
+                            alarm.message
+                        );
+                        complaint = Some(alarm.reason.because(message).into());
+                        Err(alarm.reason)
+                    }
+                    None => Ok(Arc::clone(store)),
+                };
+                pass.context.views.publish(&pass.object, view, vitals);
             }
             // That says nothing about etcd, so tenants keep the view that they have.
             Err(setback) if is_api_failure(setback) && pass.context.views.serves(&pass.object) => {

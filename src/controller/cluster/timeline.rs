@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::ClusterPass;
-use crate::api::{self, Rollback, RollbackStage, TimelineStatus};
+use crate::api::{self, EtcdCluster, Rollback, RollbackStage, TimelineStatus};
 use crate::controller::runtime::{Note, Outcome};
 use crate::etcd::Connection;
 use crate::etcd::health::Report;
@@ -29,8 +29,8 @@ struct Known {
     reported: Option<Evidence>,
     /// The cluster's owner has accepted another store.
     is_replaced: bool,
-    /// This is the first contact with a managed cluster that started from a snapshot.
-    is_bootstrapped: bool,
+    /// Kubernetes shows that the data comes from a snapshot. Data with a marker shows that itself.
+    is_copy: bool,
     is_recovered: bool,
 }
 
@@ -61,11 +61,25 @@ fn decide(pinned: &TimelineStatus, report: &Report, known: &Known) -> Step {
         Step::Start(rollback.evidence.clone())
     } else if let Some(evidence) = evidence {
         Step::Start(evidence.to_string())
-    } else if known.is_bootstrapped && report.marker.is_none() {
+    } else if known.is_copy && report.marker.is_none() {
         Step::Start("it was started from a snapshot".to_owned())
     } else {
         Step::Continue
     }
+}
+
+fn is_copy(pass: &ClusterPass<'_>, store_id: &str, report: &Report) -> bool {
+    let knows_another_etcd = |cluster: &EtcdCluster| {
+        let cluster_id = cluster.status.as_ref().and_then(|status| status.cluster_id.as_ref());
+        cluster.pinned_store() == Some(store_id)
+            && cluster_id.is_some_and(|id| *id != report.cluster_id_in_hex())
+    };
+    if pass.object.pinned_store().is_some() {
+        return knows_another_etcd(&pass.object);
+    }
+    let bootstrap = pass.object.spec.managed.as_ref().and_then(|it| it.bootstrap.as_ref());
+    bootstrap.is_some_and(|from| from.snapshot.is_some())
+        || !pass.context.clusters.select(knows_another_etcd).is_empty()
 }
 
 impl TimelineTracker {
@@ -98,7 +112,6 @@ impl TimelineTracker {
             ..TimelineStatus::default()
         });
         let earlier_store = pass.object.pinned_store();
-        let bootstrap = pass.object.spec.managed.as_ref().and_then(|it| it.bootstrap.as_ref());
         let known = Known {
             floor: Position {
                 revision: self.floor.revision.max(status.revision),
@@ -106,8 +119,7 @@ impl TimelineTracker {
             },
             reported: self.current.as_ref().and_then(|timeline| timeline.evidence()),
             is_replaced: earlier_store.is_some_and(|earlier| earlier != store_id),
-            is_bootstrapped: earlier_store.is_none()
-                && bootstrap.is_some_and(|from| from.snapshot.is_some()),
+            is_copy: report.marker.is_none() && is_copy(pass, store_id, report),
             is_recovered: recoveries > status.recoveries,
         };
         status.recoveries = recoveries;
@@ -130,6 +142,11 @@ impl TimelineTracker {
                 status.rollback = Some(rollback.clone());
                 pass.status.timeline = Some(status.clone());
                 pass.save_status().await?;
+                if !takes_writes {
+                    // Good for revoking accounts, which a full etcd allows, and for nothing else.
+                    let position = report.position;
+                    return Ok(Arc::new(Timeline::new(store_id.to_owned(), id, position)));
+                }
                 id = uuid::Uuid::new_v4().to_string();
                 connection.start_timeline(report, &id).await?;
             }
@@ -153,6 +170,12 @@ impl TimelineTracker {
         timeline.advance(report.position);
         pass.status.timeline = Some(status);
         Ok(Arc::clone(timeline))
+    }
+
+    /// Whether the store has gone back, and cannot be put on a new timeline yet.
+    pub fn is_unmarked(pass: &ClusterPass<'_>) -> bool {
+        let rollback = pass.status.timeline.as_ref().and_then(|it| it.rollback.as_ref());
+        rollback.is_some_and(|it| it.stage == RollbackStage::Noticed)
     }
 
     /// Puts the position into the status, for a restart. An etcd at rest causes no write.
@@ -201,7 +224,7 @@ mod tests {
             (
                 "s",
                 Report { marker: None, ..now.clone() },
-                Known { is_bootstrapped: true, ..steady.clone() },
+                Known { is_copy: true, ..steady.clone() },
             ),
         ] {
             let step = decide(&pinned(id), &report, &known);

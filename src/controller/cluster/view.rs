@@ -184,9 +184,13 @@ impl<K: Kind> Pass<'_, K> {
         view.store.clone().map_err(|reason| not_ready(cluster, reason))
     }
 
+    pub fn follow_all_clusters(&mut self) {
+        self.follow(topic(None));
+    }
+
     /// The stores of all clusters that are Ready. The object follows every cluster from here on.
     pub fn all_stores(&mut self) -> Vec<Arc<Store>> {
-        self.follow(topic(None));
+        self.follow_all_clusters();
         self.context.views.latest_stores()
     }
 }

@@ -230,16 +230,8 @@ fn knows_its_keys(tenant: &EtcdTenant, source: &Home) -> bool {
 /// Whether the tenant, as `source` and its record there have it, has superseded the keys under `copy`.
 fn supersedes((source, record): (&Store, &Record), copy: &Record) -> bool {
     match &copy.state {
-        State::Moved { migration, .. } => record.descends_from(migration),
-        State::Incoming { from, .. } => {
-            let is_origin = |past: &PastMove| {
-                past.from.as_ref().is_some_and(|it| {
-                    (&it.store_id, &it.timeline) == (&from.store_id, &from.timeline)
-                })
-            };
-            from.is_on(&source.timeline) || record.moves.iter().any(is_origin)
-        }
-        _ => false,
+        State::Incoming { from, .. } => from.is_on(&source.timeline),
+        _ => record.supersedes(copy),
     }
 }
 

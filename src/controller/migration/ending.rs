@@ -122,7 +122,8 @@ async fn delete_source_keys(pass: &mut MigrationPass<'_>) -> Outcome<()> {
     let Location { home, continuity, onward, .. } = tenant::follow(pass, source).await?;
     onward.map_or(Ok(()), Err)?;
     let has_every_key = |record: &Record| {
-        (record.is_live() || record.state == State::Released) && record.descends_from(&own)
+        (record.is_live() || record.state == State::Released)
+            && stale.record.as_ref().is_some_and(|stale| record.supersedes(stale))
     };
     if continuity != Continuity::Unbroken
         || home.store.id == source_id

@@ -45,8 +45,14 @@ pub fn on_arrival(
     timeline: &Timeline,
     record: Option<&Record>,
 ) -> Continuity {
-    let is_whole =
-        |record: &Record| to.is_on(timeline) || by.is_none_or(|by| record.descends_from(by));
+    let is_whole = |record: &Record| match by {
+        _ if to.is_on(timeline) => true,
+        Some(by) if *by == MigrationId::default() => {
+            to.store_id == timeline.store_id
+                && (record.is_live() || record.state == State::Released)
+        }
+        by => by.is_none_or(|by| record.descends_from(by)),
+    };
     if record.is_some_and(is_whole) { Continuity::Unbroken } else { Continuity::Gone }
 }
 
@@ -118,7 +124,13 @@ mod tests {
     #[test]
     fn an_older_record_never_passes_for_the_one_that_was_seen() {
         let (store_id, first) = ("s".into(), "s".into());
-        let seen = LastSeen { store_id, timeline: first, record_revision: 10, key_revision: None };
+        let seen = LastSeen {
+            store_id,
+            timeline: first,
+            record_revision: 10,
+            key_revision: None,
+            moved_from: Vec::new(),
+        };
         let judge = |timeline: Timeline, revision| {
             records("1").map(|record| at_home(&seen, &timeline, Some(&record), revision))
         };

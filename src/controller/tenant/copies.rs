@@ -1,6 +1,5 @@
 //! The copies of a tenant's keys that other stores keep: finding them, making one live, and deleting the stale ones.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::join_all;
@@ -9,9 +8,10 @@ use kube::ResourceExt;
 use super::locate::{self, Home};
 use super::{TenantPass, account, lockout};
 use crate::api::ObjectKey;
+use crate::controller::cluster::Store;
 use crate::controller::migration;
 use crate::controller::runtime::{Note, Outcome, Setback};
-use crate::etcd::record::{MigrationId, Record, State};
+use crate::etcd::record::{MigrationId, PastMove, Record, State};
 
 /// A store that the tenant could go on from.
 pub struct KeptCopy {
@@ -29,32 +29,56 @@ impl KeptCopy {
     }
 }
 
+pub struct Copies {
+    pub found: Vec<KeptCopy>,
+    /// Whether each cluster that is known to have had the tenant has answered, and has no copy.
+    pub are_ruled_out: bool,
+}
+
 /// The copies that may have what `present` lacks. `pointer`, the store that led there, counts even without keys.
 pub async fn find(
     pass: &mut TenantPass<'_>,
     present: Option<&Home>,
     pointer: Option<&ObjectKey>,
-) -> Vec<KeptCopy> {
-    let (tenant, mut stores) = (pass.key, pass.all_stores());
-    stores.retain(|store| {
-        present.is_none_or(|home| home.store.timeline.id != store.timeline.id)
-            && locate::check_allowed(store, tenant).is_ok()
-    });
+) -> Copies {
+    let (tenant, stores) = (pass.key, pass.all_stores());
     let ours = present.and_then(Home::own_record);
     let prefix = pass.status.prefix.as_deref();
-    let read = async |store| {
-        let home = Home::read(store, tenant).await.ok()?;
-        let record = home.own_record()?;
-        let is_superseded = matches!(&record.state, State::Moved { migration, .. }
-            if ours.is_some_and(|ours| ours.descends_from(migration)));
-        if is_superseded || prefix.is_some_and(|prefix| prefix != record.prefix.as_str()) {
-            return None;
+    let read = async |store: &Arc<Store>| -> Outcome<Option<KeptCopy>> {
+        let is_present = present.is_some_and(|home| home.store.timeline.id == store.timeline.id);
+        if is_present || locate::check_allowed(store, tenant).is_err() {
+            return Ok(None);
         }
-        let has_keys = home.store.connection.has_keys(&record.prefix).await.ok()?;
-        (has_keys || pointer == Some(&home.store.cluster)).then_some(KeptCopy { home, has_keys })
+        let home = Home::read(Arc::clone(store), tenant).await?;
+        let Some(record) = home.own_record().filter(|record| {
+            ours.is_none_or(|ours| !ours.supersedes(record))
+                && prefix.is_none_or(|prefix| prefix == record.prefix.as_str())
+        }) else {
+            return Ok(None);
+        };
+        let has_keys = store.connection.has_keys(&record.prefix).await?;
+        Ok((has_keys || pointer == Some(&store.cluster)).then_some(KeptCopy { home, has_keys }))
     };
-    let reads: Vec<_> = stores.into_iter().map(read).collect();
-    join_all(reads).await.into_iter().flatten().collect()
+    let reads: Vec<_> = stores.iter().map(read).collect();
+    let answers = join_all(reads).await;
+    let has_answered = |cluster: &ObjectKey| {
+        stores
+            .iter()
+            .zip(&answers)
+            .any(|(store, answer)| store.cluster == *cluster && answer.is_ok())
+    };
+    let have_all_answered = related_clusters(pass).iter().all(has_answered);
+    let found: Vec<KeptCopy> = answers.into_iter().flatten().flatten().collect();
+    Copies { are_ruled_out: have_all_answered && found.is_empty(), found }
+}
+
+/// The existing clusters that the tenant's manifest, its status or a migration connects it with.
+fn related_clusters(pass: &TenantPass<'_>) -> Vec<ObjectKey> {
+    let migrations = pass.context.migrations.select(|it| it.spec.tenant_ref == *pass.key);
+    let ends = migrations.iter().flat_map(|it| [it.spec.source.clone(), it.spec.target.clone()]);
+    let sources = pass.status.last_seen.iter().flat_map(|seen| seen.moved_from.clone());
+    let all = ends.chain(sources).chain([pass.object.referenced_cluster()]);
+    all.filter(|cluster| pass.context.clusters.get(cluster).is_some()).collect()
 }
 
 /// Has the tenant go on with the keys that `home` has, whatever its record there says.
@@ -65,9 +89,15 @@ pub async fn settle_on(pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<()
         account::revoke(&home.store.connection, &home.slot).await?;
         let mut active = record.in_state(State::Active).without_users();
         active.tenant_uid = pass.object.uid().unwrap_or_default();
-        if matches!(record.state, State::Incoming { .. }) {
+        match record.state {
             // A partial copy must not count as proof that its source may be deleted.
-            active.moves.clear();
+            State::Incoming { .. } => active.moves.clear(),
+            // From here on these keys differ from those that the move took, and are no stale copy of them.
+            State::Moved { migration: MigrationId { name, uid }, to } if !name.is_empty() => {
+                let tenant_uid = record.tenant_uid;
+                active.moves.insert(0, PastMove { name, tenant_uid, uid, from: Some(to) });
+            }
+            _ => {}
         }
         home.store.connection.update_record(&mut home.slot, active).await?;
     }
@@ -86,6 +116,7 @@ pub async fn recover(
     abandoned: Option<&mut Home>,
 ) -> Outcome<()> {
     if let Some(home) = abandoned {
+        pass.confirm_current().await?;
         let pointer = State::Moved { migration: MigrationId::default(), to: copy.store.place() };
         lockout::evict(home, Some(pointer)).await?;
     }
@@ -97,9 +128,7 @@ pub async fn recover(
 
 /// Deletes what the moves behind `record` have left on other stores: the keys, and the pointers to here.
 pub async fn erase_stale(pass: &mut TenantPass<'_>, home: &Home, record: &Record) -> Outcome<()> {
-    let places = record.moves.iter().filter_map(|past| past.from.as_ref());
-    let mut sources: BTreeSet<ObjectKey> =
-        places.map(|from| ObjectKey::new(&from.namespace, &from.name)).collect();
+    let mut sources = locate::sources_of(record);
     sources.insert(pass.object.referenced_cluster());
     sources.retain(|cluster| {
         *cluster != home.store.cluster

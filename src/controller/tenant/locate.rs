@@ -1,12 +1,13 @@
 //! Finds the store that a tenant lives on. The records in etcd decide, not the status.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::continuity::{self, Continuity};
 use super::identity;
 use crate::api::{EtcdTenant, LastSeen, ObjectKey, Problem, Reason};
 use crate::controller::cluster::Store;
-use crate::controller::runtime::{Kind, Outcome, Pass, Setback, is_terminating};
+use crate::controller::runtime::{Kind, Outcome, Pass, Setback};
 use crate::etcd::record::{MigrationId, Record, Slot, State};
 use crate::etcd::timeline::Evidence;
 
@@ -54,6 +55,7 @@ impl Home {
             timeline: self.store.timeline.id.clone(),
             record_revision: self.slot.revision(),
             key_revision: None,
+            moved_from: self.own_record().into_iter().flat_map(sources_of).collect(),
         }
     }
 
@@ -70,6 +72,12 @@ impl Home {
             ))),
         }
     }
+}
+
+/// The clusters that the keys under `record` have moved out of.
+pub fn sources_of(record: &Record) -> BTreeSet<ObjectKey> {
+    let places = record.moves.iter().filter_map(|past| past.from.as_ref());
+    places.map(|from| ObjectKey::new(&from.namespace, &from.name)).collect()
 }
 
 pub fn check_allowed(store: &Store, tenant: &ObjectKey) -> Result<(), Problem> {
@@ -111,8 +119,9 @@ pub async fn find<K: Kind>(pass: &mut Pass<'_, K>, tenant: &EtcdTenant) -> Outco
     match continuity {
         Some(Continuity::Unbroken) => follow(pass, home).await,
         Some(continuity) => Ok(Location::at(home, continuity)),
-        // Its own deletion may have removed the record.
-        None if is_terminating(tenant) && home.slot.record.is_none() => {
+        // One record can be deleted, so its absence alone says nothing about the other tenants.
+        None if home.slot.record.is_none() => {
+            home.store.confirm().await?;
             Ok(Location::at(home, Continuity::Gone))
         }
         None => Err(timeline.mark_broken(Evidence::Record(home.slot.role.clone())).into()),
@@ -120,7 +129,7 @@ pub async fn find<K: Kind>(pass: &mut Pass<'_, K>, tenant: &EtcdTenant) -> Outco
 }
 
 /// A status with a prefix and no `lastSeen` says that there was a record, on the store's first timeline.
-fn last_seen(tenant: &EtcdTenant, home: &Home) -> Option<LastSeen> {
+pub fn last_seen(tenant: &EtcdTenant, home: &Home) -> Option<LastSeen> {
     let status = tenant.status.as_ref()?;
     let first =
         || LastSeen { timeline: home.store.id.clone(), record_revision: 1, ..home.last_seen() };

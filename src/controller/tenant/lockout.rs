@@ -11,13 +11,13 @@ use kube::ResourceExt;
 use tokio::time::{Instant, timeout};
 
 use super::locate::Home;
-use super::{account, identity};
+use super::{account, identity, successor};
 use crate::api::{EtcdTenant, ObjectKey, Reason, RollbackStage};
 use crate::controller::cluster::{ClusterPass, Store};
 use crate::controller::runtime::{Note, Outcome, Setback};
 use crate::controller::{Context, migration};
 use crate::etcd::Error;
-use crate::etcd::record::{MigrationId, Record, State};
+use crate::etcd::record::{Record, State};
 
 /// The cluster's health checks wait meanwhile. What is left is done in the next.
 const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -42,14 +42,18 @@ impl Lockout {
             is_after_rollback: rollback.is_some(),
             aliases: HashMap::new(),
             revoked: Vec::new(),
+            are_accounts_checked: false,
             is_complete: true,
         };
         let finished = timeout(TIME_LIMIT, audit.run()).await;
-        let is_done = matches!(finished, Ok(Ok(())));
+        let is_complete = matches!(finished, Ok(Ok(()))) && audit.is_complete;
         let interval = pass.context.settings.resync_interval;
-        self.next_run = (is_done && audit.is_complete).then(|| Instant::now() + interval);
-        let is_owed = rollback.is_some() && !is_done;
-        rollback.filter(|_| is_done).into_iter().for_each(|it| it.stage = RollbackStage::LockedOut);
+        self.next_run = is_complete.then(|| Instant::now() + interval);
+        let is_owed = rollback.is_some() && !audit.are_accounts_checked;
+        if let Some(rollback) = rollback.filter(|it| it.stage == RollbackStage::Marked && !is_owed)
+        {
+            rollback.stage = RollbackStage::LockedOut;
+        }
         if let Some(first) = audit.revoked.first() {
             let count = audit.revoked.len();
             let message = format!(
@@ -103,6 +107,7 @@ fn decide(record: &Record, whereabouts: Whereabouts, is_after_rollback: bool) ->
     match whereabouts {
         // A rebuilt Kubernetes cluster looks like this until its tenants are applied.
         Whereabouts::Nowhere { .. } if !is_after_rollback && record.user.is_some() => Action::Keep,
+        Whereabouts::Unknown if !is_after_rollback => Action::Keep,
         Whereabouts::Nowhere { pointer: None, are_all_asked: false } | Whereabouts::Unknown => {
             Action::Revoke
         }
@@ -117,17 +122,25 @@ struct Audit<'a> {
     /// Whether each other cluster leads to this very etcd.
     aliases: HashMap<ObjectKey, bool>,
     revoked: Vec<ObjectKey>,
+    /// Whether each record that names a user has had its turn.
+    are_accounts_checked: bool,
     /// False if something has to be looked at again soon.
     is_complete: bool,
 }
 
 impl Audit<'_> {
     async fn run(&mut self) -> Outcome<()> {
-        let is_suspect = |role: &str, record: &Record| {
-            identity::tenant_of(role).is_some_and(|tenant| self.is_suspect(&tenant, record))
+        let suspect = |role: &str, record: &Record| {
+            let tenant = identity::tenant_of(role).filter(|it| self.is_suspect(it, record))?;
+            Some((tenant, record.user.is_some()))
         };
-        let roles = self.store.connection.find_records(is_suspect).await?;
-        for tenant in roles.iter().filter_map(|role| identity::tenant_of(role)) {
+        let suspects = self.store.connection.find_records(suspect).await?;
+        let (with_account, without): (Vec<_>, Vec<_>) = suspects.into_iter().partition(|it| it.1);
+        for (tenant, _) in with_account {
+            self.check(tenant).await?;
+        }
+        self.are_accounts_checked = true;
+        for (tenant, _) in without {
             self.check(tenant).await?;
         }
         Ok(())
@@ -164,14 +177,17 @@ impl Audit<'_> {
             self.is_complete = false;
             return Ok(());
         };
+        self.is_complete &= !matches!(whereabouts, Whereabouts::Unknown);
         let state = match decide(&record, whereabouts, self.is_after_rollback) {
             Action::Keep => return Ok(()),
             Action::Revoke => None,
             Action::Evict(state) => Some(state),
         };
         self.is_complete &= state.is_some();
+        let had_account =
+            record.user.is_some() && self.store.connection.grants(&here.slot.role).await?.is_some();
         evict(&mut here, state).await?;
-        if record.user.is_some() {
+        if had_account {
             // It may have been applied, or have arrived, in the meantime.
             self.context.tenants.waker(&key).iter().for_each(|waker| waker.wake());
             self.revoked.push(key);
@@ -185,10 +201,6 @@ impl Audit<'_> {
         key: &ObjectKey,
         record: &Record,
     ) -> Outcome<Option<Whereabouts>> {
-        let last_move = record.moves.first().map(|past| past.migration());
-        if last_move.is_some_and(|it| migration::is_unfinished(self.context, &it)) {
-            return Ok(None);
-        }
         let tenant = self.context.tenants.get(key);
         let live = self.context.kube.get_metadata::<EtcdTenant>(key).await?;
         let version = tenant.as_ref().and_then(|it| it.resource_version());
@@ -198,20 +210,23 @@ impl Audit<'_> {
         let Some((tenant, home)) = tenant.as_ref().and_then(|it| Some((it, it.home()?))) else {
             return Ok(Some(self.find_successor(key, record).await));
         };
-        if self.is_alias(home.clone()).await? {
+        let last_move = record.moves.first().map(|past| past.migration());
+        let is_arriving = last_move.is_some_and(|it| migration::is_unfinished(self.context, &it));
+        if is_arriving || self.is_alias(home.clone()).await? {
             return Ok(None);
         }
         let there = match self.context.views.latest_store(home) {
             Some(store) => Home::read(store, key).await.ok(),
             None => None,
         };
-        let Some(there) = there else {
+        // The status may be out of date, as when Kubernetes was restored.
+        let is_in_transit = |there: &Home| {
+            matches!(there.slot.state(), Some(State::Moved { .. } | State::Incoming { .. }))
+        };
+        let Some(there) = there.filter(|there| !is_in_transit(there)) else {
             return Ok(Some(Whereabouts::Unknown));
         };
         let theirs = there.own_record();
-        if matches!(there.slot.state(), Some(State::Moved { .. } | State::Incoming { .. })) {
-            return Ok(self.is_after_rollback.then_some(Whereabouts::Unknown));
-        }
         let moves = theirs.iter().flat_map(|theirs| &theirs.moves);
         let mut uids = tenant.metadata.uid.iter().chain(moves.map(|past| &past.tenant_uid));
         if !uids.any(|uid| *uid == record.tenant_uid) {
@@ -219,37 +234,17 @@ impl Audit<'_> {
         }
         // A clone keeps no pointer: a tenant that is applied there has asked for the clone's keys.
         let pointer = (there.store.id != self.store.id).then(|| State::Moved {
-            migration: theirs.and_then(|it| self.move_since(record, it)).unwrap_or_default(),
+            migration: theirs
+                .and_then(|it| it.move_since(record, &self.store.id))
+                .unwrap_or_default(),
             to: there.store.place(),
         });
         Ok(Some(Whereabouts::Elsewhere { pointer }))
     }
 
-    /// The move that took the keys of `record` from this store, toward the record `later`.
-    fn move_since(&self, record: &Record, later: &Record) -> Option<MigrationId> {
-        later
-            .move_out_of(&self.store.id)
-            .filter(|migration| later.descends_from(migration) && !record.descends_from(migration))
-    }
-
     async fn find_successor(&self, key: &ObjectKey, record: &Record) -> Whereabouts {
-        let stores = self.context.views.latest_stores();
-        let others = self.context.clusters.select(|it| ObjectKey::of(it) != self.store.cluster);
-        let mut are_all_asked = others
-            .iter()
-            .all(|cluster| stores.iter().any(|store| store.cluster == ObjectKey::of(&**cluster)));
-        let mut pointer = None;
-        for store in stores.into_iter().filter(|store| store.id != self.store.id) {
-            let to = store.place();
-            match Home::read(store, key).await {
-                Ok(there) => {
-                    let moved = there.own_record().and_then(|it| self.move_since(record, it));
-                    pointer = pointer.or(moved.map(|migration| State::Moved { migration, to }));
-                }
-                Err(_) => are_all_asked = false,
-            }
-        }
-        Whereabouts::Nowhere { pointer, are_all_asked }
+        let found = successor::ask_others(self.context, self.store, key, Some(record)).await;
+        Whereabouts::Nowhere { pointer: found.pointer, are_all_asked: found.silent.is_none() }
     }
 
     /// Whether `cluster` may lead to this very etcd, and not to another or to a clone.
@@ -307,8 +302,7 @@ mod tests {
         assert_eq!(decide(&record, nowhere(true), true), Action::Evict(State::Released));
         assert_eq!(decide(&record, nowhere(false), true), Action::Revoke);
         assert_eq!(decide(&unused, nowhere(true), false), Action::Evict(State::Released));
-        for is_after_rollback in [false, true] {
-            assert_eq!(decide(&record, Whereabouts::Unknown, is_after_rollback), Action::Revoke);
-        }
+        assert_eq!(decide(&record, Whereabouts::Unknown, false), Action::Keep);
+        assert_eq!(decide(&record, Whereabouts::Unknown, true), Action::Revoke);
     }
 }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::continuity::{Continuity, KnownKeys};
-use super::copies::{self, KeptCopy};
+use super::copies::{self, Copies};
 use super::locate::{self, Home, Location};
-use super::{TenantPass, account};
-use crate::api::{ConditionType, CredentialMode, Problem, Reason, Truth, names};
+use super::{TenantPass, account, lockout, successor};
+use crate::api::{ConditionType, CredentialMode, ObjectKey, Problem, Reason, Truth, names};
 use crate::controller::runtime::{Note, Outcome, Setback};
 use crate::etcd::auth::Change;
 use crate::etcd::record::Record;
@@ -16,7 +16,7 @@ use crate::etcd::record::Record;
 /// The tenant's home, and whether that has gone back in time. Fails with the ways out if it has none.
 pub async fn find_home(pass: &mut TenantPass<'_>) -> Outcome<(Home, bool)> {
     let tenant = Arc::clone(&pass.object);
-    let Location { mut home, continuity, arrived_from, onward } =
+    let Location { mut home, mut continuity, mut arrived_from, onward } =
         match locate::find(pass, &tenant).await {
             Ok(location) => location,
             Err(Setback::Waiting(problem)) if may_be_gone_for_good(pass, &problem) => {
@@ -35,6 +35,14 @@ pub async fn find_home(pass: &mut TenantPass<'_>) -> Outcome<(Home, bool)> {
         let copies = copies::find(pass, None, Some(&cluster)).await;
         return Err(Setback::Waiting(offer(pass, problem, copies, None).await?));
     }
+    let has_gone_back = home.store.rollback.is_some() || home.store.timeline.id != home.store.id;
+    if continuity == Continuity::Unbroken
+        && tenant.home().is_none()
+        && has_gone_back
+        && let Some(sender) = check_first_contact(pass, &mut home).await?
+    {
+        (continuity, arrived_from) = (Continuity::Gone, Some(sender));
+    }
     if continuity != Continuity::Gone {
         return Ok((home, continuity == Continuity::WentBack));
     }
@@ -44,7 +52,7 @@ pub async fn find_home(pass: &mut TenantPass<'_>) -> Outcome<(Home, bool)> {
     }
     locate::check_allowed(&home.store, pass.key)?;
     let copies = copies::find(pass, Some(&home), arrived_from.as_ref()).await;
-    if is_accepted(pass, &home, arrived_from.is_none() && copies.is_empty()) {
+    if is_accepted(pass, &home, arrived_from.is_none() && copies.are_ruled_out) {
         copies::settle_on(pass, &mut home).await?;
         pass.note(accepted(&home));
         return Err(start_over(pass));
@@ -53,10 +61,40 @@ pub async fn find_home(pass: &mut TenantPass<'_>) -> Outcome<(Home, bool)> {
         Some(source) => format!(
             "the record on {source} says that the tenant is on {cluster}, which does not have it"
         ),
-        None => format!("{cluster} was restored or replaced, and no longer has this tenant"),
+        None => format!("{cluster} no longer has this tenant, as after a restore"),
     };
     let problem = data_lost(&home, &cause);
     Err(offer(pass, problem, copies, Some(&mut home)).await?.into())
+}
+
+/// A tenant with no status cannot tell what a store that has gone back is missing, but other stores can.
+///
+/// Returns a cluster that has sent the tenant here, if this store has no record of that.
+async fn check_first_contact(
+    pass: &mut TenantPass<'_>,
+    home: &mut Home,
+) -> Outcome<Option<ObjectKey>> {
+    let record = home.own_record();
+    pass.follow_all_clusters();
+    let found = successor::ask_others(pass.context, &home.store, pass.key, record).await;
+    let Some(record) = record else {
+        return Ok(found.sender.filter(|_| home.slot.record.is_none()));
+    };
+    if found.pointer.is_some() {
+        lockout::evict(home, found.pointer).await?;
+        return Err(start_over(pass));
+    }
+    // The lockout leaves a record so while it cannot tell whether the tenant has moved away.
+    let is_undecided = record.is_live() && record.user.is_none();
+    match found.silent.filter(|_| is_undecided && !is_accepted(pass, home, true)) {
+        None => Ok(None),
+        Some(silent) => Err(Setback::Waiting(Reason::ClusterNotReady.because(format!(
+            "{} has gone back in time, and {silent} cannot be asked whether the tenant has moved there since. Make that Ready, or go on with the keys here by annotating this tenant with {}={}",
+            home.store.cluster,
+            names::ACCEPT_DATA_LOSS,
+            home.store.timeline.id
+        )))),
+    }
 }
 
 /// An etcd that is merely down should not tempt anyone to go back to a stale copy.
@@ -77,14 +115,15 @@ pub async fn after_rollback(
     home: &mut Home,
     last_put: Option<i64>,
 ) -> Outcome<()> {
-    let (Some(seen), Some(record)) = (pass.status.last_seen.clone(), home.own_record().cloned())
-    else {
+    let seen = locate::last_seen(&pass.object, home);
+    let (Some(seen), Some(record)) = (seen, home.own_record().cloned()) else {
         return Ok(());
     };
     let store = Arc::clone(&home.store);
     let is_other_store = seen.store_id != store.id;
-    if is_other_store || home.slot.revision() < seen.record_revision {
-        let published = pass.status.username.clone();
+    let published = pass.status.username.clone();
+    // Revisions of two timelines can mislead, as when a later snapshot is restored after an earlier one.
+    if is_other_store || home.slot.revision() < seen.record_revision || record.user != published {
         let others = record.users().filter(|user| Some(*user) != published.as_ref());
         let deletions: Vec<Change> =
             others.map(|user| Change::DeleteUser { user: user.clone() }).collect();
@@ -129,7 +168,7 @@ pub async fn after_rollback(
 pub async fn check_accepted(pass: &mut TenantPass<'_>, home: &mut Home) -> Outcome<()> {
     if pass.status.writes_lost {
         let copies = copies::find(pass, Some(home), None).await;
-        if !is_accepted(pass, home, copies.is_empty()) {
+        if !is_accepted(pass, home, copies.are_ruled_out) {
             let cluster = &home.store.cluster;
             let cause = format!("{cluster} has gone back in time, and lacks writes of this tenant");
             let problem = data_lost(home, &cause);
@@ -145,9 +184,13 @@ pub async fn check_accepted(pass: &mut TenantPass<'_>, home: &mut Home) -> Outco
 fn is_accepted(pass: &TenantPass<'_>, home: &Home, is_no_choice: bool) -> bool {
     let store = &home.store;
     let own = pass.object.annotations().get(names::ACCEPT_DATA_LOSS);
-    let was_replaced = pass.status.last_seen.as_ref().is_some_and(|it| it.store_id != store.id);
-    own.is_some_and(|id| id.trim() == store.timeline.id)
-        || (is_no_choice && (store.accepted.timeline || (store.accepted.store && was_replaced)))
+    let seen = pass.status.last_seen.as_ref();
+    let is_first_timeline = store.timeline.id == store.id;
+    let was_replaced = seen.map_or(is_first_timeline, |seen| seen.store_id != store.id);
+    let went_back = seen.is_none_or(|seen| seen.timeline != store.timeline.id);
+    let is_covered = (store.accepted.timeline && (went_back || pass.status.writes_lost))
+        || (store.accepted.store && was_replaced);
+    own.is_some_and(|id| id.trim() == store.timeline.id) || (is_no_choice && is_covered)
 }
 
 fn accepted(home: &Home) -> Note {
@@ -167,12 +210,12 @@ fn data_lost(home: &Home, cause: &str) -> Problem {
 async fn offer(
     pass: &mut TenantPass<'_>,
     mut problem: Problem,
-    copies: Vec<KeptCopy>,
+    copies: Copies,
     present: Option<&mut Home>,
 ) -> Outcome<Problem> {
     let tenant = Arc::clone(&pass.object);
     let asked = tenant.annotations().get(names::RECOVER_FROM).map(|value| value.trim());
-    for copy in copies {
+    for copy in copies.found {
         let new_token = || format!("{:08x}", rand::random::<u32>());
         let token = pass.status.recovery_token.get_or_insert_with(new_token);
         let value = format!("{}/{token}", copy.home.store.cluster);

@@ -20,6 +20,7 @@ mod proof;
 mod quota;
 mod report;
 mod serve;
+mod successor;
 mod usage;
 
 use std::sync::Arc;

@@ -55,16 +55,15 @@ impl Reconciler {
             Ok(prefix) => prefix,
             Err(setback) => {
                 let is_etcd_failing = matches!(&setback, Setback::Transient(problem) if problem.reason == Reason::ClusterNotReady);
-                if setback.problem().is_some()
+                let has_password = tenant.spec.credential_mode == CredentialMode::Password;
+                if went_back && has_password && matches!(setback, Setback::Stalled(_)) {
+                    // The rollback may have brought back a password that was replaced since.
+                    account::revoke(&home.store.connection, &home.slot).await?;
+                } else if setback.problem().is_some()
                     && !is_etcd_failing
                     && let Err(failure) = self.confine(pass, &mut home).await
                 {
                     tracing::debug!(?failure, "Cannot confine a tenant that is not Ready");
-                }
-                // The rollback may have brought back a password that was replaced since.
-                let has_password = tenant.spec.credential_mode == CredentialMode::Password;
-                if went_back && has_password && matches!(setback, Setback::Stalled(_)) {
-                    account::revoke(&home.store.connection, &home.slot).await?;
                 }
                 return Err(setback);
             }

@@ -14,6 +14,7 @@ mod workload;
 pub use std::time::Duration;
 
 pub use anyhow::{Context, Result, ensure};
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
 pub use serde_json::{Value, json};
 pub use testbed::{
     Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port,
@@ -121,5 +122,14 @@ pub async fn lose_objects(objects: &[&Object]) -> Result<()> {
         object.patch(json!({"metadata": {"finalizers": null}})).await?;
         object.delete().await?;
     }
+    Ok(())
+}
+
+/// Raises NOSPACE, however much room there is.
+pub async fn raise_no_space(etcd: &Etcd) -> Result<()> {
+    let mut client = etcd.root().connect().await?;
+    let mut member = AlarmOptions::new();
+    member.with_member(client.member_list().await?.members()[0].id());
+    client.alarm(AlarmAction::Activate, AlarmType::Nospace, Some(member)).await?;
     Ok(())
 }
