@@ -13,6 +13,8 @@ use crate::api::names;
 
 /// On a seed's claim from its creation, and removed before any client can reach the member.
 pub const UNUSED: &str = "etcdetcetc.io/unused";
+/// Beside [`UNUSED`]: the claim that this one is a copy of, as `<name>/<uid>`.
+pub const SOURCE: &str = "etcdetcetc.io/source";
 /// Digests of each `bootstrap` that this cluster, or an earlier one of its name, has started from.
 pub const ORIGINS: &str = "etcdetcetc.io/origins";
 
@@ -24,6 +26,11 @@ pub fn state(claim: &PersistentVolumeClaim) -> ClaimState {
     } else {
         ClaimState::Used
     }
+}
+
+/// The name and the UID in [`SOURCE`].
+pub fn source(claim: &PersistentVolumeClaim) -> Option<(&str, &str)> {
+    claim.annotations().get(SOURCE)?.split_once('/')
 }
 
 /// Absent if the claim does not tell.

@@ -50,7 +50,7 @@ impl Converger<'_> {
     }
 
     async fn member(&self, seat: &Seat, template: &Template) -> Outcome<()> {
-        let Self { keeper, spec, ledger, inventory, .. } = *self;
+        let Self { keeper, ledger, inventory, .. } = *self;
         let (layout, name) = (keeper.layout, &seat.name);
         let set = inventory.sets.get(name);
         if seat.stage == Stage::Leaving && set.is_none() {
@@ -73,14 +73,7 @@ impl Converger<'_> {
         if seat.stage != Stage::Restoring {
             keeper.discard(restore_pod).await?;
         } else if let Some(bump) = seat.revision_bump.filter(|_| restore_pod.is_none()) {
-            let source = ledger.members.iter().find(|seat| seat.stage == Stage::Source);
-            let from = match source {
-                Some(source) => {
-                    Some(SnapshotSource { claim_name: source.name.clone(), path: None })
-                }
-                None => spec.bootstrap.as_ref().and_then(|from| from.snapshot.clone()),
-            };
-            let pod = objects::restore_pod(layout, seat, template, from.as_ref(), bump);
+            let pod = objects::restore_pod(layout, seat, template, self.source().as_ref(), bump);
             keeper.kube.create(&pod).await?;
         }
         if seat.stage.runs_etcd() {
@@ -101,12 +94,27 @@ impl Converger<'_> {
         Ok(())
     }
 
+    /// What a member is restored from.
+    fn source(&self) -> Option<SnapshotSource> {
+        match self.ledger.members.iter().find(|seat| seat.stage == Stage::Source) {
+            Some(seat) => Some(SnapshotSource { claim_name: seat.name.clone(), path: None }),
+            None => self.spec.bootstrap.as_ref()?.snapshot.clone(),
+        }
+    }
+
     /// It comes before the label that lets clients in, so no claim is written to while marked as unused.
     async fn claim(&self, seat: &Seat, found: Option<&PersistentVolumeClaim>) -> Outcome<()> {
         let Self { keeper, spec, ledger, inventory, .. } = *self;
         let mut wanted = objects::claim(keeper.layout, seat, spec);
         let origins = claims::inherited_origins(&ledger.origin, inventory.claims.values());
         wanted.annotations_mut().extend(origins.map(|it| (claims::ORIGINS.to_owned(), it)));
+        let lacks_source = seat.stage.is_seed() && found.and_then(claims::source).is_none();
+        if let Some(SnapshotSource { claim_name, .. }) = self.source().filter(|_| lacks_source) {
+            let key = keeper.layout.key.sibling(&claim_name);
+            let source = keeper.kube.get_metadata::<PersistentVolumeClaim>(&key).await?;
+            let mark = source.and_then(|it| it.uid).map(|uid| format!("{claim_name}/{uid}"));
+            wanted.annotations_mut().extend(mark.map(|it| (claims::SOURCE.to_owned(), it)));
+        }
         let key = keeper.layout.key.sibling(&seat.name);
         if seat.stage.is_seed()
             && found.is_none()
@@ -117,8 +125,8 @@ impl Converger<'_> {
         }
         let claim = keeper.keep(found, wanted).await?;
         if !seat.stage.is_seed() && claim.annotations().contains_key(claims::UNUSED) {
-            let unmark = json!({"metadata": {"annotations": {claims::UNUSED: null}}});
-            keeper.kube.merge(&claim, unmark).await?;
+            let marks = json!({claims::UNUSED: null, claims::SOURCE: null});
+            keeper.kube.merge(&claim, json!({"metadata": {"annotations": marks}})).await?;
         }
         Ok(())
     }

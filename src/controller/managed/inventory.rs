@@ -34,6 +34,8 @@ pub struct Inventory {
     pub sets: ByName<StatefulSet>,
     pub pods: ByName<Pod>,
     pub claims: ByName<PersistentVolumeClaim>,
+    /// The claims that were restored from one that has since been deleted.
+    pub last_copies: BTreeSet<String>,
     pub config_maps: ByName<ConfigMap>,
     pub services: ByName<Service>,
     pub budgets: ByName<PodDisruptionBudget>,
@@ -72,7 +74,9 @@ impl Inventory {
             list(kube, layout),
             list(kube, layout),
         )?;
-        let mut inventory = Self { members, sets, pods, claims, config_maps, services, budgets };
+        let last_copies = BTreeSet::new();
+        let mut inventory =
+            Self { members, sets, pods, claims, last_copies, config_maps, services, budgets };
         // A claim that has only lost its label must not be taken for lost.
         for seat in seats.iter().filter(|seat| seat.volume_uid.is_some() && !layout.is_ephemeral) {
             if !inventory.claims.contains_key(&seat.name) {
@@ -80,7 +84,27 @@ impl Inventory {
                 inventory.claims.extend(claim.map(|claim| (seat.name.clone(), claim)));
             }
         }
+        for (name, claim) in &inventory.claims {
+            let Some((source, uid)) = claims::source(claim) else { continue };
+            let key = layout.key.sibling(source);
+            let live = kube.get_metadata::<PersistentVolumeClaim>(&key).await?;
+            if live
+                .is_none_or(|it| it.uid.as_deref() != Some(uid) || it.deletion_timestamp.is_some())
+            {
+                inventory.last_copies.insert(name.clone());
+            }
+        }
         Ok(inventory)
+    }
+
+    /// A copy that no client has written to still holds data, once its source has gone.
+    pub fn claim_state(&self, claim: &PersistentVolumeClaim) -> ClaimState {
+        let is_last_copy =
+            symptoms::is_bound(claim) && self.last_copies.contains(&claim.name_any());
+        match claims::state(claim) {
+            ClaimState::Unused if is_last_copy => ClaimState::Used,
+            state => state,
+        }
     }
 
     pub fn pod(&self, member: &str) -> Option<&Pod> {
@@ -122,7 +146,7 @@ impl Inventory {
                     .is_some_and(|votes| votes == "true"),
                 is_survivor: stage.is_some_and(Stage::is_survivor)
                     || template.and_then(|it| it.spec.as_ref()).is_some_and(is_forced),
-                claim: claim.map(claims::state),
+                claim: claim.map(|claim| self.claim_state(claim)),
             })
         });
         found.collect()
@@ -191,7 +215,7 @@ impl Inventory {
                 revision,
             }),
             claim_uid: claim.and_then(ResourceExt::uid),
-            is_claim_unused: claim.map(claims::state) == Some(ClaimState::Unused),
+            is_claim_unused: claim.is_some_and(|it| self.claim_state(it) == ClaimState::Unused),
             is_dismissed: member.is_some_and(is_terminating) || claim.is_some_and(is_terminating),
             has_remains: member.is_some()
                 || pod.or(restore_pod).is_some()

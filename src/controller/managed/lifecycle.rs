@@ -9,7 +9,7 @@ use super::layout::{Layout, domain_in};
 use super::objects::INITIAL_CLUSTER;
 use super::plan::{self, ClaimState};
 use super::vacancy::{self, Snapshot};
-use super::{claims, origin, replicas};
+use super::{origin, replicas};
 use crate::api::{ClusterPhase, DeletionPolicy, Ledger, ManagedSpec, Reason};
 use crate::controller::cluster::ClusterPass;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
@@ -97,7 +97,8 @@ pub async fn tear_down(pass: &mut ClusterPass<'_>) -> Outcome<()> {
     let takes_data = spec.deletion_policy == DeletionPolicy::Delete;
     let mut is_data_kept = !takes_data;
     for claim in inventory.claims.values().filter(|claim| !is_terminating(*claim)) {
-        if layout.owns(claim) && (takes_data || claims::state(claim) == ClaimState::Unused) {
+        if layout.owns(claim) && (takes_data || inventory.claim_state(claim) == ClaimState::Unused)
+        {
             keeper.discard(Some(claim)).await?;
             continue;
         }

@@ -43,7 +43,7 @@ use super::cluster::{ClusterPass, Site};
 use super::runtime::{Note, Outcome, Setback};
 use crate::api::{ClusterPhase, Goal, Ledger, ManagedSpec, Reason, Seat, Stage, Template, names};
 use crate::etcd::auth::Change;
-use crate::etcd::health::Health;
+use crate::etcd::health::{Alarm, Health};
 use crate::etcd::{Connection, Login, Version};
 
 /// etcd announces neither that it takes the next member nor that a learner has caught up.
@@ -138,6 +138,8 @@ impl Manager {
         let described = reporter.describe_members(&pass.context.kube).await;
         let outage = match reporter.outage().await {
             Some(outage) => Some(outage),
+            // That alarm makes every pod unready, and is the cause to name.
+            None if survey.health().is_some_and(|it| it.has_alarm(Alarm::Corrupt)) => None,
             None => {
                 let has_served = pass.status.store_id.is_some();
                 let reason = if has_served { Reason::Unreachable } else { Reason::Bootstrapping };

@@ -1,4 +1,6 @@
-//! Managed clusters whose status is lost, old, or that of another object.
+//! Managed clusters whose status is lost or old, and claims that may hold a last copy.
+
+use testbed::node::FIXED_CLASS;
 
 use crate::support::*;
 
@@ -79,6 +81,39 @@ async fn a_lost_or_old_status_costs_no_pod_no_claim_and_no_key() -> Result<()> {
         assert_eq!(claims.len(), 4);
         assert_eq!(hub.claim_uids().await?, claims);
         assert_eq!(keys.data().await?["client-ca.key"], key_data["client-ca.key"]);
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_restore_that_is_called_off_keeps_its_claim_only_if_the_source_has_gone() -> Result<()> {
+    on_node(async |_| {
+        let scene = Scene::start().await?;
+        let backups = scene.kube.apply(json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolumeClaim",
+            "metadata": {"namespace": scene.platform, "name": "backups"},
+            "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
+        }));
+        let backups = backups.await?;
+        for (name, is_source_deleted) in [("copy", false), ("last", true)] {
+            let spec = json!({
+                "storage": {"storageClassName": FIXED_CLASS},
+                "pod": {"nodeSelector": {"disk": "none"}},
+                "bootstrap": {"snapshot": {"claimName": "backups", "path": "hub.db"}},
+            });
+            let hub = scene.apply_managed(name, spec).await?;
+            let seed = async || hub.text("/status/managed/members/0/name").await;
+            let claim = hub.claim(&hub.eventually("a first member", seed).await?);
+            claim.wait_field("/status/phase", json!("Bound")).await?;
+            if is_source_deleted {
+                backups.delete().await?;
+            }
+            hub.delete().await?;
+            hub.gone().await?;
+            assert_eq!(hub.claim_uids().await?.len(), usize::from(is_source_deleted));
+        }
         Ok(())
     })
     .await

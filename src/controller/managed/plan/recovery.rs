@@ -43,7 +43,9 @@ pub fn objection_to_recovery(ledger: &Ledger, world: &World) -> Option<&'static 
         _ if world.wish.is_ephemeral => Some("ephemeral data would not outlast the restart"),
         None => Some("it names no voting member"),
         Some(_) if !world.shows(name, |seen| seen.claim_uid.is_some() && !seen.is_dismissed) => {
-            Some("that member or its claim has been deleted")
+            Some(
+                "that member or its claim has been deleted; name another, or restore a new cluster from a claim",
+            )
         }
         Some(seat) if seat.lost => Some("that member has lost its data"),
         Some(_) if !world.is_nominee_heard => Some("that member does not answer"),

@@ -46,7 +46,7 @@ pub struct Sighting {
     pub assigned: Option<String>,
     pub pod: Option<PodSighting>,
     pub claim_uid: Option<String>,
-    /// Its claim has no volume, or is marked as one that no client has written to.
+    /// Its claim has no volume, or no client has written to it and its source, if any, still exists.
     pub is_claim_unused: bool,
     /// Someone has deleted its EtcdMember or its claim.
     pub is_dismissed: bool,
