@@ -2,6 +2,9 @@
 
 use tonic::{Code, Status};
 
+/// Whatever answers at an endpoint chooses these words, and they end up in conditions.
+const MESSAGE_LIMIT: usize = 512;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -87,7 +90,10 @@ impl From<Status> for Error {
     fn from(status: Status) -> Self {
         let message = status.message();
         let says = |part: &str| message.contains(part);
-        let text = || message.trim_start_matches("etcdserver: ").to_owned();
+        let text = || {
+            let text = message.trim_start_matches("etcdserver: ");
+            text[..text.floor_char_boundary(MESSAGE_LIMIT)].to_owned()
+        };
         match status.code() {
             _ if std::error::Error::source(&status).is_some() => {
                 Self::Unreachable(root_cause(&status))

@@ -1,7 +1,7 @@
 //! Reads a prefix on both sides in key order, and writes what differs. It serves to copy, to recover and to verify.
 
 use std::cmp::Ordering;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, BinaryHeap};
 
 use etcd_client::{GetOptions, KeyValue};
 use futures::channel::mpsc;
@@ -11,11 +11,13 @@ use parking_lot::Mutex;
 use super::leases::Leases;
 use super::writer::{MOST_BYTES, MOST_WRITES, Write, Writer};
 use super::{Fault, Progress, Result, printable};
-use crate::etcd::scan::{Extent, Scan};
+use crate::etcd::scan::{Extent, LARGEST_MESSAGE, Scan};
 use crate::etcd::{Connection, Error, Prefix};
 
 const CONCURRENT_WRITES: usize = 4;
 const CONCURRENT_READS: usize = 8;
+/// How much memory the leased keys may take at once: about 100,000 keys of usual length.
+const LEASED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -42,6 +44,41 @@ struct Leased {
     copy: Copy,
 }
 
+/// The oldest leased keys that were created after a revision, as many as fit in a budget.
+///
+/// Keys that were created together stay together, even beyond the budget: they came in one request.
+struct OldestLeased {
+    after: i64,
+    budget: usize,
+    keys: BinaryHeap<Leased>,
+    bytes: usize,
+    oldest: i64,
+    /// The first creation that did not fit.
+    left_out: Option<i64>,
+}
+
+impl OldestLeased {
+    fn new(after: i64, budget: usize) -> Self {
+        Self { after, budget, keys: BinaryHeap::new(), bytes: 0, oldest: i64::MAX, left_out: None }
+    }
+
+    fn offer(&mut self, entry: Leased) {
+        if entry.created <= self.after || self.left_out.is_some_and(|it| entry.created >= it) {
+            return;
+        }
+        let size = |entry: &Leased| size_of::<Leased>() + entry.key.len();
+        self.oldest = self.oldest.min(entry.created);
+        self.bytes += size(&entry);
+        self.keys.push(entry);
+        while let Some(newest) = self.keys.peek().map(|entry| entry.created)
+            && (self.left_out == Some(newest) || (self.bytes > self.budget && newest > self.oldest))
+        {
+            self.left_out = Some(newest);
+            self.bytes -= self.keys.pop().as_ref().map_or(0, size);
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Copy {
     Missing,
@@ -56,27 +93,45 @@ impl Copy {
 
 impl Comparison<'_> {
     /// Says whether all leased keys were right already.
+    ///
+    /// Leased keys that do not fit in memory together take one more round over the prefix each.
     pub async fn run(&self) -> Result<bool> {
+        let (mut after, mut latest, mut were_right) = (0, 0, true);
+        loop {
+            let leased = self.merge_all(OldestLeased::new(after, LEASED_BYTES)).await?;
+            were_right &= self.put_leased(&leased.keys.into_sorted_vec(), &mut latest).await?;
+            match leased.left_out {
+                Some(created) => after = created - 1,
+                None => return Ok(were_right),
+            }
+        }
+    }
+
+    /// Puts all keys without a lease right, and offers the others to `leased`.
+    async fn merge_all(&self, leased: OldestLeased) -> Result<OldestLeased> {
         let (source_pages, source) = Cursor::new();
         let (target_pages, target) = Cursor::new();
         let (batches, pending) = mpsc::channel::<Vec<Write>>(0);
         let write = |batch: Vec<Write>| async move { self.writer.write(&batch).await }.boxed();
-        let (.., mut leased, ()) = tokio::try_join!(
+        let (.., leased, ()) = tokio::try_join!(
             read(
                 Scan::new(self.source, self.prefix, Some(self.revision)),
                 source_pages,
                 Some(self.progress)
             ),
             read(Scan::new(&self.writer.target, self.prefix, None), target_pages, None),
-            self.merge(source, target, batches),
+            self.merge(source, target, batches, leased),
             pending.map(Ok).try_for_each_concurrent(CONCURRENT_WRITES, write).boxed(),
         )?;
+        Ok(leased)
+    }
 
+    /// Says whether they were right already. `latest` is as for [`in_order`].
+    async fn put_leased(&self, leased: &[Leased], latest: &mut i64) -> Result<bool> {
         self.leases
             .ensure(leased.iter().map(|entry| entry.lease).collect::<BTreeSet<i64>>())
             .await?;
-        leased.sort();
-        let (ordered, disordered) = leased.split_at(in_order(&leased));
+        let (ordered, disordered) = leased.split_at(in_order(leased, latest));
         let present = disordered.iter().filter(|entry| entry.copy != Copy::Missing);
         let deletes: Vec<Write> =
             present.map(|entry| Write::Delete { key: entry.key.clone() }).collect();
@@ -92,9 +147,9 @@ impl Comparison<'_> {
         mut source: Cursor,
         mut target: Cursor,
         mut batches: mpsc::Sender<Vec<Write>>,
-    ) -> Result<Vec<Leased>> {
-        let (mut leased, mut batch, mut batch_bytes, mut seen) =
-            (Vec::new(), Vec::<Write>::new(), 0, Extent::default());
+        mut leased: OldestLeased,
+    ) -> Result<OldestLeased> {
+        let (mut batch, mut batch_bytes, mut seen) = (Vec::<Write>::new(), 0, Extent::default());
         loop {
             let order = match (source.peek().await, target.peek().await) {
                 (None, None) => break,
@@ -134,7 +189,7 @@ impl Comparison<'_> {
         &self,
         original: Option<KeyValue>,
         copy: Option<KeyValue>,
-        leased: &mut Vec<Leased>,
+        leased: &mut OldestLeased,
     ) -> Option<Write> {
         let Some(original) = original else {
             return Some(Write::Delete { key: copy?.into_key_value().0 });
@@ -149,7 +204,7 @@ impl Comparison<'_> {
             is_equal: is_equal(&copy),
         });
         if original.lease() != 0 {
-            leased.push(Leased {
+            leased.offer(Leased {
                 created: original.create_revision(),
                 lease: original.lease(),
                 copy,
@@ -176,7 +231,7 @@ impl Comparison<'_> {
     async fn fetch(&self, key: &[u8]) -> Result<Write> {
         let options = || Some(GetOptions::new().with_revision(self.revision));
         let get = |etcd: etcd_client::Client| async move {
-            etcd.kv_client().max_decoding_message_size(usize::MAX).get(key, options()).await
+            etcd.kv_client().max_decoding_message_size(LARGEST_MESSAGE).get(key, options()).await
         };
         let found = self.source.call(get).await?.take_kvs().pop();
         Ok(Write::put(found.ok_or(Error::Compacted)?))
@@ -184,14 +239,20 @@ impl Comparison<'_> {
 }
 
 /// How many of the first `leased`, sorted by creation, were created on the target in the same order.
-fn in_order(leased: &[Leased]) -> usize {
-    let (mut count, mut latest) = (0, 0);
+///
+/// `latest` carries the target's latest creation from one call to the next. Once a key is out of
+/// order it is rewritten, so all later ones are out of order too.
+fn in_order(leased: &[Leased], latest: &mut i64) -> usize {
+    let mut count = 0;
     for siblings in leased.chunk_by(|a, b| a.created == b.created) {
-        let before = latest;
+        let before = *latest;
         for entry in siblings {
             match entry.copy {
-                Copy::Present { created, .. } if created > before => latest = latest.max(created),
-                _ => return count,
+                Copy::Present { created, .. } if created > before => *latest = created.max(*latest),
+                _ => {
+                    *latest = i64::MAX;
+                    return count;
+                }
             }
         }
         count += siblings.len();
@@ -241,7 +302,38 @@ impl Cursor {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn rounds_within_a_budget_do_what_one_round_would(
+            keys in prop::collection::vec((1i64..12, 0i64..2, 0usize..200), 0..30),
+            budget in 0usize..1500,
+        ) {
+            let all = || keys.iter().map(|&(created, early, length)| {
+                let copy = Copy::Present { created: created - early * (created / 8), is_equal: true };
+                Leased { created, key: vec![0; length], lease: 1, copy }
+            });
+            let (mut after, mut latest, mut ordered, mut seen) = (Some(0), 0, 0, Vec::new());
+            while let Some(revision) = after {
+                let mut round = OldestLeased::new(revision, budget);
+                all().for_each(|entry| round.offer(entry));
+                let kept = round.keys.into_sorted_vec();
+                prop_assert!(round.bytes <= budget || kept.iter().all(|it| it.created == kept[0].created));
+                ordered += in_order(&kept, &mut latest);
+                seen.extend(kept);
+                after = round.left_out.map(|created| created - 1);
+            }
+            let expected = BinaryHeap::from_iter(all()).into_sorted_vec();
+            prop_assert_eq!(ordered, in_order(&expected, &mut 0));
+            prop_assert_eq!(seen, expected);
+        }
+    }
 
     #[test]
     fn keys_are_rewritten_from_the_first_that_is_out_of_order() {
@@ -259,6 +351,7 @@ mod tests {
                         copy: copy(there),
                     })
                     .collect::<Vec<_>>(),
+                &mut 0,
             )
         };
         assert_eq!(count(&[(1, 10), (2, 11), (2, 12), (3, 13)]), 4);

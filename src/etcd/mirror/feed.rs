@@ -8,6 +8,7 @@ use futures::FutureExt;
 use tokio::time::timeout;
 
 use super::writer::Write;
+use crate::etcd::scan::LARGEST_MESSAGE;
 use crate::etcd::{Connection, Error, Prefix, Result, Version, revision};
 
 /// Before this release, a progress report could overtake the events that it vouched for.
@@ -74,7 +75,7 @@ impl Feed {
         let watch = |etcd: etcd_client::Client| async move {
             let mut stream = etcd
                 .watch_client()
-                .max_decoding_message_size(usize::MAX)
+                .max_decoding_message_size(LARGEST_MESSAGE)
                 .watch(key.clone(), Some(options.clone()))
                 .await?;
             match stream.message().await? {

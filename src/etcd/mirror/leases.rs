@@ -11,11 +11,13 @@ use etcd_client::{LeaseGrantOptions, LeaseTimeToLiveOptions};
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
 use super::{Fault, Result};
 use crate::etcd::error::optional;
+use crate::etcd::scan::Scan;
 use crate::etcd::{self, Connection, Error, Prefix};
 
 const CONCURRENT_CALLS: usize = 16;
@@ -25,24 +27,40 @@ const STAND_IN_TTL: i64 = 5;
 /// etcd lengthens a TTL to one and a half election timeouts, which may differ between the two.
 const LONGEST_MINIMUM_TTL: i64 = 15;
 
+/// etcd cannot list a lease's keys in pages, so it is not asked about one that holds more than this.
+const LISTED_KEY_BYTES: usize = 2 << 20;
+
+/// The leases of a prefix's keys, each with the bytes that the names of those keys take in a reply.
+type LeasesInUse = HashMap<i64, usize>;
+
+/// What a lease holds, as seen from one prefix.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attached {
+    Nothing,
+    OwnKeys,
+    /// Too many keys of the prefix to list. It may hold others as well, so it is never revoked.
+    ManyOwnKeys,
+    OtherKeys,
+}
+
 struct Terms {
     granted_ttl: i64,
-    keys: Vec<Vec<u8>>,
+    attached: Attached,
 }
 
 impl Terms {
-    fn are_within(&self, prefix: &Prefix) -> bool {
-        self.keys.iter().all(|key| prefix.contains(key))
-    }
-
     fn stand_for(&self, source_ttl: Option<i64>) -> bool {
         source_ttl
             .is_none_or(|ttl| (ttl..=ttl.max(LONGEST_MINIMUM_TTL)).contains(&self.granted_ttl))
     }
 
-    /// Whether this lease on the target can be a copy that was made for `prefix`.
-    fn are_a_copy(&self, prefix: &Prefix, source_ttl: Option<i64>) -> bool {
-        self.are_within(prefix) && (!self.keys.is_empty() || self.stand_for(source_ttl))
+    /// Whether this lease on the target can be a copy that was made for the prefix.
+    fn are_a_copy(&self, source_ttl: Option<i64>) -> bool {
+        match self.attached {
+            Attached::OwnKeys => true,
+            Attached::Nothing | Attached::ManyOwnKeys => self.stand_for(source_ttl),
+            Attached::OtherKeys => false,
+        }
     }
 }
 
@@ -115,12 +133,14 @@ impl Leases {
     pub async fn ensure(&self, ids: impl IntoIterator<Item = i64>) -> Result<()> {
         let unknown: BTreeSet<i64> =
             ids.into_iter().filter(|id| !self.keeper.held.lock().contains_key(id)).collect();
-        for_each(Vec::from_iter(unknown), |id| self.copy(id)).await
+        let in_use = OnceCell::new();
+        for_each(Vec::from_iter(unknown), |id| self.copy(id, &in_use)).await
     }
 
-    async fn copy(&self, id: i64) -> Result<()> {
+    /// `in_use` is read from the target only if that has one of the leases already.
+    async fn copy(&self, id: i64, in_use: &OnceCell<LeasesInUse>) -> Result<()> {
         let target = &self.keeper.target;
-        let source_ttl = self.source.lease_terms(id, false).await?.map(|terms| terms.granted_ttl);
+        let source_ttl = self.source.granted_ttl(id).await?;
         let held = Held { source_ttl, renewed: Instant::now() };
         let grant = |mut etcd: etcd_client::Client| async move {
             etcd.lease_grant(
@@ -131,8 +151,10 @@ impl Leases {
         };
         match target.call(grant).await {
             Err(Error::Exists(_)) => {
-                let terms = target.lease_terms(id, true).await?.ok_or(Fault::LeaseLost)?;
-                if !terms.are_a_copy(&self.prefix, source_ttl) {
+                let in_use = in_use.get_or_try_init(|| target.leases_in_use(&self.prefix)).await?;
+                let terms = target.lease_terms(id, &self.prefix, in_use).await?;
+                let terms = terms.ok_or(Fault::LeaseLost)?;
+                if !terms.are_a_copy(source_ttl) {
                     return Err(Fault::LeaseTaken(id));
                 } else if !terms.stand_for(source_ttl) {
                     target.revoke_lease(id).await?;
@@ -160,16 +182,12 @@ impl Leases {
         let Some(held) = self.keeper.held.lock().get(&id).copied() else {
             return Ok(());
         };
-        let source_ttl = self.source.lease_terms(id, false).await?.map(|terms| terms.granted_ttl);
+        let source_ttl = self.source.granted_ttl(id).await?;
         // A client that chooses its IDs may have granted this one again.
         let is_outdated = source_ttl.is_some() && source_ttl != held.source_ttl;
         if source_ttl.is_none() || is_outdated {
-            let is_empty = self
-                .keeper
-                .target
-                .lease_terms(id, true)
-                .await?
-                .is_none_or(|terms| terms.keys.is_empty());
+            let terms = self.keeper.target.list_lease(id, &self.prefix).await?;
+            let is_empty = terms.is_none_or(|terms| terms.attached == Attached::Nothing);
             if is_empty || is_outdated {
                 self.keeper.held.lock().remove(&id);
                 self.keeper.target.revoke_lease(id).await?;
@@ -217,12 +235,22 @@ pub async fn find_lease_conflict(
     target: &Connection,
     prefix: &Prefix,
 ) -> etcd::Result<Option<i64>> {
-    let (ours, theirs) = tokio::try_join!(source.lease_ids(), target.lease_ids())?;
-    for id in Vec::from_iter(ours.intersection(&theirs).copied()) {
-        if let (Some(original), Some(namesake)) =
-            tokio::try_join!(source.lease_terms(id, true), target.lease_terms(id, true))?
-            && original.keys.iter().any(|key| prefix.contains(key))
-            && !namesake.are_a_copy(prefix, Some(original.granted_ttl))
+    // The lists only rule leases out cheaply, and etcd cannot send them in pages.
+    let shared = match tokio::try_join!(source.lease_ids(), target.lease_ids()) {
+        Ok((ours, theirs)) => Some(&ours & &theirs),
+        Err(Error::TooLarge(_)) => None,
+        Err(error) => return Err(error),
+    };
+    if shared.as_ref().is_some_and(BTreeSet::is_empty) {
+        return Ok(None);
+    }
+    let (needed, in_use) =
+        tokio::try_join!(source.leases_in_use(prefix), target.leases_in_use(prefix))?;
+    for id in needed.into_keys() {
+        if shared.as_ref().is_none_or(|shared| shared.contains(&id))
+            && let (Some(ttl), Some(namesake)) =
+                tokio::try_join!(source.granted_ttl(id), target.lease_terms(id, prefix, &in_use))?
+            && !namesake.are_a_copy(Some(ttl))
         {
             return Ok(Some(id));
         }
@@ -232,27 +260,20 @@ pub async fn find_lease_conflict(
 
 /// Gives the leases of the prefix's keys their whole time again.
 pub async fn renew_leases(connection: &Connection, prefix: &Prefix) -> etcd::Result<()> {
-    for_each(leases_of(connection, prefix).await?, |id| async move {
-        connection.renew_lease(id).await.map(drop)
-    })
-    .await
+    let ids = connection.leases_in_use(prefix).await?.into_keys().collect();
+    for_each(ids, |id| async move { connection.renew_lease(id).await.map(drop) }).await
 }
 
-/// Revokes the leases that hold keys of the prefix and no others.
+/// Revokes the leases that are known to hold keys of the prefix and no others. The rest run out.
 pub async fn revoke_leases(connection: &Connection, prefix: &Prefix) -> etcd::Result<()> {
-    for_each(leases_of(connection, prefix).await?, |id| connection.revoke_lease(id)).await
-}
-
-async fn leases_of(connection: &Connection, prefix: &Prefix) -> etcd::Result<Vec<i64>> {
-    let own = |id: i64| async move {
-        let terms = connection.lease_terms(id, true).await?;
-        Ok(terms
-            .is_some_and(|terms| !terms.keys.is_empty() && terms.are_within(prefix))
-            .then_some(id))
+    let in_use = &connection.leases_in_use(prefix).await?;
+    let revoke = |id| async move {
+        match connection.lease_terms(id, prefix, in_use).await? {
+            Some(Terms { attached: Attached::OwnKeys, .. }) => connection.revoke_lease(id).await,
+            _ => Ok(()),
+        }
     };
-    let checked =
-        stream::iter(connection.lease_ids().await?).map(own).buffer_unordered(CONCURRENT_CALLS);
-    checked.try_filter_map(|id| std::future::ready(Ok(id))).try_collect().await
+    for_each(in_use.keys().copied().collect(), revoke).await
 }
 
 impl Connection {
@@ -261,14 +282,57 @@ impl Connection {
         Ok(reply.leases().iter().map(etcd_client::LeaseStatus::id).collect())
     }
 
-    async fn lease_terms(&self, id: i64, with_keys: bool) -> etcd::Result<Option<Terms>> {
-        let options = || with_keys.then(|| LeaseTimeToLiveOptions::new().with_keys());
-        let reply = optional(
-            self.call(|mut etcd| async move { etcd.lease_time_to_live(id, options()).await }).await,
-        )?;
-        Ok(reply
-            .filter(|reply| reply.granted_ttl() > 0)
-            .map(|reply| Terms { granted_ttl: reply.granted_ttl(), keys: reply.0.keys }))
+    /// Reads the prefix, so that the cost does not depend on other tenants' leases.
+    async fn leases_in_use(&self, prefix: &Prefix) -> etcd::Result<LeasesInUse> {
+        const FRAMING: usize = 4;
+        let (mut in_use, mut scan) = (LeasesInUse::new(), Scan::new(self, prefix, None));
+        while let Some(page) = scan.next().await? {
+            for kv in page.iter().filter(|kv| kv.lease() != 0) {
+                *in_use.entry(kv.lease()).or_default() += kv.key().len() + FRAMING;
+            }
+        }
+        Ok(in_use)
+    }
+
+    /// Absent if the lease has ended.
+    async fn granted_ttl(&self, id: i64) -> etcd::Result<Option<i64>> {
+        let reply = self.call(|mut etcd| async move { etcd.lease_time_to_live(id, None).await });
+        Ok(optional(reply.await)?.map(|reply| reply.granted_ttl()).filter(|ttl| *ttl > 0))
+    }
+
+    async fn lease_terms(
+        &self,
+        id: i64,
+        prefix: &Prefix,
+        in_use: &LeasesInUse,
+    ) -> etcd::Result<Option<Terms>> {
+        if in_use.get(&id).is_some_and(|bytes| *bytes > LISTED_KEY_BYTES) {
+            return self.unlisted_lease(id, Attached::ManyOwnKeys).await;
+        }
+        self.list_lease(id, prefix).await
+    }
+
+    /// A lease whose keys do not fit in a reply counts as somebody else's.
+    async fn list_lease(&self, id: i64, prefix: &Prefix) -> etcd::Result<Option<Terms>> {
+        let options = || Some(LeaseTimeToLiveOptions::new().with_keys());
+        let reply =
+            self.call(|mut etcd| async move { etcd.lease_time_to_live(id, options()).await });
+        let reply = match optional(reply.await) {
+            Err(Error::TooLarge(_)) => return self.unlisted_lease(id, Attached::OtherKeys).await,
+            reply => reply?.filter(|reply| reply.granted_ttl() > 0),
+        };
+        Ok(reply.map(|reply| {
+            let attached = match reply.keys() {
+                [] => Attached::Nothing,
+                keys if keys.iter().all(|key| prefix.contains(key)) => Attached::OwnKeys,
+                _ => Attached::OtherKeys,
+            };
+            Terms { granted_ttl: reply.granted_ttl(), attached }
+        }))
+    }
+
+    async fn unlisted_lease(&self, id: i64, attached: Attached) -> etcd::Result<Option<Terms>> {
+        Ok(self.granted_ttl(id).await?.map(|granted_ttl| Terms { granted_ttl, attached }))
     }
 
     /// Says whether the lease still exists.
