@@ -224,13 +224,7 @@ mod tests {
     use testbed::{Etcd, eventually};
 
     use super::*;
-    use crate::etcd::{Endpoint, Login, Target};
-
-    fn connect(etcd: &Etcd) -> Result<Connection> {
-        let endpoint = Endpoint::parse(&etcd.endpoints()[0], false).ok().context("no endpoint")?;
-        let login = Login { username: "root".into(), password: etcd.root_password.clone().into() };
-        Ok(Connection::new(Target { endpoints: vec![endpoint], tls: None, login: Some(login) })?)
-    }
+    use crate::testing::connect;
 
     async fn until(what: &str, holds: impl Fn() -> bool) -> Result<()> {
         eventually(what, async || holds().then_some(()).context("not yet")).await

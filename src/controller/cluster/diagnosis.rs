@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 
-use super::policy::Maintenance;
+use super::policy::{Compaction, Maintenance};
 use super::site::Site;
 use crate::api::{EtcdCluster, Problem, Reason, names};
 use crate::etcd::health::{Alarm, Health, Silence};
@@ -80,7 +80,8 @@ pub fn identify(cluster: &EtcdCluster, health: &Health) -> Result<Option<String>
 }
 
 pub fn alarm(health: &Health, maintenance: &Maintenance, is_managed: bool) -> Option<Problem> {
-    let is_tended = maintenance.compact_after.is_some() && maintenance.defragment;
+    let is_tended =
+        matches!(maintenance.compaction, Compaction::After(_)) && maintenance.defragment;
     let message = if health.has_alarm(Alarm::Corrupt) && is_managed {
         "etcd has raised CORRUPT, and may blame the wrong member; find the one that differs with `etcdctl endpoint hashkv --cluster`, \
          delete its claim and its pod, then run `etcdctl alarm disarm`"

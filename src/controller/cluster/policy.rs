@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::api::{ClusterSpec, DurationText, ObjectKey, Problem, QuotaAction, Size};
+use crate::api::{ClusterSpec, ObjectKey, Problem, QuotaAction, Size};
 use crate::etcd::Prefix;
 
 #[derive(Debug, Default, PartialEq)]
@@ -24,8 +24,32 @@ pub struct Quota {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Maintenance {
-    pub compact_after: Option<Duration>,
+    pub compaction: Compaction,
     pub defragment: bool,
+}
+
+/// How much history is kept where the spec does not say.
+pub(super) const DEFAULT_HISTORY: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Compaction {
+    #[default]
+    Off,
+    /// History lasts this long, and under NOSPACE all of it goes.
+    After(Duration),
+    /// History older than [`DEFAULT_HISTORY`] goes, but only while etcd is past half its quota.
+    PastHalfQuota,
+}
+
+impl Compaction {
+    fn new(compact_after: Option<Duration>, is_managed: bool) -> Self {
+        match compact_after {
+            Some(Duration::ZERO) => Self::Off,
+            Some(history) => Self::After(history),
+            None if is_managed => Self::After(DEFAULT_HISTORY),
+            None => Self::PastHalfQuota,
+        }
+    }
 }
 
 impl Policy {
@@ -36,9 +60,7 @@ impl Policy {
         let quota = spec.tenant_quota.as_ref();
         let maintenance = spec.maintenance.clone().unwrap_or_default();
         let is_managed = spec.managed.is_some();
-        let default_history = is_managed.then(|| DurationText::new("1h"));
-        let compact_after = maintenance.compact_after.or(default_history);
-        let compact_after = compact_after.map(|text| text.parse()).transpose();
+        let compact_after = maintenance.compact_after.map(|text| text.parse()).transpose();
         let compact_after = compact_after
             .map_err(|fault| Problem::invalid_field("spec.maintenance.compactAfter", fault))?;
         let mut policy = Self {
@@ -49,7 +71,7 @@ impl Policy {
             )?,
             action: quota.map(|quota| quota.action).unwrap_or_default(),
             maintenance: Maintenance {
-                compact_after: compact_after.filter(|after| !after.is_zero()),
+                compaction: Compaction::new(compact_after, is_managed),
                 defragment: maintenance.defragment.unwrap_or(is_managed),
             },
             ..Self::default()
@@ -76,5 +98,26 @@ impl Policy {
     pub fn quota_for(&self, tenant: &ObjectKey) -> Option<Quota> {
         let bytes = self.quotas.get(tenant).copied().or(self.default_quota)?;
         Some(Quota { bytes, action: self.action })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_compact_after_of_zero_turns_compaction_off() {
+        let of = |spec| {
+            Policy::new(&serde_json::from_value(spec).unwrap()).unwrap().maintenance.compaction
+        };
+        assert_eq!(of(json!({})), Compaction::PastHalfQuota);
+        assert_eq!(of(json!({"maintenance": {"defragment": true}})), Compaction::PastHalfQuota);
+        assert_eq!(of(json!({"maintenance": {"compactAfter": "0s"}})), Compaction::Off);
+        assert_eq!(
+            of(json!({"managed": {"version": "3.5.30"}})),
+            Compaction::After(DEFAULT_HISTORY)
+        );
     }
 }

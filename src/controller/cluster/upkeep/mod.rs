@@ -1,6 +1,7 @@
 //! Compaction, defragmentation and recovery from NOSPACE: one chore at a time, beside the health checks.
 
 mod plan;
+mod quota;
 
 use std::sync::Arc;
 
@@ -8,8 +9,9 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio::time::Instant;
 
 use self::plan::{Chore, Facts, Planner, Seat};
+use self::quota::QuotaReader;
 use super::ClusterPass;
-use super::policy::Maintenance;
+use super::policy::{Compaction, Maintenance};
 use crate::controller::runtime::Note;
 use crate::etcd::health::{Alarm, Health};
 use crate::etcd::{self, Connection};
@@ -19,9 +21,12 @@ pub struct Upkeep {
     /// The store that `planner` knows about.
     store_id: Option<String>,
     planner: Planner,
+    quota: QuotaReader,
     running: Option<(Chore, oneshot::Receiver<etcd::Result<Option<Note>>>)>,
     /// So that a failure that repeats makes one Event.
     is_failing: bool,
+    /// So that compaction that the spec does not ask for makes one Event.
+    has_announced_compaction: bool,
 }
 
 impl Upkeep {
@@ -45,6 +50,8 @@ impl Upkeep {
                 Ok(Ok(note)) => {
                     self.planner.finished(*chore);
                     self.is_failing = false;
+                    self.has_announced_compaction |=
+                        matches!((*chore, &note), (Chore::Compact(_), Some(_)));
                     note.into_iter().for_each(|note| pass.note(note));
                     // `health` may be from before the chore.
                     pass.waker.wake();
@@ -61,37 +68,21 @@ impl Upkeep {
             return;
         }
 
-        let seat = |member: &etcd::health::Member| {
-            let report = member.report()?;
-            Some(Seat {
-                id: member.id,
-                is_leader: member.id == health.first.leader_id,
-                db_bytes: report.db_bytes,
-                used_bytes: report.used_bytes,
-            })
-        };
+        let pins = &pass.context.history_pins;
+        let is_default = maintenance.compaction == Compaction::PastHalfQuota;
         let facts = Facts {
-            now: Instant::now(),
-            revision: health.first.revision,
-            pinned_revision: pass
-                .context
-                .history_pins
-                .limit(self.store_id.as_deref().unwrap_or_default()),
-            seats: health
-                .members
-                .iter()
-                .filter(|member| !member.learner || member.report().is_some())
-                .map(seat)
-                .collect::<Option<_>>()
-                .filter(|_| !health.has_alarm(Alarm::Corrupt)),
+            pinned_revision: pins.limit(self.store_id.as_deref().unwrap_or_default()),
+            quota_bytes: is_default.then(|| self.quota.latest(connection)).flatten(),
             full_at_bytes: pass.status.full_at_bytes,
+            ..facts(health)
         };
+        let announces = is_default && !self.has_announced_compaction;
         if let Some(chore) = self.planner.next(maintenance, &facts) {
             let (done, receiver) = oneshot::channel();
             let (connection, health, waker) =
                 (Arc::clone(connection), health.clone(), Arc::clone(pass.waker));
             tokio::spawn(async move {
-                let _ = done.send(perform(chore, &connection, &health).await);
+                let _ = done.send(perform(chore, &connection, &health, announces).await);
                 waker.wake();
             });
             self.running = Some((chore, receiver));
@@ -99,17 +90,47 @@ impl Upkeep {
     }
 }
 
+/// As far as `health` tells them.
+fn facts(health: &Health) -> Facts {
+    let seat = |member: &etcd::health::Member| {
+        let report = member.report()?;
+        Some(Seat {
+            id: member.id,
+            is_leader: member.id == health.first.leader_id,
+            db_bytes: report.db_bytes,
+            used_bytes: report.used_bytes,
+        })
+    };
+    let counted = health.members.iter().filter(|it| !it.learner || it.report().is_some());
+    Facts {
+        now: Instant::now(),
+        revision: health.first.revision,
+        pinned_revision: i64::MAX,
+        db_bytes: health.largest_db_bytes(),
+        quota_bytes: None,
+        seats: counted
+            .map(seat)
+            .collect::<Option<_>>()
+            .filter(|_| !health.has_alarm(Alarm::Corrupt)),
+        full_at_bytes: None,
+    }
+}
+
 async fn perform(
     chore: Chore,
     connection: &Connection,
     health: &Health,
+    announces_compaction: bool,
 ) -> etcd::Result<Option<Note>> {
     match chore {
         Chore::Compact(revision) => {
-            if connection.compact(revision).await? {
-                tracing::debug!(revision, "Compacted");
+            if !connection.compact(revision).await? {
+                return Ok(None);
             }
-            Ok(None)
+            tracing::debug!(revision, "Compacted");
+            let message = "etcd is past half its quota, so history older than an hour is compacted; \
+                set spec.maintenance.compactAfter to keep more, or to 0s to keep all";
+            Ok(announces_compaction.then(|| Note::normal("Compacting", message)))
         }
         Chore::Defragment(id) => {
             let member = health.members.iter().find(|member| member.id == id);
@@ -128,5 +149,60 @@ async fn perform(
                 "enough space is free again, so NOSPACE was disarmed",
             )))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::{Context, Result};
+    use testbed::etcd::Clients;
+    use testbed::{Etcd, eventually};
+
+    use super::*;
+    use crate::controller::cluster::policy::DEFAULT_HISTORY;
+    use crate::etcd::health::Examiner;
+
+    /// The planner is told the time, so an hour passes without a wait.
+    #[tokio::test]
+    async fn a_real_etcd_loses_its_old_history_only_past_half_its_quota() -> Result<()> {
+        let etcd = Etcd::builder().clients(Clients::Plain).flag("--quota-backend-bytes=16777216");
+        let etcd = etcd.start().await?;
+        let mut examiner = Examiner::new(crate::testing::connect(&etcd)?);
+        let connection = Arc::clone(&examiner.connection);
+        let mut reader = QuotaReader::default();
+        let quota =
+            eventually("the quota", async || reader.latest(&connection).context("none")).await?;
+        let maintenance = Maintenance { compaction: Compaction::PastHalfQuota, defragment: false };
+        let (mut planner, start) = (Planner::default(), Instant::now());
+        let mut check = async |hours: u32| {
+            let health = examiner.examine().await.ok().context("etcd does not answer")?;
+            let now = start + DEFAULT_HISTORY * hours;
+            let facts = Facts { now, quota_bytes: Some(quota), ..facts(&health) };
+            let chore = planner.next(&maintenance, &facts);
+            let chore = chore.context("nothing to do")?;
+            anyhow::Ok((chore, perform(chore, &connection, &health, true).await?))
+        };
+        let churn = async |mebibytes| {
+            for _ in 0..mebibytes {
+                etcd.root().put("key", &"x".repeat(1 << 20)).await?;
+            }
+            etcd.revision().await
+        };
+        let has = async |revision: i64| {
+            etcd.ctl(&["get", "a", &format!("--rev={revision}")]).await.is_ok()
+        };
+
+        let old = churn(2).await?;
+        for hours in [0, 1] {
+            assert_eq!(check(hours).await.unwrap_err().to_string(), "nothing to do");
+        }
+        churn(7).await?;
+        let (chore, note) = eventually("a compaction", async || check(1).await).await?;
+        assert_eq!(
+            (chore, note.map(|note| note.reason)),
+            (Chore::Compact(old), Some("Compacting"))
+        );
+        assert_eq!((has(old - 1).await, has(old).await), (false, true));
+        Ok(())
     }
 }

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::controller::cluster::policy::Maintenance;
+use crate::controller::cluster::policy::{Compaction, DEFAULT_HISTORY, Maintenance};
 
 /// History outlasts `compactAfter` by at most one part in this many.
 const SAMPLES: u32 = 20;
 /// A member serves nothing while it is defragmented, so a small gain is not worth it.
 const WORTHWHILE_BYTES: i64 = 64 << 20;
 const RESCUE_INTERVAL: Duration = Duration::from_secs(30);
+/// etcd's own default, for one that does not tell its quota.
+const DEFAULT_QUOTA: i64 = 2 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Chore {
@@ -37,6 +39,10 @@ pub struct Facts {
     pub now: Instant,
     pub revision: i64,
     pub pinned_revision: i64,
+    /// The largest database file among the members, which is what etcd holds against its quota.
+    pub db_bytes: i64,
+    /// Absent if etcd does not tell it.
+    pub quota_bytes: Option<i64>,
     /// Present only while every voter is healthy.
     pub seats: Option<Vec<Seat>>,
     /// Present while NOSPACE is raised.
@@ -108,7 +114,11 @@ impl Planner {
         facts: &Facts,
         is_full: bool,
     ) -> Option<i64> {
-        let keep = maintenance.compact_after?;
+        let (keep, is_asked_for) = match maintenance.compaction {
+            Compaction::Off => return None,
+            Compaction::After(keep) => (keep, true),
+            Compaction::PastHalfQuota => (DEFAULT_HISTORY, false),
+        };
         // A store that was restored from a backup has gone back.
         if self.compacted.max(self.samples.back().map_or(0, |(_, revision)| *revision))
             > facts.revision
@@ -122,8 +132,12 @@ impl Planner {
         while self.samples.get(1).is_some_and(is_old) {
             self.samples.pop_front();
         }
+        let is_past_half = facts.db_bytes > facts.quota_bytes.unwrap_or(DEFAULT_QUOTA) / 2;
+        if !(is_asked_for || is_past_half || is_full) {
+            return None;
+        }
         // A copy can begin anew, while a full etcd stops every tenant.
-        let point = if is_full {
+        let point = if is_full && is_asked_for {
             facts.revision
         } else {
             self.samples.front().filter(|sample| is_old(sample))?.1.min(facts.pinned_revision)
@@ -134,11 +148,14 @@ impl Planner {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::testing::seeded;
 
     const MIB: i64 = 1 << 20;
     const ALL: Maintenance =
-        Maintenance { compact_after: Some(Duration::from_secs(100)), defragment: true };
+        Maintenance { compaction: Compaction::After(Duration::from_secs(100)), defragment: true };
 
     fn facts(db_bytes: i64, used_bytes: i64) -> Facts {
         let seats = (1..=3).map(|id| Seat { id, is_leader: id == 1, db_bytes, used_bytes });
@@ -146,6 +163,8 @@ mod tests {
             now: Instant::now(),
             revision: 50,
             pinned_revision: i64::MAX,
+            db_bytes,
+            quota_bytes: None,
             seats: Some(seats.collect()),
             full_at_bytes: None,
         }
@@ -191,6 +210,43 @@ mod tests {
             planner.next(&ALL, &Facts { revision: 51, ..full(80 * MIB) }),
             Some(Chore::Disarm)
         );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn by_default_history_goes_if_and_only_if_it_is_old_and_etcd_is_past_half_its_quota(
+            quota_bytes in prop::option::of(Just(100 * MIB)),
+            pinned_revision in prop_oneof![Just(i64::MAX), 2..400i64],
+            steps in prop::collection::vec((1..900u64, 0..20i64, 48..53i64, prop::bool::weighted(0.1)), 1..60),
+        ) {
+            let maintenance = Maintenance { compaction: Compaction::PastHalfQuota, defragment: false };
+            let mut facts = Facts { quota_bytes, pinned_revision, ..facts(0, 0) };
+            let quota = quota_bytes.unwrap_or(DEFAULT_QUOTA);
+            let (mut planner, mut history, mut compacted) = (Planner::default(), Vec::new(), 0);
+            for (seconds, writes, percent, is_full) in steps {
+                facts.now += Duration::from_secs(seconds);
+                facts.revision += writes;
+                facts.db_bytes = quota * percent / 100;
+                facts.full_at_bytes = is_full.then_some(quota);
+                history.push((facts.now, facts.revision));
+                let revision_before = |age| {
+                    let old = history.iter().rfind(|(time, _)| facts.now - *time >= age);
+                    old.map_or(0, |(_, revision)| pinned_revision.min(*revision))
+                };
+                let is_due = percent > 50 || is_full;
+                if let Some(chore) = planner.next(&maintenance, &facts) {
+                    let Chore::Compact(revision) = chore else { panic!("{chore}") };
+                    prop_assert!(is_due && revision > compacted && revision <= revision_before(DEFAULT_HISTORY));
+                    planner.finished(chore);
+                    compacted = revision;
+                }
+                // A sample is taken at the first check after it is due.
+                let slack = DEFAULT_HISTORY / SAMPLES + Duration::from_secs(900);
+                prop_assert!(!is_due || compacted >= revision_before(DEFAULT_HISTORY + slack));
+            }
+        }
     }
 
     #[test]
