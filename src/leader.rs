@@ -13,6 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tracing::{info, warn};
 
+use crate::controller::Parsed;
 use crate::telemetry::Telemetry;
 use crate::{Error, Settings};
 
@@ -20,10 +21,11 @@ use crate::{Error, Settings};
 const POLL: Duration = Duration::from_millis(500);
 
 pub struct Election {
-    api: Api<Lease>,
+    api: Api<Parsed<Lease>>,
     name: String,
     holder: String,
     duration: Duration,
+    patience: Duration,
     /// The Lease as last seen, and since when it has been so.
     lease: Lease,
     since: Instant,
@@ -37,27 +39,38 @@ impl Election {
             name: settings.lease_name.clone(),
             holder: settings.instance(),
             duration: settings.lease_duration,
+            patience: settings.access_patience(),
             lease: Lease::default(),
             since: Instant::now(),
         }
     }
 
     /// Returns once this process leads.
+    ///
+    /// An API server that is starting forbids everything for a moment. So a refusal is an error only
+    /// if it lasts, and if this process has never been able to use the Lease.
     pub async fn win(&mut self, telemetry: &Telemetry) -> Result<(), Error> {
         info!(lease = self.name, holder = self.holder, "Standing by");
+        let (mut has_worked, mut refused_since) = (false, None);
         loop {
             let attempt = timeout(self.duration / 3, self.try_to_take()).await;
             telemetry.set_ready(matches!(attempt, Ok(Ok(false))));
+            let earlier_refusal: Option<Instant> = refused_since.take();
             match attempt {
                 Ok(Ok(true)) => break,
-                Ok(Ok(false)) => {}
+                Ok(Ok(false)) => has_worked = true,
                 Ok(Err(kube::Error::Api(status)))
                     if status.is_forbidden() || status.is_not_found() =>
                 {
-                    return Err(Error(format!(
+                    let message = format!(
                         "cannot use the Lease {}: {}; check --lease-namespace, and allow get, create and update on leases there",
                         self.name, status.message
-                    )));
+                    );
+                    let since = refused_since.insert(earlier_refusal.unwrap_or_else(Instant::now));
+                    if !has_worked && since.elapsed() >= self.patience {
+                        return Err(Error(message));
+                    }
+                    warn!("{message}");
                 }
                 Ok(Err(error)) => warn!(%error, "Cannot take part in the election"),
                 Err(_) => warn!("The API server does not answer"),
@@ -68,8 +81,12 @@ impl Election {
         Ok(())
     }
 
+    async fn read(&self) -> kube::Result<Option<Lease>> {
+        self.api.get_opt(&self.name).await?.map(readable).transpose()
+    }
+
     async fn try_to_take(&mut self) -> kube::Result<bool> {
-        let found = self.api.get_opt(&self.name).await?;
+        let found = self.read().await?;
         let version = found.as_ref().and_then(ResourceExt::resource_version);
         if version != self.lease.resource_version() {
             self.since = Instant::now();
@@ -142,7 +159,7 @@ impl Election {
             outcome => return outcome.map(|()| true),
         }
         // The reply to an earlier renewal may have been lost.
-        let current = self.api.get_opt(&self.name).await?.unwrap_or_default();
+        let current = self.read().await?.unwrap_or_default();
         let is_same_term = |spec: &LeaseSpec| {
             spec.holder_identity == held.holder_identity && spec.acquire_time == held.acquire_time
         };
@@ -158,11 +175,16 @@ impl Election {
         let mut lease = self.lease.clone();
         lease.metadata.name = Some(self.name.clone());
         lease.spec = Some(LeaseSpec { renew_time: Some(MicroTime(Timestamp::now())), ..spec });
-        self.lease = match lease.resource_version() {
-            Some(_) => self.api.replace(&self.name, &PostParams::default(), &lease).await?,
-            None => self.api.create(&PostParams::default(), &lease).await?,
-        };
+        let (lease, params) = (Parsed::from(lease), PostParams::default());
+        self.lease = readable(match lease.resource_version() {
+            Some(_) => self.api.replace(&self.name, &params, &lease).await?,
+            None => self.api.create(&params, &lease).await?,
+        })?;
         self.since = sent;
         Ok(())
     }
+}
+
+fn readable(lease: Parsed<Lease>) -> kube::Result<Lease> {
+    lease.object.map_err(|it| kube::Error::SerdeError(serde::de::Error::custom(it.error)))
 }

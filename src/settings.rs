@@ -85,6 +85,11 @@ impl Settings {
         served.is_empty() || served.contains(namespace)
     }
 
+    /// How long a replica waits at its start for an API server that is away, or that refuses it.
+    pub(crate) fn access_patience(&self) -> Duration {
+        if self.leader_elect { self.lease_duration * 3 } else { Duration::ZERO }
+    }
+
     pub(crate) fn instance(&self) -> String {
         let name = self.pod_name.clone().or_else(|| std::env::var("HOSTNAME").ok());
         let name = name.filter(|name| !name.is_empty());

@@ -26,12 +26,7 @@ async fn supervise(settings: Settings) -> Result<(), Error> {
     telemetry::serve(settings.listen, Arc::clone(&telemetry)).await?;
     let config = kube_config().await?;
     let client = connect(config.clone())?;
-    if stop
-        .run_until_cancelled(controller::check_access(&client, &settings))
-        .await
-        .transpose()?
-        .is_none()
-    {
+    if stop.run_until_cancelled(wait_for_access(&client, &settings)).await.transpose()?.is_none() {
         return Ok(());
     }
 
@@ -66,6 +61,18 @@ async fn supervise(settings: Settings) -> Result<(), Error> {
     }
     tracing::info!("Stopped");
     outcome
+}
+
+/// A replica often starts because the API server went away, and one that is starting forbids everything.
+async fn wait_for_access(client: &kube::Client, settings: &Settings) -> Result<(), Error> {
+    let began = tokio::time::Instant::now();
+    loop {
+        match controller::check_access(client, settings).await {
+            Err(error) if began.elapsed() < settings.access_patience() => tracing::warn!("{error}"),
+            outcome => return outcome,
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
 }
 
 /// The work is waiting on servers; more threads would only cost memory on a large node.

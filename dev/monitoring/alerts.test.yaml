@@ -115,3 +115,47 @@ tests:
             exp_annotations:
               summary: The certificate of EtcdTenant a/app ends within 7 days.
               description: It should have been renewed. The cluster's CanIssueCertificates condition says whether it can be.
+
+  - interval: 1m
+    input_series:
+      - {series: 'etcdetcetc_watch_errors_total{kind="Secret"}', values: 0+12x30}
+      - {series: 'etcdetcetc_watch_errors_total{kind="Pod"}', values: 0+12x3 36x26}
+      - {series: 'etcdetcetc_reconcile_panics_total{kind="EtcdTenant"}', values: 0x4 1x25}
+      - {series: 'etcdetcetc_reconcile_panics_total{kind="EtcdCluster"}', values: 0x30}
+      - {series: 'etcdetcetc_conflicting_objects{kind="EtcdTenant"}', values: 2x30}
+      - {series: 'etcdetcetc_conflicting_objects{kind="EtcdCluster"}', values: 1x5 0x24}
+      - {series: 'etcdetcetc_cluster_rollback_timestamp_seconds{namespace="db",name="hub"}', values: _x10 600x70}
+    alert_rule_test:
+      - {alertname: EtcdetcetcWatchFailing, eval_time: 14m}
+      - alertname: EtcdetcetcWatchFailing
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: Secret}
+            exp_annotations:
+              summary: The watch of Secret objects keeps failing.
+              description: Changes to them go unseen, so status may be out of date. The operator's log names the cause.
+      - alertname: EtcdetcetcReconcilePanicked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: EtcdTenant}
+            exp_annotations:
+              summary: A reconcile of an EtcdTenant panicked.
+              description: This is a bug. The operator's log names the object, whose status may be out of date.
+      - {alertname: EtcdetcetcReconcilePanicked, eval_time: 25m}
+      - {alertname: EtcdetcetcConflictsPersist, eval_time: 14m}
+      - alertname: EtcdetcetcConflictsPersist
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: EtcdTenant}
+            exp_annotations:
+              summary: Every reconcile of some EtcdTenant objects ends in a conflict.
+              description: The operator's log names them. Look for another controller that edits them or their outputs.
+      - {alertname: EtcdetcetcClusterWentBack, eval_time: 9m}
+      - alertname: EtcdetcetcClusterWentBack
+        eval_time: 69m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: hub}
+            exp_annotations:
+              summary: The etcd of EtcdCluster db/hub went back in time.
+              description: It was restored, recovered or restarted empty, so writes may be lost. Read the conditions of the cluster and its tenants.
+      - {alertname: EtcdetcetcClusterWentBack, eval_time: 71m}

@@ -9,6 +9,7 @@ mod output;
 mod runtime;
 mod secret;
 mod tenant;
+mod unreadable;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use kube::{Api, Client, CustomResourceExt, Resource};
 use tokio_util::sync::CancellationToken;
 
 use self::context::Context;
+pub use self::runtime::Parsed;
 use self::runtime::Watches;
 use crate::api::{EtcdCluster, EtcdMember, EtcdTenant, EtcdTenantMigration};
 use crate::telemetry::Telemetry;
@@ -44,15 +46,15 @@ pub async fn run(
     watches.announce::<Secret>(context.served());
     watches.announce::<ConfigMap>(context.served());
     managed::watch(&mut watches, &context);
-    if stop.run_until_cancelled(watches.listed()).await.is_none() {
-        return;
-    }
-    context
-        .telemetry
-        .collect(metrics::Objects(Arc::clone(&context), tokio::runtime::Handle::current()));
-    context.telemetry.set_ready(true);
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), "Reconciling");
-    stop.cancelled().await;
+    let start = async {
+        watches.start().await;
+        let objects = metrics::Objects(Arc::clone(&context), tokio::runtime::Handle::current());
+        context.telemetry.collect(objects);
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), "Reconciling");
+        watches.listed().await;
+        context.telemetry.set_ready(true);
+    };
+    stop.run_until_cancelled(futures::future::join(start, context.telemetry.liveness.beat())).await;
     let _ = tokio::time::timeout(LAST_CUTOVERS, context.traffic.halt()).await;
 }
 
@@ -114,4 +116,4 @@ fn list_paths(settings: &Settings) -> Vec<(&'static str, String)> {
 }
 
 /// The metadata of one kind, in each namespace that is served.
-type MetadataApis<K> = Vec<Api<PartialObjectMeta<K>>>;
+type MetadataApis<K> = Vec<Api<Parsed<PartialObjectMeta<K>>>>;

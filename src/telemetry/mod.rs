@@ -1,6 +1,7 @@
 //! Logs, probes and metrics.
 
 mod gauges;
+mod liveness;
 mod server;
 
 use std::io::IsTerminal;
@@ -18,6 +19,7 @@ use prometheus_client::registry::Registry;
 use tracing_subscriber::EnvFilter;
 
 pub use self::gauges::{Gauges, Labels};
+use self::liveness::Liveness;
 pub use self::server::serve;
 use crate::api::{Reason, names};
 use crate::settings::LogFormat;
@@ -25,18 +27,23 @@ use crate::settings::LogFormat;
 type StaticLabels<const N: usize> = [(&'static str, &'static str); N];
 
 pub struct Telemetry {
+    pub liveness: Liveness,
     registry: RwLock<Registry>,
     ready: AtomicBool,
     leader: Gauge,
     reconciles: Family<StaticLabels<2>, Counter>,
     errors: Family<StaticLabels<2>, Counter>,
     durations: Family<StaticLabels<1>, Histogram>,
+    panics: Family<StaticLabels<1>, Counter>,
+    conflicting_objects: Family<StaticLabels<1>, Gauge>,
+    watch_errors: Family<[(&'static str, String); 1], Counter>,
 }
 
 impl Telemetry {
     pub fn new() -> Self {
         let telemetry = Self {
             registry: RwLock::new(Registry::with_prefix(names::OPERATOR)),
+            liveness: Liveness::default(),
             ready: AtomicBool::new(false),
             leader: Gauge::default(),
             reconciles: Family::default(),
@@ -44,6 +51,9 @@ impl Telemetry {
             durations: Family::new_with_constructor(|| {
                 Histogram::new(exponential_buckets(0.005, 2.0, 14))
             }),
+            panics: Family::default(),
+            conflicting_objects: Family::default(),
+            watch_errors: Family::default(),
         };
         let mut registry = telemetry.registry.write();
         registry.register(
@@ -71,6 +81,17 @@ impl Telemetry {
             "How long a pass took",
             telemetry.durations.clone(),
         );
+        registry.register("reconcile_panics", "Reconciles that panicked", telemetry.panics.clone());
+        registry.register(
+            "conflicting_objects",
+            "Objects whose every reconcile ends in a conflict",
+            telemetry.conflicting_objects.clone(),
+        );
+        registry.register(
+            "watch_errors",
+            "Lists and watches that failed",
+            telemetry.watch_errors.clone(),
+        );
         drop(registry);
         telemetry
     }
@@ -85,6 +106,24 @@ impl Telemetry {
 
     pub fn collect(&self, collector: impl Collector) {
         self.registry.write().register_collector(Box::new(collector));
+    }
+
+    /// Starts the series of a reconciled kind at zero, so that an alert sees their first rise.
+    pub fn add_kind(&self, kind: &'static str) {
+        self.panics(kind);
+        self.conflicting_objects(kind);
+    }
+
+    pub fn panics(&self, kind: &'static str) -> Counter {
+        self.panics.get_or_create(&[("kind", kind)]).clone()
+    }
+
+    pub fn conflicting_objects(&self, kind: &'static str) -> Gauge {
+        self.conflicting_objects.get_or_create(&[("kind", kind)]).clone()
+    }
+
+    pub fn watch_errors(&self, kind: &str) -> Counter {
+        self.watch_errors.get_or_create(&[("kind", kind.to_owned())]).clone()
     }
 
     pub fn count_pass(

@@ -23,12 +23,19 @@ pub async fn serve(address: SocketAddr, telemetry: Arc<Telemetry>) -> Result<(),
     let listener = TcpListener::bind(address).await.map_err(failed)?;
     tracing::info!(address = %listener.local_addr().map_err(failed)?, "Listening");
     let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(liveness))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
         .with_state(telemetry);
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(())
+}
+
+async fn liveness(State(telemetry): State<Arc<Telemetry>>) -> (StatusCode, String) {
+    match telemetry.liveness.check() {
+        Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+        Err(cause) => (StatusCode::SERVICE_UNAVAILABLE, format!("{cause}\n")),
+    }
 }
 
 async fn readiness(State(telemetry): State<Arc<Telemetry>>) -> (StatusCode, &'static str) {

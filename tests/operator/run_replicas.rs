@@ -162,9 +162,46 @@ async fn a_leader_outlasts_a_deleted_lease_and_stops_for_a_taken_one() -> Result
 }
 
 #[tokio::test]
+async fn a_replica_waits_out_a_refusal_and_ignores_times_that_it_cannot_read() -> Result<()> {
+    let election = Election::prepare("9s").await?;
+    let (faults, proxy) = wiretap().await?;
+    let refused = async |part: &str, count: usize| {
+        faults.reset();
+        faults.reject(part, 403);
+        let tried = async || (faults.calls(part) >= count).then_some(()).context("too few");
+        eventually("the operator to try again", tried).await
+    };
+    let refusals = async {
+        refused("/", 2).await?;
+        refused("/leases", 2).await?;
+        faults.reset();
+        Ok(())
+    };
+    let ((), (leader, _)) = tokio::try_join!(refusals, election.join("first", Some(&proxy)))?;
+    let (standby, _) = election.join("second", Some(&proxy)).await?;
+    refused("/leases", 3).await?;
+    faults.reset();
+    assert!(leader.is_running() && standby.is_running(), "{}", leader.log());
+
+    leader.kill();
+    let never = "9999-12-31T23:59:59.000000Z";
+    let vacant =
+        json!({"spec": {"holderIdentity": null, "acquireTime": never, "renewTime": never}});
+    let patch =
+        ["patch", "lease", "etcdetcetc", "-n", &election.scene.platform, "--type=merge", "-p"];
+    election.scene.kube.kubectl(&[&patch[..], &[&vacant.to_string()]].concat()).await?;
+    election.held_by("second").await?;
+    election.serves("app").await
+}
+
+#[tokio::test]
 async fn a_lease_that_it_may_not_use_is_named() -> Result<()> {
-    let scene =
-        Scene::with(|it| it.switch("--leader-elect").set("--lease-namespace", "default")).await?;
+    let scene = Scene::with(|it| {
+        it.switch("--leader-elect")
+            .set("--lease-namespace", "default")
+            .set("--lease-duration", "1s")
+    })
+    .await?;
     assert!(!scene.operator.process.exited().await?.success());
     assert!(scene.operator.log().contains("--lease-namespace"), "{}", scene.operator.log());
     Ok(())

@@ -54,8 +54,46 @@ async fn it_is_live_at_once_and_ready_once_it_has_listed() -> Result<()> {
     let retried = async || (faults.calls("/configmaps") > 3).then_some(()).context("not yet");
     eventually("it to try again", retried).await?;
     assert_eq!(http_get(&listener.0, "/readyz").await?.0, 503);
+    listener.wait_metric(r#"watch_errors_total{kind="ConfigMap"}"#, |count| count > 3.0).await?;
+    let no_secret = json!({"authSecretRef": {"name": "missing"}});
+    let cluster = scene.apply_cluster("hub", &shared_etcd().await?.root(), no_secret).await?;
+    cluster.not_ready("SecretNotFound").await?;
+    assert_eq!(http_get(&listener.0, "/healthz").await?.0, 200);
     faults.reset();
     listener.wait_status("/readyz", 200).await
+}
+
+#[tokio::test]
+async fn endless_conflicts_are_counted_and_only_refused_credentials_ask_for_a_restart() -> Result<()>
+{
+    let faults = Faults::new();
+    let proxy = faults.before_api_server(&shared_plane().await?.api_server).await?;
+    let scene = Scene::with(|operator| operator.through(&proxy)).await?;
+    let listener = Listener::of(&scene.operator).await?;
+    let hub = scene.hub(shared_etcd().await?).await?;
+    let conflicting = r#"conflicting_objects{kind="EtcdTenant"}"#;
+
+    faults.reject("/etcdtenants/contested", 409);
+    let tenant = scene.apply_tenant(&hub, "contested", json!({})).await?;
+    listener.wait_metric(conflicting, |count| count == 1.0).await?;
+    let log = scene.operator.log();
+    assert!(
+        log.lines().any(|line| line.contains("conflicts") && line.contains("/contested")),
+        "{log}"
+    );
+    assert_eq!(http_get(&listener.0, "/healthz").await?.0, 200);
+    faults.reset();
+    tenant.annotate("retry", "now").await?;
+    listener.wait_metric(conflicting, |count| count == 0.0).await?;
+
+    faults.reject("/", 401);
+    proxy.cut();
+    let closed = async || (proxy.connections() == 0).then_some(()).context("some are open");
+    eventually("the watches to break", closed).await?;
+    proxy.restore();
+    listener.wait_status("/healthz", 503).await?;
+    faults.reject("/", 403);
+    listener.wait_status("/healthz", 200).await
 }
 
 #[tokio::test]
@@ -166,7 +204,10 @@ async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts()
     let targets = panels.iter().flat_map(|panel| panel["targets"].as_array()).flatten();
     let queries: Vec<_> = targets.filter_map(|target| target["expr"].as_str()).collect();
     assert!(queries.len() >= panels.len());
-    for query in queries.into_iter().chain(metrics_in(DASHBOARD)).chain(metrics_in(ALERTS)) {
+    // Only an etcd that went back in time has this series.
+    let mut alerting = metrics_in(ALERTS);
+    assert!(alerting.remove("etcdetcetc_cluster_rollback_timestamp_seconds"));
+    for query in queries.into_iter().chain(metrics_in(DASHBOARD)).chain(alerting) {
         let query = query.replace("$namespace", ".*").replace("$__rate_interval", "1m");
         let encoded: String = query.bytes().map(|byte| format!("%{byte:02X}")).collect();
         let answered = async || {

@@ -18,6 +18,36 @@ groups:
           summary: Work on {{ $labels.kind }} objects keeps failing.
           description: The conditions of the objects and the operator's log name the cause.
 
+      - alert: EtcdetcetcWatchFailing
+        expr: sum by (kind) (rate(etcdetcetc_watch_errors_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The watch of {{ $labels.kind }} objects keeps failing.
+          description: Changes to them go unseen, so status may be out of date. The operator's log names the cause.
+
+      - alert: EtcdetcetcReconcilePanicked
+        expr: sum by (kind) (increase(etcdetcetc_reconcile_panics_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A reconcile of an {{ $labels.kind }} panicked.
+          description: This is a bug. The operator's log names the object, whose status may be out of date.
+
+      - alert: EtcdetcetcConflictsPersist
+        expr: max by (kind) (etcdetcetc_conflicting_objects) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Every reconcile of some {{ $labels.kind }} objects ends in a conflict.
+          description: The operator's log names them. Look for another controller that edits them or their outputs.
+
+      - alert: EtcdetcetcClusterWentBack
+        expr: time() - max by (namespace, name) (etcdetcetc_cluster_rollback_timestamp_seconds) < 3600
+        labels: {severity: critical}
+        annotations:
+          summary: The etcd of EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} went back in time.
+          description: It was restored, recovered or restarted empty, so writes may be lost. Read the conditions of the cluster and its tenants.
+
       - alert: EtcdetcetcClusterNotReady
         expr: max by (namespace, name) (etcdetcetc_cluster_ready) == 0
         for: 5m

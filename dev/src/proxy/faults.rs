@@ -34,6 +34,7 @@ struct State {
     armed: Option<Armed>,
     struck: Option<String>,
     refused: Option<String>,
+    rejected: Option<(String, u16)>,
 }
 
 type Trigger = Box<dyn Fn(&[String]) -> bool + Send>;
@@ -98,6 +99,11 @@ impl Faults {
         lock(&self.0).refused = Some(part.to_owned());
     }
 
+    /// Answers each call whose name holds `part` with this HTTP status, until the next reset.
+    pub fn reject(&self, part: &str, status: u16) {
+        lock(&self.0).rejected = Some((part.to_owned(), status));
+    }
+
     pub fn writes(&self) -> Vec<String> {
         lock(&self.0).writes.clone()
     }
@@ -133,6 +139,11 @@ impl Faults {
         let mut state = lock(&self.0);
         state.calls.push(call.to_owned());
         state.refused.as_ref().is_none_or(|part| !call.contains(part))
+    }
+
+    pub(super) fn rejection(&self, call: &str) -> Option<u16> {
+        let state = lock(&self.0);
+        state.rejected.as_ref().filter(|(part, _)| call.contains(part)).map(|(_, status)| *status)
     }
 
     pub(super) fn count_login(&self) {

@@ -87,6 +87,9 @@ impl Relay {
         let (mut head, body) = request.into_parts();
         let mut call = format!("{} {}", head.method, head.uri.path());
         ensure!(self.faults.admit(&call), "refused {call}");
+        if let Some(code) = self.faults.rejection(&call) {
+            return rejection(code);
+        }
 
         let mut kind = self.protocol.classify(&head);
         let body = if kind == Kind::Alarm {
@@ -123,6 +126,16 @@ impl Relay {
         }
         Ok(Response::from_parts(head, body))
     }
+}
+
+/// A failure in the form that the API server gives one.
+fn rejection(code: u16) -> Result<Response<Body>> {
+    let reason = http::StatusCode::from_u16(code)?.canonical_reason();
+    let status = serde_json::json!({
+        "apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code, "reason": reason, "message": reason,
+    });
+    let body = Full::from(status.to_string()).map_err(|never| match never {}).boxed_unsync();
+    Ok(Response::builder().status(code).body(body)?)
 }
 
 /// Reads a body to its end. Returns its bytes, and a copy of it that still has the trailers.

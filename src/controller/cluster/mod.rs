@@ -9,6 +9,7 @@ mod residents;
 mod site;
 mod status;
 mod timeline;
+mod unreadable;
 mod upkeep;
 mod view;
 

@@ -1,9 +1,10 @@
-//! Who lives on a cluster, and so holds up its deletion.
+//! Tenants and migrations that block a cluster's deletion. Those that cannot be parsed count too.
 
 use std::sync::Arc;
 
 use crate::api::{EtcdCluster, EtcdTenant, EtcdTenantMigration, ObjectKey, Problem, Reason, names};
 use crate::controller::runtime::{is_abandoned, is_terminating};
+use crate::controller::unreadable::is_unknown;
 use crate::controller::{Context, tenant};
 
 const MOST_NAMED: usize = 10;
@@ -15,16 +16,18 @@ pub struct Residents {
 
 impl Residents {
     pub fn of(context: &Context, cluster: &ObjectKey) -> Self {
+        // A reference that cannot be read may mean this cluster.
+        let may_be_it = |named: &ObjectKey| named == cluster || is_unknown(named);
         Self {
-            tenants: context.tenants.select(|tenant| tenant::residence(tenant) == Some(cluster)),
-            migrations: context
-                .migrations
-                .select(|migration| migration.holds().any(|held| held == cluster)),
+            tenants: context
+                .tenants
+                .select(|tenant| tenant::residence(tenant).is_some_and(may_be_it)),
+            migrations: context.migrations.select(|migration| migration.holds().any(may_be_it)),
         }
     }
 
     pub fn count(&self) -> i64 {
-        self.tenants.len() as i64
+        self.tenants.iter().filter(|tenant| !tenant.home().is_some_and(is_unknown)).count() as i64
     }
 
     pub fn is_empty(&self) -> bool {

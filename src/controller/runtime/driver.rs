@@ -9,8 +9,9 @@ use kube::core::object::HasStatus;
 use kube::{Resource, ResourceExt};
 use tokio::time::Instant;
 
+use super::salvage::suspend;
 use super::signals::Interests;
-use super::{Backoff, Kind, Note, Outcome, Pass, Setback, Waker, is_released};
+use super::{Backoff, Kind, Note, Outcome, Pass, Setback, Waker, is_released, is_terminating};
 use crate::api::{ConditionType, ObjectKey, Status, Truth, Verdict};
 use crate::controller::Context;
 
@@ -18,6 +19,8 @@ const RETRY: Backoff =
     Backoff { first: Duration::from_millis(50), longest: Duration::from_secs(30) };
 /// One lost reply says nothing about whether an object works.
 const UNREPORTED_FAILURES: u32 = 2;
+/// A race is over after a try or two. This many conflicts in a row mean that another writer keeps at it.
+const LASTING_CONFLICTS: u32 = 8;
 
 /// The reconciler of one object, and what it remembers between passes. It is dropped when the object goes.
 pub trait Reconcile: Send + Sync + Sized + 'static {
@@ -55,12 +58,22 @@ pub(super) struct Driver<R: Reconcile> {
     /// The version of the object that the last pass ended on.
     settled: Option<String>,
     failures: u32,
+    conflicts: u32,
 }
 
 impl<R: Reconcile> Driver<R> {
     pub fn new(context: Arc<Context>, key: ObjectKey, waker: Arc<Waker>) -> Self {
         let interests = Interests::new(&context.signals, &waker);
-        Self { context, key, waker, interests, reconciler: None, settled: None, failures: 0 }
+        Self {
+            context,
+            key,
+            waker,
+            interests,
+            reconciler: None,
+            settled: None,
+            failures: 0,
+            conflicts: 0,
+        }
     }
 
     pub async fn run(mut self) {
@@ -80,13 +93,21 @@ impl<R: Reconcile> Driver<R> {
             };
             // Boxed, so that an object at rest holds no memory for a pass.
             if AssertUnwindSafe(Box::pin(self.pass(due_since))).catch_unwind().await.is_err() {
-                tracing::error!(kind = R::Object::NAME, object = %self.key, "A pass panicked; this is a bug");
-                self.forget();
-                self.waker.wake_within(RETRY.longest);
+                self.survive_panic();
             }
             drop(permit);
-            self.rest().await;
+            while AssertUnwindSafe(self.rest()).catch_unwind().await.is_err() {
+                self.survive_panic();
+            }
         }
+    }
+
+    /// The reconciler starts afresh, so a restart of the process would gain nothing.
+    fn survive_panic(&mut self) {
+        tracing::error!(kind = R::Object::NAME, object = %self.key, "A reconcile panicked; this is a bug");
+        self.context.telemetry.panics(R::Object::NAME).inc();
+        self.forget();
+        self.waker.wake_within(RETRY.longest);
     }
 
     /// Returns when the next pass is due.
@@ -105,7 +126,7 @@ impl<R: Reconcile> Driver<R> {
         tokio::select! {
             biased;
             () = waker.wait(has_news) => {}
-            _ = AssertUnwindSafe(patrol).catch_unwind() => {}
+            () = patrol => {}
         }
     }
 
@@ -117,24 +138,40 @@ impl<R: Reconcile> Driver<R> {
         self.reconciler = None;
         self.interests.clear();
         self.failures = 0;
+        self.set_conflicts(0);
+    }
+
+    fn set_conflicts(&mut self, conflicts: u32) {
+        let was_lasting = std::mem::replace(&mut self.conflicts, conflicts) >= LASTING_CONFLICTS;
+        let gauge = || self.context.telemetry.conflicting_objects(R::Object::NAME);
+        if conflicts >= LASTING_CONFLICTS && !was_lasting {
+            tracing::warn!(
+                kind = R::Object::NAME,
+                object = %self.key,
+                "Every write conflicts; look for another controller or operator that edits this object or its outputs"
+            );
+            gauge().inc();
+        } else if conflicts < LASTING_CONFLICTS && was_lasting {
+            gauge().dec();
+        }
     }
 
     async fn pass(&mut self, due_since: Instant) {
         let waker = Arc::clone(&self.waker);
         let _turn = waker.turn.lock().await;
         waker.reset();
-        let Some(object) = self.current() else {
+        let Some((object, damage)) = R::Object::cache(&self.context).with_damage(&self.key) else {
             return;
         };
         self.settled = object.resource_version();
         if is_released(&*object) {
             return self.forget();
         }
-        if self.reconciler.as_ref().is_some_and(|(uid, _)| *uid != object.uid()) {
+        let suspension = damage.clone().filter(|damage| damage.is_suspended);
+        let is_outdated = |(uid, _): &(_, R)| *uid != object.uid() || suspension.is_some();
+        if self.reconciler.as_ref().is_some_and(is_outdated) {
             self.forget();
         }
-        let (_, reconciler) =
-            self.reconciler.get_or_insert_with(|| (object.uid(), R::new(&self.context, &self.key)));
 
         let began = Instant::now();
         let mut pass = Pass {
@@ -145,11 +182,25 @@ impl<R: Reconcile> Driver<R> {
             object,
             due_since,
             is_last_try: self.failures >= UNREPORTED_FAILURES,
+            damage,
             interests: &mut self.interests,
             notes: Vec::new(),
             is_released: false,
         };
-        let mut outcome = reconciler.reconcile(&mut pass).await;
+        let mut outcome = match &suspension {
+            Some(damage) => suspend(&mut pass, damage).await,
+            None => {
+                let new = || (pass.object.uid(), R::new(&self.context, &self.key));
+                self.reconciler.get_or_insert_with(new).1.reconcile(&mut pass).await
+            }
+        };
+        // An unreadable field is reported unless something worse is, or the object is going anyway.
+        if matches!(outcome, Ok(_) | Err(Setback::Waiting(_)))
+            && !is_terminating(&*pass.object)
+            && let Err(problem) = pass.check_spec()
+        {
+            outcome = Err(problem.into());
+        }
         if let Err(setback) = report(&mut pass, &outcome).await {
             outcome = Err(setback);
         }
@@ -174,6 +225,9 @@ impl<R: Reconcile> Driver<R> {
         };
         self.context.telemetry.count_pass(R::Object::NAME, label, error, took);
         tracing::debug!(kind = R::Object::NAME, object = %self.key, ?outcome, ?took, "Pass");
+
+        let is_conflict = matches!(outcome, Err(Setback::Stale));
+        self.set_conflicts(if is_conflict { self.conflicts.saturating_add(1) } else { 0 });
 
         // Jitter spreads the load, and only ever shortens a wait.
         let jittered = |wait: Duration| wait.mul_f64(rand::random_range(0.9..1.0));
@@ -213,4 +267,65 @@ async fn report<K: Kind>(pass: &mut Pass<'_, K>, outcome: &Outcome<String>) -> O
         pass.note(note);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use clap::Parser;
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::EtcdTenant;
+    use crate::controller::runtime::Parsed;
+    use crate::telemetry::Telemetry;
+
+    static PASSES: AtomicU32 = AtomicU32::new(0);
+
+    /// Panics in its first pass, and in the patrol after its second.
+    struct Buggy;
+
+    impl Reconcile for Buggy {
+        type Object = EtcdTenant;
+
+        fn new(_: &Arc<Context>, _: &ObjectKey) -> Self {
+            Self
+        }
+
+        async fn reconcile(&mut self, _: &mut Pass<'_, EtcdTenant>) -> Outcome<String> {
+            assert_ne!(PASSES.fetch_add(1, Ordering::SeqCst), 0, "a bug in a pass");
+            Err(Setback::Undecided)
+        }
+
+        async fn patrol(&mut self, _: &Context) {
+            assert_ne!(PASSES.load(Ordering::SeqCst), 2, "a bug in a patrol");
+            std::future::pending().await
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_panic_is_counted_and_retried_and_asks_for_no_restart() -> anyhow::Result<()> {
+        #[derive(Parser)]
+        struct Flags {
+            #[command(flatten)]
+            settings: crate::Settings,
+        }
+        let _ = crate::etcd::transport::provider().install_default();
+        let closed = testbed::Port::reserve()?;
+        let client = kube::Config::new(closed.url("http").parse()?).try_into()?;
+        let telemetry = Arc::new(Telemetry::new());
+        let settings = Flags::try_parse_from(["etcdetcetc"])?.settings;
+        let context = Arc::new(Context::new(client, settings, Arc::clone(&telemetry)));
+        let key = ObjectKey::new("team", "app");
+        let tenant = json!({"metadata": key, "spec": {"clusterRef": {"name": "hub"}}});
+        let change =
+            context.tenants.observe(&key, Some(Parsed::from_json(&tenant.to_string())), false);
+        let driver = Driver::<Buggy>::new(context, key, change.unwrap().unattended.unwrap());
+
+        assert!(tokio::time::timeout(RETRY.longest * 3, driver.run()).await.is_err());
+        assert_eq!((PASSES.load(Ordering::SeqCst), telemetry.panics("EtcdTenant").get()), (3, 2));
+        assert_eq!(telemetry.liveness.check(), Ok(()));
+        Ok(())
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::events::v1::Event;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, MicroTime, ObjectMeta};
 use kube::api::{
     DeleteParams, GetParams, ListParams, Patch, PatchParams, PostParams, Preconditions,
 };
@@ -16,13 +16,17 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::{Outcome, Setback, is_terminating};
-use crate::api::{ObjectKey, Reason, names};
+use super::parsed::prune;
+use super::{Outcome, Parsed, Setback, is_terminating};
+use crate::api::{Conditions, EtcdMember, ObjectKey, Reason, names};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Each call in flight takes a connection.
 const CONCURRENT_CALLS: usize = 32;
 const NOTE_LIMIT: usize = 1024;
+/// An object can take 1.5 MiB, and anyone in a namespace can give one the label that is listed.
+const PAGE_SIZE: u32 = 32;
+const LIST_BYTES: usize = 32 << 20;
 
 pub trait Object:
     Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
@@ -86,13 +90,6 @@ impl Kubernetes {
     }
 
     pub async fn get<K: Object>(&self, key: &ObjectKey) -> Outcome<Option<K>> {
-        self.get_as::<K, K>(key).await
-    }
-
-    pub(super) async fn get_as<K: Object, T: DeserializeOwned>(
-        &self,
-        key: &ObjectKey,
-    ) -> Outcome<Option<T>> {
         self.call::<K, _>("read", key, path::<K>(key).get(&key.name, &GetParams::default())).await
     }
 
@@ -108,11 +105,34 @@ impl Kubernetes {
     pub async fn list<K: Object>(&self, namespace: &str, selector: &str) -> Outcome<Vec<K>> {
         #[derive(serde::Deserialize)]
         struct List<K> {
-            items: Vec<K>,
+            metadata: ListMeta,
+            #[serde(bound = "K: DeserializeOwned")]
+            items: Vec<Parsed<K>>,
         }
         let key = ObjectKey::new(namespace, "*");
-        let request = path::<K>(&key).list(&ListParams::default().labels(selector));
-        Ok(self.call::<K, List<K>>("list", &key, request).await?.ok_or(Setback::Stale)?.items)
+        let mut params = ListParams::default().labels(selector).limit(PAGE_SIZE);
+        let (mut objects, mut bytes) = (Vec::new(), 0);
+        loop {
+            let reply = self.send::<K>("list", &key, path::<K>(&key).list(&params)).await?;
+            let text = reply.ok_or(Setback::Stale)?;
+            bytes += text.len();
+            if bytes > LIST_BYTES {
+                let cause = format!(
+                    "those with {selector} take over {} MiB; take the label off any that the operator did not make",
+                    LIST_BYTES >> 20
+                );
+                return Err(failed::<K>("list", &key, &cause));
+            }
+            let page: List<K> = serde_json::from_str(&text)
+                .map_err(|_| failed::<K>("list", &key, "the reply is unreadable"))?;
+            for item in page.items {
+                objects.push(readable::<K, K>("read", &ObjectKey::of(&item), item)?);
+            }
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(objects);
+            }
+        }
     }
 
     /// Merges `changes` into this very object, whatever else has changed in it.
@@ -178,6 +198,15 @@ impl Kubernetes {
         finalizer: &str,
         wanted: bool,
     ) -> Outcome<Option<K>> {
+        self.set_finalizer_as(object, finalizer, wanted).await
+    }
+
+    pub(super) async fn set_finalizer_as<K: Object, T: DeserializeOwned>(
+        &self,
+        object: &K,
+        finalizer: &str,
+        wanted: bool,
+    ) -> Outcome<Option<T>> {
         if object.finalizers().iter().any(|name| name == finalizer) == wanted {
             return Ok(None);
         }
@@ -196,10 +225,7 @@ impl Kubernetes {
         metadata: &ObjectMeta,
         status: &(impl Serialize + Sync),
     ) -> Outcome<T> {
-        let key = ObjectKey::new(
-            metadata.namespace.clone().unwrap_or_default(),
-            metadata.name.clone().unwrap_or_default(),
-        );
+        let key = key_of(metadata);
         let operations = json!([
             {"op": "replace", "path": "/metadata/resourceVersion", "value": metadata.resource_version},
             {"op": "add", "path": "/status", "value": status},
@@ -214,6 +240,22 @@ impl Kubernetes {
                     &Patch::Json::<()>(operations),
                 )
             });
+        self.call::<K, _>("write the status of", &key, request).await?.ok_or(Setback::Stale)
+    }
+
+    /// Replaces the conditions and no other part of the status, under the same precondition.
+    pub(super) async fn write_conditions<K: Object>(
+        &self,
+        metadata: &ObjectMeta,
+        conditions: &Conditions,
+    ) -> Outcome<Parsed<K>> {
+        let key = key_of(metadata);
+        let patch = Patch::Merge(json!({
+            "metadata": {"resourceVersion": metadata.resource_version},
+            "status": {"conditions": conditions, "observedGeneration": metadata.generation},
+        }));
+        let request =
+            path::<K>(&key).patch_subresource("status", &key.name, &patch_params(), &patch);
         self.call::<K, _>("write the status of", &key, request).await?.ok_or(Setback::Stale)
     }
 
@@ -260,19 +302,22 @@ impl Kubernetes {
         key: &ObjectKey,
         request: Built,
     ) -> Outcome<Option<T>> {
-        let failed = |cause: &str| {
-            Setback::Transient(
-                Reason::KubernetesError
-                    .because(format!("cannot {verb} {} {key}: {cause}", K::kind(&()))),
-            )
-        };
+        let reply = self.send::<K>(verb, key, request).await?;
+        // Parsed here, since both kube and serde would quote a Secret that they cannot read.
+        reply.map(|text| readable::<K, T>(verb, key, Parsed::from_json(&text))).transpose()
+    }
+
+    async fn send<K: Object>(
+        &self,
+        verb: &str,
+        key: &ObjectKey,
+        request: Built,
+    ) -> Outcome<Option<String>> {
+        let failed = |cause: &str| failed::<K>(verb, key, cause);
         let request = request.map_err(|error| failed(&error.to_string()))?;
         let _slot = self.calls.acquire().await;
         match tokio::time::timeout(DEADLINE, Box::pin(self.client.request_text(request))).await {
-            // Parsed here, since both kube and serde would quote a Secret that they cannot read.
-            Ok(Ok(text)) => {
-                serde_json::from_str(&text).map(Some).map_err(|_| failed("the reply is unreadable"))
-            }
+            Ok(Ok(text)) => Ok(Some(text)),
             Ok(Err(kube::Error::Api(status))) => match status.code {
                 404 => Ok(None),
                 409 => Err(Setback::Stale),
@@ -282,6 +327,33 @@ impl Kubernetes {
             Err(_) => Err(failed("the API server does not answer")),
         }
     }
+}
+
+fn failed<K: Object>(verb: &str, key: &ObjectKey, cause: &str) -> Setback {
+    let message = format!("cannot {verb} {} {key}: {cause}", K::kind(&()));
+    Setback::Transient(Reason::KubernetesError.because(message))
+}
+
+/// Fails for an object that cannot be read, which must not be taken for one that is gone.
+fn readable<K: Object, T: DeserializeOwned>(
+    verb: &str,
+    key: &ObjectKey,
+    parsed: Parsed<T>,
+) -> Outcome<T> {
+    parsed.object.or_else(|unreadable| {
+        let cause = format!("{}; correct it", unreadable.error);
+        // Only the operator writes an EtcdMember, so a bad field is drift like any other.
+        let pruned = (K::kind(&()) == EtcdMember::kind(&())).then(|| {
+            tracing::warn!(kind = %K::kind(&()), object = %key, "{}; ignoring it", unreadable.error);
+            prune(unreadable.json, &json!({"spec": {"template": {"pod": {}}}}))
+        });
+        pruned.flatten().ok_or_else(|| failed::<K>(verb, key, &cause))
+    })
+}
+
+fn key_of(metadata: &ObjectMeta) -> ObjectKey {
+    let part = |part: &Option<String>| part.clone().unwrap_or_default();
+    ObjectKey::new(part(&metadata.namespace), part(&metadata.name))
 }
 
 fn path<K: Object>(key: &ObjectKey) -> Request {

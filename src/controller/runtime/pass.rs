@@ -9,13 +9,17 @@ use kube::core::object::HasStatus;
 use kube::{Resource, ResourceExt};
 use tokio::time::Instant;
 
+use super::salvage::Damage;
 use super::signals::{Interests, version_of};
-use super::{Cache, Note, Object, Outcome, Setback, Topic, Waker};
+use super::{Cache, Note, Object, Outcome, Parsed, Salvage, Setback, Topic, Waker};
 use crate::api::{ConditionType, ObjectKey, Problem, Reason, Status, Verdict, names};
 use crate::controller::Context;
 
+/// Messages quote etcd, the API server and containers, whose words can be of any length.
+const MESSAGE_LIMIT: usize = 4096;
+
 /// A kind that has a reconciler.
-pub trait Kind: Object + HasStatus<Status: Status> {
+pub trait Kind: Salvage + HasStatus<Status: Status> {
     const NAME: &'static str;
 
     fn cache(context: &Context) -> &Cache<Self>;
@@ -36,12 +40,18 @@ pub struct Pass<'a, K: Kind> {
     pub due_since: Instant,
     /// Whether a transient failure of this pass would be reported.
     pub is_last_try: bool,
+    pub(super) damage: Option<Arc<Damage>>,
     pub(super) interests: &'a mut Interests,
     pub(super) notes: Vec<Note>,
     pub(super) is_released: bool,
 }
 
 impl<K: Kind> Pass<'_, K> {
+    /// Fails if a field of the stored object cannot be read. `object` then has a substitute for it.
+    pub fn check_spec(&self) -> Result<(), Problem> {
+        self.damage.as_ref().map_or(Ok(()), |damage| Err(damage.problem()))
+    }
+
     /// Wakes this object when `topic` is rung, until a pass no longer asks for it.
     pub fn follow(&mut self, topic: Topic) {
         self.interests.follow(topic);
@@ -66,7 +76,8 @@ impl<K: Kind> Pass<'_, K> {
         self.waker.wake_within(wait.min(Duration::from_secs(24 * 3600)));
     }
 
-    pub fn set(&mut self, kind: ConditionType, verdict: Verdict) {
+    pub fn set(&mut self, kind: ConditionType, mut verdict: Verdict) {
+        shorten(&mut verdict.message);
         self.status.conditions_mut().set(kind, verdict, self.object.meta().generation);
     }
 
@@ -84,12 +95,17 @@ impl<K: Kind> Pass<'_, K> {
 
     /// Writes the status now, to record an intent before acting on it.
     pub async fn save_status(&mut self) -> Outcome<()> {
-        if self.object.status() != Some(&self.status) {
-            let written =
-                self.context.kube.write_status::<K, K>(self.object.meta(), &self.status).await?;
-            self.adopt(written);
+        if self.object.status() == Some(&self.status) {
+            return Ok(());
         }
-        Ok(())
+        let (kube, metadata) = (&self.context.kube, self.object.meta());
+        let written = if self.damage.as_ref().is_some_and(|damage| damage.is_suspended) {
+            // The rest of the status may hold what a later version needs.
+            kube.write_conditions::<K>(metadata, self.status.conditions()).await?
+        } else {
+            kube.write_status::<K, Parsed<K>>(metadata, &self.status).await?
+        };
+        self.adopt(written)
     }
 
     pub async fn add_finalizer(&mut self) -> Outcome<()> {
@@ -146,20 +162,28 @@ impl<K: Kind> Pass<'_, K> {
     }
 
     async fn set_finalizer(&mut self, wanted: bool) -> Outcome<()> {
-        if let Some(written) =
-            self.context.kube.set_finalizer(&*self.object, names::FINALIZER, wanted).await?
-        {
-            self.adopt(written);
-        }
-        Ok(())
+        let written = self.context.kube.set_finalizer_as(&*self.object, names::FINALIZER, wanted);
+        written.await?.map_or(Ok(()), |written| self.adopt(written))
     }
 
-    fn adopt(&mut self, written: K) {
-        let (new, replaced) = K::cache(self.context).wrote(written);
+    fn adopt(&mut self, written: Parsed<K>) -> Outcome<()> {
+        let (new, replaced) = K::cache(self.context).wrote(written).ok_or(Setback::Stale)?;
         if let Some(old) = replaced {
             K::changed(self.context, Some(&old), Some(&new));
         }
         self.object = new;
+        Ok(())
+    }
+}
+
+/// Drops the middle of a long message, since it starts with the cause and ends with the fix.
+fn shorten(message: &mut String) {
+    const GAP: &str = " [...] ";
+    if message.len() > MESSAGE_LIMIT {
+        let kept = (MESSAGE_LIMIT - GAP.len()) / 2;
+        let middle =
+            message.floor_char_boundary(kept)..message.ceil_char_boundary(message.len() - kept);
+        message.replace_range(middle, GAP);
     }
 }
 
@@ -177,4 +201,17 @@ pub fn is_abandoned(object: &impl Resource) -> bool {
         .annotations()
         .get(names::ABANDON)
         .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_message_keeps_its_cause_and_its_fix() {
+        let mut message = format!("cause: {}; fix", "é".repeat(1 << 20));
+        shorten(&mut message);
+        assert!(message.len() <= MESSAGE_LIMIT);
+        assert!(message.starts_with("cause: é") && message.ends_with("é; fix"));
+    }
 }

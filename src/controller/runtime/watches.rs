@@ -2,52 +2,57 @@
 
 use std::collections::HashSet;
 use std::fmt::Debug;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures::StreamExt;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::core::DeserializeGuard;
+use futures::{FutureExt, StreamExt};
 use kube::runtime::watcher::{Config, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
-use serde::de::{DeserializeOwned, IgnoredAny};
-use tokio::sync::oneshot;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
 use super::signals::version_of;
-use super::{Backoff, Kind, Object, Reconcile, Topic};
-use crate::api::{ConditionType, ObjectKey, Reason, Status};
+use super::watch_errors::{Cause, RECOVERY, Streak};
+use super::{Kind, Object, Parsed, Reconcile, Topic};
+use crate::api::ObjectKey;
 use crate::controller::{Context, MetadataApis};
 
 /// Small, since the metadata of an applied Secret holds a copy of its data.
 const PAGE_SIZE: u32 = 100;
-const RETRY: Backoff =
-    Backoff { first: Duration::from_millis(100), longest: Duration::from_secs(5) };
+/// How many health intervals the start waits for a kind that is not cached.
+const UNCACHED_PATIENCE: u32 = 4;
+/// For how many health intervals the API server may refuse the credentials before a restart is asked for.
+const UNAUTHORIZED_PATIENCE: u32 = 8;
 
 pub struct Watches {
     context: Arc<Context>,
-    first_lists: Vec<oneshot::Receiver<()>>,
+    /// Each is cancelled once its watch has listed.
+    cached: Vec<CancellationToken>,
+    uncached: Vec<CancellationToken>,
     /// No pass may run on a cache that is only partly filled.
-    all_listed: CancellationToken,
+    start: CancellationToken,
 }
 
 impl Watches {
     pub fn new(context: &Arc<Context>) -> Self {
         Self {
             context: Arc::clone(context),
-            first_lists: Vec::new(),
-            all_listed: CancellationToken::new(),
+            cached: Vec::new(),
+            uncached: Vec::new(),
+            start: CancellationToken::new(),
         }
     }
 
     /// Caches the objects of a kind, and runs a reconciler for each.
-    pub fn reconcile<R: Reconcile>(&mut self, apis: Vec<Api<DeserializeGuard<R::Object>>>) {
+    pub fn reconcile<R: Reconcile>(&mut self, apis: Vec<Api<Parsed<R::Object>>>) {
+        self.context.telemetry.add_kind(R::Object::NAME);
         for api in apis {
-            let (context, start) = (Arc::clone(&self.context), self.all_listed.clone());
+            let (context, start) = (Arc::clone(&self.context), self.start.clone());
             let namespace = api.namespace().map(str::to_owned);
             let mut unlisted: HashSet<ObjectKey> = HashSet::new();
-            self.watch(api, Config::default(), move |event| match event {
+            let listed = self.watch(api, Config::default(), move |event| match event {
                 Event::Init => {
                     let in_scope = |object: &R::Object| {
                         namespace.is_none() || object.meta().namespace == namespace
@@ -58,24 +63,21 @@ impl Watches {
                 Event::InitApply(object) => {
                     let key = ObjectKey::of(&object);
                     unlisted.remove(&key);
-                    update::<R>(&context, &start, key, readable(&context, object), true);
+                    update::<R>(&context, &start, key, Some(object), true);
                 }
                 Event::InitDone => {
                     std::mem::take(&mut unlisted)
                         .into_iter()
                         .for_each(|key| update::<R>(&context, &start, key, None, true));
                 }
-                Event::Apply(object) => update::<R>(
-                    &context,
-                    &start,
-                    ObjectKey::of(&object),
-                    readable(&context, object),
-                    false,
-                ),
+                Event::Apply(object) => {
+                    update::<R>(&context, &start, ObjectKey::of(&object), Some(object), false)
+                }
                 Event::Delete(object) => {
                     update::<R>(&context, &start, ObjectKey::of(&object), None, false)
                 }
             });
+            self.cached.push(listed);
         }
     }
 
@@ -83,7 +85,7 @@ impl Watches {
     pub fn announce<K: Object>(&mut self, apis: MetadataApis<K>) {
         for api in apis {
             let signals = Arc::clone(&self.context.signals);
-            self.watch(api, Config::default(), move |event| match event {
+            let listed = self.watch(api, Config::default(), move |event| match event {
                 Event::Apply(object) | Event::Delete(object) => {
                     signals
                         .announce(Topic::object::<K>(&ObjectKey::of(&object)), version_of(&object));
@@ -91,6 +93,7 @@ impl Watches {
                 Event::InitDone => signals.ring_all(),
                 Event::Init | Event::InitApply(_) => {}
             });
+            self.uncached.push(listed);
         }
     }
 
@@ -98,63 +101,138 @@ impl Watches {
     pub fn announce_labelled<K: Object>(&mut self, apis: MetadataApis<K>, label: &'static str) {
         for api in apis {
             let signals = Arc::clone(&self.context.signals);
-            self.watch(api, Config::default().labels(label), move |event| match event {
-                Event::Apply(object) | Event::Delete(object) | Event::InitApply(object) => {
-                    let value = object.labels().get(label).cloned().unwrap_or_default();
-                    signals.ring(Topic::labelled(label, &ObjectKey::of(&object).sibling(value)));
-                }
-                Event::Init | Event::InitDone => {}
-            });
+            let listed =
+                self.watch(api, Config::default().labels(label), move |event| match event {
+                    Event::Apply(object) | Event::Delete(object) | Event::InitApply(object) => {
+                        let value = object.labels().get(label).cloned().unwrap_or_default();
+                        signals
+                            .ring(Topic::labelled(label, &ObjectKey::of(&object).sibling(value)));
+                    }
+                    Event::Init | Event::InitDone => {}
+                });
+            self.uncached.push(listed);
         }
     }
 
-    /// Hands every event to `handle`, for ever. Passes wait for its first list.
-    pub fn watch<K>(
-        &mut self,
-        api: Api<K>,
+    /// Hands every event to `handle`, for ever. The token is cancelled after the first list.
+    fn watch<K>(
+        &self,
+        api: Api<Parsed<K>>,
         config: Config,
-        mut handle: impl FnMut(Event<K>) + Send + 'static,
-    ) where
+        mut handle: impl FnMut(Event<Parsed<K>>) + Send + 'static,
+    ) -> CancellationToken
+    where
         K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
     {
-        let (listed, first_list) = oneshot::channel();
-        self.first_lists.push(first_list);
-        tokio::spawn(async move {
-            let mut listed = Some(listed);
-            let mut events = watcher(api, config.page_size(PAGE_SIZE)).boxed();
-            let mut failures: u32 = 0;
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(event) => {
+        let (context, kind) = (Arc::clone(&self.context), K::kind(&()));
+        let errors = context.telemetry.watch_errors(&kind);
+        let first_list = CancellationToken::new();
+        let listed = first_list.clone();
+        spawn_essential(&self.context, format!("the watch of {kind} objects"), async move {
+            let start = move || watcher(api.clone(), config.clone().page_size(PAGE_SIZE)).boxed();
+            let (mut events, mut streak, mut fault) = (start(), Streak::default(), None);
+            loop {
+                let error = match timeout(RECOVERY, events.next()).await {
+                    Ok(Some(Err(error))) => error,
+                    Ok(Some(Ok(Event::Init))) => {
+                        handle(Event::Init);
+                        continue;
+                    }
+                    Ok(Some(Ok(event))) => {
+                        (streak, fault) = (Streak::default(), None);
                         let ends_list = matches!(event, Event::InitDone);
-                        if !matches!(event, Event::Init) {
-                            failures = 0;
-                        }
+                        log_bad_object(&event);
                         handle(event);
-                        drop(listed.take_if(|_| ends_list));
+                        if ends_list {
+                            listed.cancel();
+                        }
+                        continue;
                     }
-                    Err(error) => {
-                        tracing::warn!(kind = %K::kind(&()), %error, "A watch failed; retrying");
-                        tokio::time::sleep(RETRY.after(failures)).await;
-                        failures = failures.saturating_add(1);
+                    Ok(None) => {
+                        events = start();
+                        continue;
                     }
+                    Err(_) => {
+                        (streak, fault) = (Streak::default(), None);
+                        continue;
+                    }
+                };
+                let cause = Cause::of(&error);
+                if cause != Cause::Expired {
+                    errors.inc();
+                    tracing::warn!(%kind, %error, "A watch failed; retrying");
                 }
+                let retry = streak.add(cause, Instant::now());
+                let patience = context.settings.health_interval * UNAUTHORIZED_PATIENCE;
+                fault = retry.unauthorized_for.filter(|time| *time >= patience).map(|_| {
+                    let cause = "the API server keeps refusing the operator's credentials";
+                    fault.unwrap_or_else(|| context.telemetry.liveness.fail(cause))
+                });
+                if retry.relists {
+                    events = start();
+                }
+                sleep(retry.wait).await;
             }
         });
+        first_list
     }
 
-    /// Waits for every first list, then lets the passes begin.
-    pub async fn listed(self) {
-        futures::future::join_all(self.first_lists).await;
-        self.all_listed.cancel();
+    /// Waits until the caches are full, then lets the passes begin.
+    ///
+    /// Other kinds are read live, so one that cannot be listed only delays the start.
+    pub async fn start(&self) {
+        for listed in &self.cached {
+            listed.cancelled().await;
+        }
+        let patience = self.context.settings.health_interval * UNCACHED_PATIENCE;
+        if timeout(patience, self.listed()).await.is_err() {
+            tracing::warn!(
+                "Starting before every watch has listed; some changes will be seen late"
+            );
+        }
+        self.start.cancel();
     }
+
+    /// Waits until every watch has listed.
+    pub async fn listed(&self) {
+        for listed in self.cached.iter().chain(&self.uncached) {
+            listed.cancelled().await;
+        }
+    }
+}
+
+fn log_bad_object<K: Resource<DynamicType = ()>>(event: &Event<Parsed<K>>) {
+    let (Event::Apply(parsed) | Event::InitApply(parsed)) = event else {
+        return;
+    };
+    let (kind, key) = (K::kind(&()), || ObjectKey::of(parsed));
+    if let Err(unreadable) = &parsed.object {
+        tracing::warn!(%kind, object = %key(), "Cannot read an object: {}", unreadable.error);
+    } else if let Some(field) = &parsed.repaired {
+        tracing::warn!(%kind, object = %key(), "Ignoring {field}, which cannot be read");
+    }
+}
+
+/// Runs a task that nothing but a restart would start again.
+fn spawn_essential(
+    context: &Context,
+    name: String,
+    task: impl Future<Output = ()> + Send + 'static,
+) {
+    let telemetry = Arc::clone(&context.telemetry);
+    tokio::spawn(async move {
+        if AssertUnwindSafe(task).catch_unwind().await.is_err() {
+            let _fault = telemetry.liveness.fail(&format!("{name} panicked"));
+            std::future::pending().await
+        }
+    });
 }
 
 fn update<R: Reconcile>(
     context: &Arc<Context>,
     start: &CancellationToken,
     key: ObjectKey,
-    object: Option<R::Object>,
+    object: Option<Parsed<R::Object>>,
     is_relist: bool,
 ) {
     let Some(change) = R::Object::cache(context).observe(&key, object, is_relist) else {
@@ -162,58 +240,11 @@ fn update<R: Reconcile>(
     };
     R::Object::changed(context, change.old.as_deref(), change.new.as_deref());
     if let Some(waker) = change.unattended {
+        let name = format!("the task of the {} {key}", R::Object::NAME);
         let (driver, start) = (Driver::<R>::new(Arc::clone(context), key, waker), start.clone());
-        tokio::spawn(async move {
+        spawn_essential(context, name, async move {
             start.cancelled().await;
             driver.run().await;
         });
     }
-}
-
-/// An object that this version cannot read is told so, and is otherwise left alone.
-fn readable<K: Kind>(context: &Arc<Context>, guarded: DeserializeGuard<K>) -> Option<K> {
-    let name = guarded.name_any();
-    let invalid = match guarded.0 {
-        Ok(object) => return Some(object),
-        Err(invalid) => invalid,
-    };
-    tracing::warn!(
-        kind = K::NAME,
-        namespace = invalid.metadata.namespace,
-        name,
-        error = invalid.error,
-        "Cannot read an object"
-    );
-    tokio::spawn(report_unreadable::<K>(Arc::clone(context), invalid.metadata, invalid.error));
-    None
-}
-
-async fn report_unreadable<K: Kind>(
-    context: Arc<Context>,
-    metadata: ObjectMeta,
-    error: String,
-) -> Option<()> {
-    #[derive(serde::Deserialize)]
-    struct StatusOnly<S> {
-        status: Option<S>,
-    }
-    let key =
-        ObjectKey::new(metadata.namespace.clone().unwrap_or_default(), metadata.name.clone()?);
-    // A status that cannot be read either is not overwritten: it may hold what a later version needs.
-    let stored = context
-        .kube
-        .get_as::<K, StatusOnly<K::Status>>(&key)
-        .await
-        .ok()??
-        .status
-        .unwrap_or_default();
-    let problem = Reason::InvalidSpec
-        .because(format!("the spec cannot be read: {error}; correct it, or upgrade the operator"));
-    let mut status = stored.clone();
-    status.conditions_mut().set(ConditionType::Ready, (&problem).into(), metadata.generation);
-    status.observe(metadata.generation);
-    if status != stored {
-        context.kube.write_status::<K, IgnoredAny>(&metadata, &status).await.ok()?;
-    }
-    Some(())
 }
