@@ -105,6 +105,7 @@ impl Manager {
         let capacity = storage::smallest_capacity(&ledger, &inventory);
         let trust = keyring.trust_digest(&layout);
         let wanted = template::wanted(spec, running, capacity, trust.clone());
+        let wanted = pass.check_spec().and(wanted);
         let world = Observed { situation: &situation, ledger: &ledger, survey: &survey, is_busy };
         let world = world.world(&pass.object, wanted.as_ref().ok()).await;
         let work = plan::plan(&mut ledger, &world);
