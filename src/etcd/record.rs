@@ -343,7 +343,7 @@ impl Connection {
         pick: impl Fn(&str, &Record) -> Option<T>,
     ) -> Result<Vec<T>> {
         let mut picked = Vec::new();
-        let mut scan = Scan::new(self, &Prefix::folder(TENANTS), None);
+        let mut scan = Scan::of_records(self, &Prefix::folder(TENANTS));
         while let Some(page) = scan.next().await? {
             picked.extend(page.iter().filter_map(|kv| {
                 let role = kv.key_str().ok()?.strip_prefix(TENANTS)?;

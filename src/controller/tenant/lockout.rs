@@ -15,7 +15,7 @@ use super::{account, identity, successor};
 use crate::api::{EtcdTenant, ObjectKey, Reason, RollbackStage};
 use crate::controller::cluster::{ClusterPass, Store};
 use crate::controller::runtime::{Note, Outcome, Setback};
-use crate::controller::{Context, migration};
+use crate::controller::{Context, migration, unreadable};
 use crate::etcd::Error;
 use crate::etcd::record::{Record, State};
 
@@ -154,7 +154,7 @@ impl Audit<'_> {
             && self.context.settings.serves(&tenant.namespace)
             && (record.user.is_some() || record.is_live())
             && !is_moving
-            && match home {
+            && match home.filter(|home| !unreadable::is_unknown(home)) {
                 Some(home) => home != self.store.cluster,
                 None => self.is_after_rollback || record.user.is_none(),
             }
