@@ -144,6 +144,18 @@ async fn our_own_kinds_never_count_as_gone_and_can_be_corrected_or_abandoned() -
         scene.kube.apply(manifest("EtcdCluster", &scene.platform, "own", spec, json!({}))).await?;
     managed.not_ready_saying("InvalidSpec", &["spec.managed.pod.tolerations"]).await?;
     assert_eq!(scene.kube.list("apps/v1", "StatefulSet", &scene.platform).await?.len(), 0);
+
+    // Nor does an EtcdMember that cannot be read stop its cluster.
+    managed.patch_spec(json!({"managed": {"pod": null}})).await?;
+    let first_member = async || {
+        let members = scene.kube.list(API_VERSION, "EtcdMember", &scene.platform).await?;
+        let name =
+            members.first().and_then(|it| it["metadata"]["name"].as_str()).context("none")?;
+        Ok(scene.kube.object(API_VERSION, "EtcdMember", &scene.platform, name))
+    };
+    let member = managed.eventually("a member", first_member).await?;
+    member.patch_spec(json!({"template": {"pod": pod}})).await?;
+    wait_for_log(&scene.operator, &member, "spec.template.pod").await?;
     managed.delete().await?;
     managed.gone().await?;
     assert!(!scene.operator.log().contains("hunter2"), "{}", scene.operator.log());
