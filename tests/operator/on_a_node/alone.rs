@@ -108,6 +108,7 @@ async fn a_short_run_of_chaos_loses_nothing() -> Result<()> {
         let plan = chaos::Plan { seed: 1, duration, break_fence: false, operator: OPERATOR.into() };
         let tally = Box::pin(chaos::run(&plan)).await?;
         assert!(tally.actions > 0 && tally.comparisons > tally.tenants, "{tally}");
+        assert!(tally.restores > 0 && tally.wipes > 0 && tally.revocations > 0, "{tally}");
         Ok(())
     })
     .await
