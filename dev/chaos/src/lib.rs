@@ -199,8 +199,9 @@ async fn direct(plan: &Plan, world: &World, rollbacks: &Rollbacks<'_>) -> Result
             Err(error) => println!("[{time:5.1}s] could not {action:?}: {error}"),
         }
         // A rollback waits until the last one is dealt with, and until what it costs can be read.
+        let can_wait = start.elapsed() < plan.duration;
         for (index, (rollback, seed)) in waiting.clone().into_iter().enumerate() {
-            if let Some(done) = rollbacks.inflict(rollback, &mut roster, seed).await? {
+            if let Some(done) = rollbacks.inflict(rollback, can_wait, &mut roster, seed).await? {
                 report(Some(Action::Rollback(rollback)), done);
                 waiting.remove(index);
                 break;

@@ -87,6 +87,7 @@ impl<'a> Rollbacks<'a> {
     pub async fn inflict(
         &self,
         rollback: Rollback,
+        can_wait: bool,
         roster: &mut Roster<'_>,
         seed: u64,
     ) -> Result<Option<String>> {
@@ -99,7 +100,8 @@ impl<'a> Rollbacks<'a> {
         if !self.is_over() {
             return Ok(None);
         }
-        let Some(cluster) = survey(None).await.and_then(|it| self.choose(rollback, &it, random))
+        let Some(cluster) =
+            survey(None).await.and_then(|it| self.choose(rollback, can_wait, &it, random))
         else {
             return Ok(None);
         };
@@ -113,23 +115,20 @@ impl<'a> Rollbacks<'a> {
         Ok(done)
     }
 
-    /// Where possible, and for a wipe always, a cluster whose loss makes a short-lived copy the last.
+    /// Prefers a cluster whose loss makes a short-lived copy the last. A wipe that `can_wait` insists on one.
     fn choose(
         &self,
         rollback: Rollback,
+        can_wait: bool,
         census: &Census,
         random: &mut StdRng,
     ) -> Option<&'a External> {
-        let is_risky = |it: &&External| copies::one_is_short_lived(&it.object.name, census);
+        let (is_wipe, snapshots) = (rollback == Rollback::Wipe, self.snapshots.borrow());
         let all = self.world.external.iter();
-        match rollback {
-            Rollback::Wipe => all.filter(is_risky).choose(random),
-            Rollback::Restore => {
-                let snapshots = self.snapshots.borrow();
-                let saved = all.filter(|it| snapshots.contains_key(&it.object.name));
-                saved.clone().filter(is_risky).choose(random).or_else(|| saved.choose(random))
-            }
-        }
+        let possible = all.filter(|it| is_wipe || snapshots.contains_key(&it.object.name));
+        let risky =
+            possible.clone().filter(|it| copies::one_is_short_lived(&it.object.name, census));
+        risky.choose(random).or_else(|| possible.choose(random).filter(|_| !(is_wipe && can_wait)))
     }
 
     async fn roll_back(
