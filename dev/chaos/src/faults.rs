@@ -42,7 +42,7 @@ enum Outage<'a> {
     Frozen(&'a Member),
     CutOff(&'a Proxy),
     Partitioned(Rules),
-    SidecarFailed(Object),
+    SidecarFailed(Box<Object>),
 }
 
 pub struct Outages<'a> {
@@ -115,8 +115,8 @@ impl<'a> Outages<'a> {
                 let length = length + SIDECAR_DELAY;
                 for pod in &pods {
                     // First, as a call that fails may still have worked.
-                    self.current
-                        .push((Instant::now() + length, Outage::SidecarFailed(pod.clone())));
+                    let outage = Outage::SidecarFailed(Box::new(pod.clone()));
+                    self.current.push((Instant::now() + length, outage));
                     state.set(pod).await?;
                 }
                 return Ok(Some(format!(
