@@ -154,7 +154,7 @@ pub struct Restart {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Backoff {
-    /// How many new members in a row lost their data.
+    /// How many new members in a row were given up.
     pub failures: u32,
 
     /// When the last of them was given up.

@@ -21,11 +21,19 @@ pub const ORIGINS: &str = "etcdetcetc.io/origins";
 pub fn state(claim: &PersistentVolumeClaim) -> ClaimState {
     if claim.labels().contains_key(names::STALE_LABEL) {
         ClaimState::Stale
-    } else if claim.annotations().contains_key(UNUSED) || !is_bound(claim) {
+    } else if claim.annotations().contains_key(UNUSED) || !may_hold_data(claim) {
         ClaimState::Unused
     } else {
         ClaimState::Used
     }
+}
+
+/// A claim that a backup tool has restored may get its volume only when a pod first uses it.
+pub fn may_hold_data(claim: &PersistentVolumeClaim) -> bool {
+    is_bound(claim)
+        || claim.spec.as_ref().is_some_and(|spec| {
+            spec.data_source.is_some() || spec.data_source_ref.is_some() || spec.selector.is_some()
+        })
 }
 
 /// The name and the UID in [`SOURCE`].

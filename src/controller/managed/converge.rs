@@ -9,7 +9,7 @@ use super::inventory::Inventory;
 use super::keep::Keeper;
 use super::plan::{self, World};
 use super::{claims, objects};
-use crate::api::{Ledger, ManagedSpec, Seat, SnapshotSource, Stage, Template, names};
+use crate::api::{ClusterPhase, Ledger, ManagedSpec, Seat, SnapshotSource, Stage, Template, names};
 use crate::controller::runtime::{Outcome, is_terminating};
 
 #[derive(Clone, Copy)]
@@ -72,7 +72,9 @@ impl Converger<'_> {
         let restore_pod = inventory.restore_pod(name);
         if seat.stage != Stage::Restoring {
             keeper.discard(restore_pod).await?;
-        } else if let Some(bump) = seat.revision_bump.filter(|_| restore_pod.is_none()) {
+        } else if let Some(bump) =
+            seat.revision_bump.filter(|_| restore_pod.is_none() && self.has_origin())
+        {
             let pod = objects::restore_pod(layout, seat, template, self.source().as_ref(), bump);
             keeper.kube.create(&pod).await?;
         }
@@ -92,6 +94,12 @@ impl Converger<'_> {
             keeper.kube.merge(pod, labels).await?;
         }
         Ok(())
+    }
+
+    /// Once a cluster has run, `bootstrap` is older than its data, and only a survivor may be restored.
+    fn has_origin(&self) -> bool {
+        self.ledger.phase == ClusterPhase::Seeding
+            || self.ledger.members.iter().any(|seat| seat.stage == Stage::Source)
     }
 
     /// What a member is restored from.

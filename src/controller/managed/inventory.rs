@@ -12,7 +12,7 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::ResourceExt;
 
 use super::layout::{Layout, pod_name, restore_pod_name};
-use super::objects::{CONTAINER, FORCE_FLAG, RESTORE_CONTAINER, REVISION};
+use super::objects::{CONTAINER, FORCE_FLAG, RESTORE_CONTAINER, REVISION, keeps_data_on_claim};
 use super::plan::{ClaimState, DataState, Found, PodSighting, Sighting, Symptom};
 use super::{claims, symptoms};
 use crate::api::{EtcdMember, Seat, Stage, Template, names};
@@ -100,7 +100,7 @@ impl Inventory {
     /// A copy that no client has written to still holds data, once its source has gone.
     pub fn claim_state(&self, claim: &PersistentVolumeClaim) -> ClaimState {
         let is_last_copy =
-            symptoms::is_bound(claim) && self.last_copies.contains(&claim.name_any());
+            claims::may_hold_data(claim) && self.last_copies.contains(&claim.name_any());
         match claims::state(claim) {
             ClaimState::Unused if is_last_copy => ClaimState::Used,
             state => state,
@@ -202,15 +202,23 @@ impl Inventory {
                 && !is_terminating(claim)
                 && claims::state(claim) != ClaimState::Stale
         };
+        // Such a member must not count as one that holds the data, however well it runs.
+        let is_durable = layout.is_ephemeral
+            || pod.and_then(|pod| pod.spec.as_ref()).is_none_or(|it| keeps_data_on_claim(it, name));
+        let off_claim = (!is_durable).then(|| Symptom {
+            data: DataState::Unknown,
+            message: "admission has moved its data folder off its claim; exempt its pod from that webhook, and delete the pod".to_owned(),
+        });
         Sighting {
             pod: pod.map(|pod| PodSighting {
                 uid: pod.uid().unwrap_or_default(),
-                is_ready: is_ready(pod),
+                is_ready: is_durable && is_ready(pod),
                 unready: symptoms::unready(pod),
                 is_terminating: is_terminating(pod),
-                is_steady: running_since(pod).is_some_and(|start| start + STEADY_AFTER <= now),
+                is_steady: is_durable
+                    && running_since(pod).is_some_and(|start| start + STEADY_AFTER <= now),
                 is_forced: pod.spec.as_ref().is_some_and(is_forced),
-                answers: answer.is_some(),
+                answers: is_durable && answer.is_some(),
                 is_mistagged: answer.flatten().zip(tagged).is_some_and(|(real, tag)| real != tag),
                 revision,
             }),
@@ -223,7 +231,7 @@ impl Inventory {
                 || self.config_maps.contains_key(name)
                 || claim.is_some_and(awaits_decision),
             restore: restore_pod.map(symptoms::of_restore),
-            symptom: self.symptom(seat, now),
+            symptom: off_claim.or_else(|| self.symptom(seat, now)),
             assigned,
         }
     }

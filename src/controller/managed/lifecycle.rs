@@ -9,7 +9,7 @@ use super::layout::{Layout, domain_in};
 use super::objects::INITIAL_CLUSTER;
 use super::plan::{self, ClaimState};
 use super::vacancy::{self, Snapshot};
-use super::{origin, replicas};
+use super::{keys, origin, replicas};
 use crate::api::{ClusterPhase, DeletionPolicy, Ledger, ManagedSpec, Reason};
 use crate::controller::cluster::ClusterPass;
 use crate::controller::runtime::{Outcome, Setback, is_terminating};
@@ -30,6 +30,8 @@ pub fn adopt(
         pass.status.cluster_id = None;
     }
     if was_seeding && ledger.phase > ClusterPhase::Seeding {
+        // An annotation that was answered long ago must not ask for new CAs.
+        ledger.rotation = ledger.rotation.take().or_else(|| keys::requested_rotation(&pass.object));
         let mut configs = inventory.config_maps.values().filter(|it| layout.owns(*it));
         let domain = configs.find_map(|it| domain_in(it.data.as_ref()?.get(INITIAL_CLUSTER)?));
         domain.into_iter().for_each(|domain| domain.clone_into(&mut ledger.domain));
@@ -48,7 +50,15 @@ pub async fn check_vacant(
     if let Some(source) = spec.bootstrap.as_ref().and_then(|from| from.snapshot.as_ref()) {
         let key = layout.key.sibling(&source.claim_name);
         let claim = pass.context.kube.get_metadata::<PersistentVolumeClaim>(&key).await?;
-        snapshot = Some(Snapshot { origin: origin(spec, ledger), claim });
+        let mut plain = spec.clone();
+        let mut origins = vec![origin(&plain, ledger)];
+        if let Some(from) = &mut plain.bootstrap {
+            from.min_revision = None;
+            let path = from.snapshot.as_mut().and_then(|snapshot| snapshot.path.as_mut());
+            path.into_iter().for_each(|path| *path = path.trim_start_matches('/').to_owned());
+        }
+        origins.push(origin(&plain, ledger));
+        snapshot = Some(Snapshot { origins, claim });
     }
     Ok(vacancy::check(layout, ledger, inventory, snapshot.as_ref())?)
 }

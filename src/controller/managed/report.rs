@@ -14,6 +14,7 @@ use crate::api::{
 };
 use crate::controller::cluster::ClusterPass;
 use crate::controller::runtime::{Kubernetes, Note, Outcome, Setback};
+use crate::etcd::health::Alarm;
 use crate::etcd::metrics::Progress;
 
 const OVERDUE: &str = "DeadlineExceeded";
@@ -108,6 +109,12 @@ impl Reporter<'_> {
                 Setback::Waiting(Reason::Bootstrapping.because(message))
             }
             Finding::ShutOut(problem) => problem.clone().into(),
+            Finding::Quorum(health) if health.has_alarm(Alarm::Corrupt) && (is_new || is_recovering) => {
+                Reason::AlarmActive.because(format!(
+                    "{}; the data carries a CORRUPT alarm. If you trust it, run `etcdctl alarm disarm` against that member",
+                    self.activity()
+                )).into()
+            }
             Finding::NoQuorum
                 if !is_recovering && self.voters().iter().any(|seat| !is_new || seat.lost) =>
             {

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use super::inventory::{Inventory, is_ready, running_since};
 use super::layout::Layout;
 use super::plan::{Contact, Listed, Quorum, majority};
-use crate::api::{ClusterPhase, Ledger, Problem, Reason, Stage, names};
+use crate::api::{ClusterPhase, Ledger, Problem, Reason, Seat, Stage, names};
 use crate::controller::runtime::is_terminating;
 use crate::etcd::health::{Alarm, Examiner, Health, Member, Silence};
 use crate::etcd::{self, Connection, Error, Link, Target};
@@ -50,14 +50,21 @@ impl Surveyor {
         };
         let examiner = self.examiner.insert(examiner);
 
-        let voters = ledger.members.iter().filter(|seat| {
-            seat.stage.runs_etcd() && !matches!(seat.stage, Stage::Learning | Stage::Promoting)
-        });
-        let voter_count = voters.clone().count();
-        let mut pods: Vec<_> = voters
-            .filter_map(|seat| Some((&seat.name, inventory.pod(&seat.name)?)))
-            .filter(|(_, pod)| running_since(pod).is_some() && !is_terminating(*pod))
-            .collect();
+        let (learners, voters): (Vec<_>, Vec<_>) = (ledger.members.iter())
+            .filter(|seat| seat.stage.runs_etcd())
+            .partition(|seat| matches!(seat.stage, Stage::Learning | Stage::Promoting));
+        let voter_count = voters.len();
+        let running = |seats: Vec<&Seat>| -> Vec<_> {
+            let pods = seats
+                .into_iter()
+                .filter_map(|it| Some((it.name.clone(), inventory.pod(&it.name)?)));
+            pods.filter(|(_, pod)| running_since(pod).is_some() && !is_terminating(*pod)).collect()
+        };
+        let mut pods = running(voters);
+        if pods.is_empty() {
+            // An old status may take the only voters for learners.
+            pods = running(learners);
+        }
         // Waiting for a member that is known to be down would hold up every tenant.
         let ready_count = pods.iter().filter(|(_, pod)| is_ready(pod)).count();
         pods.retain(|(_, pod)| ready_count < majority(voter_count) || is_ready(pod));
@@ -66,7 +73,7 @@ impl Surveyor {
         let mut route = Vec::new();
         for (name, pod) in pods {
             let uid = pod.uid().unwrap_or_default();
-            let endpoint = layout.client_endpoint(name);
+            let endpoint = layout.client_endpoint(&name);
             let link = match known.remove(&uid) {
                 Some(link) => link,
                 None => Arc::new(Link::new(&endpoint, target.tls.as_ref(), target.login.as_ref())?),
@@ -83,7 +90,7 @@ impl Surveyor {
             )),
             Ok(health) if is_foreign(&health, ledger, cluster_id) => {
                 Finding::ShutOut(Reason::StoreChanged.because(
-                    "a member answers for another etcd cluster; put its own data back, or, to go on with the data that it has, restore a new cluster from its claim",
+                    "a member answers for another etcd cluster; put its own data back, or, to go on with the data that it has, keep the claims with deletionPolicy: Retain, and restore a new cluster from its claim",
                 ))
             }
             Ok(health) => Finding::Quorum(Box::new(Health { silent: Vec::new(), ..health })),

@@ -1,5 +1,7 @@
 //! Keeps a new cluster from starting beside data that is newer than what it would serve. Pure.
 
+use std::cmp::Reverse;
+
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
@@ -8,7 +10,6 @@ use super::claims;
 use super::inventory::Inventory;
 use super::layout::{Layout, cluster_uid};
 use super::plan::ClaimState;
-use super::symptoms::is_bound;
 use crate::api::{Ledger, Problem, Reason, names};
 use crate::controller::runtime::is_terminating;
 
@@ -16,8 +17,8 @@ const RESTORE: &str = "name that of a member that ran to the end, and is not sta
 
 /// The snapshot that the spec names.
 pub struct Snapshot {
-    /// The digest of `bootstrap`.
-    pub origin: String,
+    /// The digests of `bootstrap`, and of other ways to name the same file.
+    pub origins: Vec<String>,
     /// Of the claim that holds it, if that exists.
     pub claim: Option<ObjectMeta>,
 }
@@ -31,7 +32,10 @@ pub fn check(
     let exists = |message: String| Err(Reason::DataExists.because(message));
     let is_earlier = |member: &str| ledger.seat(member).is_none();
     let mut earlier: Vec<&PersistentVolumeClaim> = found.claims.values().collect();
-    earlier.retain(|it| is_earlier(&it.name_any()) && is_bound(it) && !is_terminating(*it));
+    earlier.retain(|it| {
+        is_earlier(&it.name_any()) && claims::may_hold_data(it) && !is_terminating(*it)
+    });
+    earlier.sort_by_key(|claim| Reverse(claim.creation_timestamp()));
 
     let of_pods = found.pods.values().filter_map(|pod| pod.labels().get(names::MEMBER_LABEL));
     if let Some(name) = found.sets.keys().chain(of_pods).find(|member| is_earlier(member)) {
@@ -75,10 +79,15 @@ fn may_descend(
     snapshot: &Snapshot,
     all: &[&PersistentVolumeClaim],
 ) -> bool {
-    if let Some(mut origins) = claims::origins(claim) {
-        return origins.any(|origin| origin == snapshot.origin);
+    let is_members_claim = snapshot
+        .claim
+        .as_ref()
+        .is_some_and(|source| all.iter().any(|earlier| earlier.metadata.name == source.name));
+    // A later cluster may have started from any sibling of a member's claim.
+    if let Some(mut origins) = claims::origins(claim).filter(|_| !is_members_claim) {
+        return origins.any(|origin| snapshot.origins.iter().any(|it| it == origin));
     }
-    // Without a mark, only age tells: a cluster is younger than the claim that it started from.
+    // Otherwise only age tells: a cluster is younger than the claim that it started from.
     let mut siblings = all.iter().filter(|other| cluster_uid(**other) == cluster_uid(claim));
     snapshot.claim.as_ref().is_some_and(|source| {
         siblings.all(|sibling| {
@@ -120,13 +129,43 @@ mod tests {
         let claims = claims.map(|claim| (claim.name_any(), claim)).into();
         let found = Inventory { claims, ..Inventory::default() };
         let restore = |source: PersistentVolumeClaim| {
-            let snapshot = Snapshot { origin: "x".to_owned(), claim: Some(source.metadata) };
+            let snapshot = Snapshot { origins: Vec::new(), claim: Some(source.metadata) };
             check(&layout, &Ledger::default(), &found, Some(&snapshot)).map_err(|it| it.message)
         };
         assert_eq!(restore(found.claims["b1"].clone()), Ok(()));
         assert_eq!(restore(unmarked("backups", "", 2023)), Ok(()));
         for source in [found.claims["a1"].clone(), unmarked("backups", "", 2021)] {
-            assert!(restore(source).unwrap_err().contains("the claims b1, b2 hold"));
+            assert!(restore(source).unwrap_err().contains("the claims b2, b1 hold"));
         }
+    }
+
+    #[test]
+    fn a_sibling_of_the_claim_that_a_later_cluster_started_from_is_older_too() {
+        let (layout, _) = example("hub", json!({"version": "3.5.30"}));
+        let mut claims =
+            [unmarked("a1", "a", 2020), unmarked("a2", "a", 2020), unmarked("b1", "b", 2022)];
+        claims[2].annotations_mut().insert(claims::ORIGINS.to_owned(), "of a1".to_owned());
+        let claim = Some(claims[1].metadata.clone());
+        let claims = claims.map(|claim| (claim.name_any(), claim)).into();
+        let found = Inventory { claims, ..Inventory::default() };
+        let snapshot = Snapshot { origins: vec!["of a2".to_owned()], claim };
+        let refusal = check(&layout, &Ledger::default(), &found, Some(&snapshot)).unwrap_err();
+        assert!(refusal.message.contains("the claims b1 hold"));
+    }
+
+    #[test]
+    fn a_restored_claim_that_waits_for_its_volume_holds_data() {
+        let (layout, _) = example("hub", json!({"version": "3.5.30"}));
+        let is_vacant = |spec| {
+            let claim = PersistentVolumeClaim {
+                spec: serde_json::from_value(spec).unwrap(),
+                ..unmarked("a1", "a", 2020)
+            };
+            let claims = [("a1".to_owned(), claim)].into();
+            let found = Inventory { claims, ..Inventory::default() };
+            check(&layout, &Ledger::default(), &found, None).is_ok()
+        };
+        assert!(is_vacant(json!({})));
+        assert!(!is_vacant(json!({"dataSource": {"kind": "VolumeSnapshot", "name": "nightly"}})));
     }
 }

@@ -33,6 +33,13 @@ fn rewrite(object: &mut Value, pins_revision: bool) {
     Sidecar::add_to(object);
 }
 
+fn hide_the_claim(object: &mut Value) {
+    let volumes = object.pointer_mut("/spec/volumes").and_then(Value::as_array_mut);
+    for volume in volumes.into_iter().flatten().filter(|volume| volume["name"] == "data") {
+        *volume = json!({"name": "data", "emptyDir": {}});
+    }
+}
+
 #[tokio::test]
 async fn sidecars_and_rewritten_pods_cost_no_member_and_no_false_ready() -> Result<()> {
     on_node(async |node| {
@@ -85,6 +92,14 @@ async fn sidecars_and_rewritten_pods_cost_no_member_and_no_false_ready() -> Resu
         hub.progressing("Updating", &["restarted 2 times", "admission webhook"]).await?;
         hub.ready().await?;
         assert_eq!(hub.notes("MemberRestarted").await?.len(), 5);
+
+        // etcd then says that it has no data, and its claim has all of it.
+        let _hider = Webhook::start(&scene.kube, &scene.platform, hide_the_claim).await?;
+        hub.pod(&members[0]).delete().await?;
+        member.not_ready_saying("Down", &["off its claim"]).await?;
+        let restarts = "/status/containerStatuses/0/restartCount";
+        hub.pod(&members[0]).wait_field(restarts, json!(1)).await?;
+        member.not_ready_saying("Down", &["off its claim"]).await?;
         assert_eq!((hub.claim_uids().await?, hub.notes("DataLost").await?), (claims, vec![]));
         Ok(())
     })

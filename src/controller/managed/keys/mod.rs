@@ -21,7 +21,7 @@ use super::inventory::Inventory;
 use super::keep::Keeper;
 use super::layout::Layout;
 use crate::api::{
-    ClientTls, ClusterPhase, Ledger, ManagedSpec, Problem, Reason, TenantCertificates,
+    ClientTls, ClusterPhase, EtcdCluster, Ledger, ManagedSpec, Problem, Reason, TenantCertificates,
     default_certificate_duration, names,
 };
 use crate::controller::cluster::{ClusterPass, Issuer, lifetime, tenant_lifetime};
@@ -247,11 +247,10 @@ fn order<'a>(
     Situation { layout, spec, .. }: &Situation<'a>,
     supplied: &'a Supplied,
 ) -> Result<Order<'a>, Problem> {
-    let asked = pass.object.annotations().get(names::ROTATE);
     Ok(Order {
         layout,
         supplied,
-        rotation: asked.map(|value| names::derived(value, "", names::OBJECT_NAME_LIMIT)),
+        rotation: requested_rotation(&pass.object),
         ca_lifetime: lifetime("spec.managed.tls.caDuration", &spec.tls.ca_duration)?,
         leaf_lifetime: lifetime(
             "spec.managed.tls.certificateDuration",
@@ -259,6 +258,11 @@ fn order<'a>(
         )?,
         now: Timestamp::now(),
     })
+}
+
+pub fn requested_rotation(cluster: &EtcdCluster) -> Option<String> {
+    let asked = cluster.annotations().get(names::ROTATE)?;
+    Some(names::derived(asked, "", names::OBJECT_NAME_LIMIT))
 }
 
 fn open(secret: &Secret) -> Result<Vault, Problem> {

@@ -1,6 +1,7 @@
 //! A member's pod. It passes the `restricted` level, and needs no shell.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use k8s_openapi::api::core::v1::{
     Capabilities, ConfigMapKeySelector, Container, ContainerPort, EmptyDirVolumeSource, EnvVar,
@@ -78,6 +79,24 @@ pub fn member(layout: &Layout, seat: &Seat, template: &Template, votes: bool) ->
         }),
         spec: Some(spec(layout, template, etcd, vec![data, keys])),
     }
+}
+
+/// Whether etcd's data folder lies on `claim`, after all that admission has done to the pod.
+pub fn keeps_data_on_claim(pod: &PodSpec, claim: &str) -> bool {
+    let Some(etcd) = pod.containers.iter().find(|it| it.name == CONTAINER) else {
+        // That has a symptom of its own.
+        return true;
+    };
+    let words = etcd.command.iter().chain(&etcd.args).flatten();
+    let folder = words.filter_map(|word| word.strip_prefix("--data-dir=")).next_back();
+    let folder = folder.map_or_else(|| Path::new(DATA_MOUNT).join(DATA_FOLDER), PathBuf::from);
+    let mounts =
+        etcd.volume_mounts.iter().flatten().filter(|it| folder.starts_with(&it.mount_path));
+    let mount = mounts.max_by_key(|it| it.mount_path.len());
+    let volume = pod.volumes.iter().flatten().find(|it| Some(&it.name) == mount.map(|it| &it.name));
+    volume
+        .and_then(|it| it.persistent_volume_claim.as_ref())
+        .is_some_and(|it| it.claim_name == claim)
 }
 
 /// The flags that say who a member is, which etcd and etcdutl share.
@@ -317,6 +336,25 @@ mod tests {
             let flag = arg[2..].split('=').next().unwrap();
             assert!(OWNED_FLAGS.contains(&flag) || ["cors", "quota-backend-bytes"].contains(&flag));
         }
+    }
+
+    #[test]
+    fn data_that_admission_has_moved_off_the_claim_is_noticed() {
+        let (layout, spec) = example("hub", json!({"version": "3.5.30"}));
+        let template = template::wanted(&spec, None, None, String::new()).unwrap();
+        let seat = Seat::new("hub-x".to_owned(), Stage::Voting);
+        let is_kept = |edit: fn(&mut PodSpec)| {
+            let mut pod = member(&layout, &seat, &template, true).spec.unwrap();
+            edit(&mut pod);
+            keeps_data_on_claim(&pod, "hub-x")
+        };
+        assert!(is_kept(|pod| pod.containers.insert(0, Container::default())));
+        assert!(!is_kept(|pod| pod.volumes = Some(vec![empty_dir(DATA_VOLUME, None)])));
+        assert!(!is_kept(|pod| pod.containers[0].args = Some(vec!["--data-dir=/tmp".into()])));
+        assert!(!is_kept(|pod| {
+            let over = mount("keys", "/var/lib/etcd/data");
+            pod.containers[0].volume_mounts.as_mut().unwrap().push(over);
+        }));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! It runs before etcd is asked, since the ledger says whom to ask. A member that is taken back
 //! never starts empty, and etcd's member list corrects its stage in the same pass.
 
+use super::recovery;
 use crate::api::{ClusterPhase, Ledger, Seat, Stage};
 
 /// The objects that the operator made for one member of this very cluster.
@@ -53,10 +54,14 @@ pub fn adopt(ledger: &mut Ledger, found: &[Found], replicas: u8) -> bool {
         unknown.iter().map(|member| Seat::new(member.name.clone(), stage(member))).collect();
     let has_moved_on = adopted.iter().any(|seat| !seat.stage.is_over());
 
+    if !is_served && !has_moved_on {
+        resume_recovery(ledger, found);
+    }
     let (mut has_served_seed, mut has_known_member) = (false, false);
     for seat in ledger.members.iter_mut().filter(|seat| !seat.stage.is_over()) {
         let member = of(&seat.name).cloned().unwrap_or_default();
-        if member.claim == Some(ClaimState::Stale) && !member.has_stateful_set {
+        let is_left_out = member.claim == Some(ClaimState::Stale) && !member.has_stateful_set;
+        if is_left_out && seat.stage != Stage::Source {
             // Started again, members that a recovery left out could form a second cluster.
             seat.stage = Stage::Fenced;
         } else if seat.stage.is_seed() && (member.serves_clients || has_moved_on) {
@@ -85,4 +90,48 @@ pub fn adopt(ledger: &mut Ledger, found: &[Found], replicas: u8) -> bool {
     ledger.phase = ledger.phase.max(phase);
     ledger.target.replicas = replicas;
     !has_known_member
+}
+
+/// Left as a voter, the survivor of a recovery that the ledger has forgotten would use revisions again.
+fn resume_recovery(ledger: &mut Ledger, found: &[Found]) {
+    let is_voter = |name: &str| {
+        ledger.seat(name).is_some_and(|seat| matches!(seat.stage, Stage::Voting | Stage::Leaving))
+    };
+    let survivor = found.iter().find(|it| it.is_survivor && it.claim == Some(ClaimState::Used));
+    if let Some(survivor) = survivor.filter(|it| is_voter(&it.name) && ledger.members.len() > 1) {
+        recovery::begin(ledger, &survivor.name);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ledger(stages: &[(&str, Stage)]) -> Ledger {
+        let members = stages.iter().map(|(name, stage)| Seat::new((*name).to_owned(), *stage));
+        Ledger { phase: ClusterPhase::Running, members: members.collect(), ..Ledger::default() }
+    }
+
+    fn found(name: &str, claim: ClaimState, is_survivor: bool) -> Found {
+        Found { name: name.to_owned(), claim: Some(claim), is_survivor, ..Found::default() }
+    }
+
+    #[test]
+    fn a_status_from_before_an_outage_resumes_the_recovery() {
+        let mut old = ledger(&[("a", Stage::Voting), ("b", Stage::Voting)]);
+        adopt(
+            &mut old,
+            &[found("a", ClaimState::Used, true), found("b", ClaimState::Stale, false)],
+            3,
+        );
+        let expected = ledger(&[("a", Stage::Surviving), ("b", Stage::Fenced)]);
+        assert_eq!((old.members, old.recoveries), (expected.members, 1));
+    }
+
+    #[test]
+    fn a_label_does_not_take_a_recovery_its_source() {
+        let mut recovering = ledger(&[("a", Stage::Source)]);
+        adopt(&mut recovering, &[found("a", ClaimState::Stale, true)], 3);
+        assert_eq!(recovering.members[0].stage, Stage::Source);
+    }
 }

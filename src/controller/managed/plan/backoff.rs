@@ -56,11 +56,17 @@ pub fn note_failures(ledger: &mut Ledger, before: &[Seat], world: &World) {
     // Only the newest member counts, since in a loop each successor fails in its turn.
     let newest = before.last().filter(|seat| !seat.stage.is_over());
     let failed = newest.and_then(|seat| ledger.seat(&seat.name));
-    if let Some(seat) = failed.filter(|seat| seat.stage.is_over() && seat.lost) {
+    let cause = failed.filter(|seat| seat.stage.is_over()).and_then(|seat| {
+        let rewritten =
+            world.is_misassigned(&seat.name).then_some("its EtcdMember differs from the spec");
+        let lost = seat.lost.then(|| seat.trouble.as_deref().unwrap_or_default());
+        lost.or(rewritten).map(str::to_owned)
+    });
+    if let Some(cause) = cause {
         ledger.backoff = Some(Backoff {
             failures: ledger.backoff.as_ref().map_or(1, |it| it.failures.saturating_add(1)),
             last_failure: Time(world.now),
-            cause: seat.trouble.clone().unwrap_or_default(),
+            cause,
         });
     }
 }
@@ -78,6 +84,6 @@ pub fn check_new_member(ledger: &Ledger, world: &World) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{failures} new members in a row lost their data (the last: {cause}), so the next waits until {due}; check the storage, and what admission webhooks do to the pods"
+        "{failures} new members in a row were given up (the last: {cause}), so the next waits until {due}; check the storage, and what admission webhooks do to the pods"
     ))
 }

@@ -58,7 +58,8 @@ pub fn due_time(ledger: &Ledger, wish: &Wish) -> Option<Timestamp> {
 fn aim(ledger: &mut Ledger, world: &World) {
     let wish = &world.wish;
     let is_met = if ledger.is_paused() {
-        running(ledger, world).is_none()
+        // Members that run although no work is under way mean that the status is an old one.
+        running(ledger, world).is_none() || ledger.target.since.is_none()
     } else {
         ledger.members.len() == usize::from(ledger.target.replicas)
             && ledger.members.iter().all(|seat| seat.stage == Stage::Voting)

@@ -44,7 +44,7 @@ pub fn objection_to_recovery(ledger: &Ledger, world: &World) -> Option<&'static 
         None => Some("it names no voting member"),
         Some(_) if !world.shows(name, |seen| seen.claim_uid.is_some() && !seen.is_dismissed) => {
             Some(
-                "that member or its claim has been deleted; name another, or restore a new cluster from a claim",
+                "that member or its claim has been deleted; name another, or set deletionPolicy: Retain and restore a new cluster from a claim",
             )
         }
         Some(seat) if seat.lost => Some("that member has lost its data"),
@@ -61,7 +61,7 @@ fn unforce(ledger: &Ledger, world: &World) -> Option<Work> {
     Some(Activity::Recovering.doing(Action::Restart(name.clone()), format!("restarting {name}")))
 }
 
-fn begin(ledger: &mut Ledger, survivor: &str) {
+pub(super) fn begin(ledger: &mut Ledger, survivor: &str) {
     ledger.recovery_token = None;
     ledger.recoveries = ledger.recoveries.saturating_add(1);
     ledger.backoff = None;
@@ -111,7 +111,7 @@ fn go_on(ledger: &mut Ledger, world: &World) -> Option<Work> {
         let is_stuck = seat.trouble.is_some() && world.is_outdated(&name);
         is_stuck.then(|| Action::Update(name.clone()))
     };
-    let way_out = "; if it cannot start, restore a new cluster from one of the claims";
+    let way_out = "; if it cannot start, set deletionPolicy: Retain and restore a new cluster from one of the claims";
     let way_out = seat.trouble.as_ref().map_or("", |_| way_out);
     let message = format!("rebuilding the cluster from {name}{way_out}");
     Some(Work { action, ..Activity::Recovering.waiting(message) })
@@ -131,7 +131,7 @@ fn copy(ledger: &mut Ledger, world: &World, source: &str) -> Work {
             }
             let way_out = seat.trouble.as_ref().map(|_| {
                 format!(
-                    "; if it is stuck, fix the cause and delete the EtcdMember {}, or restore a new cluster from the claim {source}",
+                    "; if it is stuck, fix the cause and delete the EtcdMember {}, or set deletionPolicy: Retain and restore a new cluster from the claim {source}",
                     seat.name
                 )
             });

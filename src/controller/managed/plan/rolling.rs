@@ -44,7 +44,9 @@ pub fn without_quorum(ledger: &Ledger, world: &World) -> Option<Work> {
         return None;
     }
     let is_steady = |name: &str| world.pod(name).is_some_and(|pod| pod.is_steady);
-    pick_stopped(world, &names, |_| true, is_steady)
+    // A claim that was deleted lasts only as long as its pod.
+    let keeps_claim = |name: &str| !world.shows(name, |seen| seen.is_dismissed);
+    pick_stopped(world, &names, keeps_claim, is_steady)
 }
 
 /// Until some member works on the wanted revision, no more than one is given it.
