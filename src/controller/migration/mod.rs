@@ -4,6 +4,7 @@
 //! undone, and from then on it is only ever finished. A `Mover` does the copying in the background.
 
 mod admission;
+mod cleanup;
 mod cutover;
 mod ending;
 mod mover;
@@ -108,7 +109,7 @@ impl Reconcile for Reconciler {
         }
         match pass.status.phase {
             Phase::Failed => Err(self.stay_failed(pass).await),
-            _ => ending::tidy_source(pass).await,
+            _ => cleanup::tidy_source(pass).await,
         }
     }
 }

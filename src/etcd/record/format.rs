@@ -1,21 +1,14 @@
-//! The operator's own keys: which store this is, and who owns each prefix.
+//! The values of the operator's keys.
 //!
-//! These are stored formats. A change needs a new `version`, and a reader for every older one.
+//! These are stored formats. A change that an older reader would get wrong needs a new `version`.
 
-use etcd_client::{
-    Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse, TxnResponse,
-};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::scan::Scan;
-use super::timeline::{Evidence, Marker, TIMELINE_KEY, Timeline};
-use super::{Connection, Error, Link, Prefix, Result, revision};
+use crate::etcd::timeline::Timeline;
+use crate::etcd::{Error, Prefix, Result};
 
-pub const RESERVED: &str = "_etcdetcetc/";
-pub const STORE_KEY: &str = "_etcdetcetc/store";
-pub(super) const TENANTS: &str = "_etcdetcetc/tenants/";
 const FORMAT_VERSION: u32 = 1;
 
 /// Who owns a role, its prefix and its users. It is written before any of them is made.
@@ -195,26 +188,9 @@ impl Record {
     }
 }
 
-/// A record as it stood at one revision. Writes made through it fail with `Raced` once it has changed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Slot {
-    pub role: String,
-    pub record: Option<Record>,
-    store_id: String,
-    mod_revision: i64,
-}
-
-/// What else has to hold for a record to be written.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Guards {
-    pub no_keys_under: Option<Prefix>,
-    /// No tenant has been recorded since this revision.
-    pub no_claims_after: Option<i64>,
-}
-
 #[derive(Serialize, Deserialize)]
-struct Store {
-    id: String,
+pub(super) struct Store {
+    pub id: String,
 }
 
 #[derive(Serialize)]
@@ -224,12 +200,12 @@ struct Versioned<T> {
     body: T,
 }
 
-pub(super) fn encode(body: impl Serialize) -> Result<Vec<u8>> {
+pub(in crate::etcd) fn encode(body: impl Serialize) -> Result<Vec<u8>> {
     let versioned = Versioned { version: FORMAT_VERSION, body };
     serde_json::to_vec(&versioned).map_err(|error| Error::Refused(error.to_string()))
 }
 
-pub(super) fn decode<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T> {
+pub(in crate::etcd) fn decode<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
@@ -245,201 +221,8 @@ pub(super) fn decode<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T>
     }
 }
 
-fn store_value(id: &str) -> Result<Vec<u8>> {
+pub(super) fn store_value(id: &str) -> Result<Vec<u8>> {
     encode(Store { id: id.to_owned() })
-}
-
-fn fetched(reply: &TxnResponse) -> impl Iterator<Item = Option<KeyValue>> {
-    reply.op_responses().into_iter().map(|response| match response {
-        TxnOpResponse::Get(mut found) => found.take_kvs().pop(),
-        _ => None,
-    })
-}
-
-impl Slot {
-    fn key(&self) -> String {
-        format!("{TENANTS}{}", self.role)
-    }
-
-    pub fn state(&self) -> Option<&State> {
-        self.record.as_ref().map(|record| &record.state)
-    }
-
-    /// When the record was last written; 0 if there is none.
-    pub fn revision(&self) -> i64 {
-        self.mod_revision
-    }
-
-    /// Holds while this is still the store and the record that were read.
-    pub(super) fn unchanged(&self) -> Result<Vec<Compare>> {
-        Ok(vec![
-            Compare::value(STORE_KEY, CompareOp::Equal, store_value(&self.store_id)?),
-            Compare::mod_revision(self.key(), CompareOp::Equal, self.mod_revision),
-        ])
-    }
-}
-
-/// What says which store this is, at one revision.
-pub(super) struct StoreKeys {
-    pub store_id: Option<String>,
-    pub marker: Option<Marker>,
-    pub revision: i64,
-}
-
-impl Link {
-    /// Needs a quorum, and so proves one.
-    pub(super) async fn store_keys(&self, limit: std::time::Duration) -> Result<StoreKeys> {
-        let both = || Some(GetOptions::new().with_range(format!("{TIMELINE_KEY}\0")).with_limit(8));
-        let reply =
-            self.call(limit, |mut etcd| async move { etcd.get(STORE_KEY, both()).await }).await?;
-        let find = |key: &str| reply.kvs().iter().find(|kv| kv.key() == key.as_bytes());
-        let store = find(STORE_KEY).map(|kv| decode::<Store>(kv.key(), kv.value()));
-        Ok(StoreKeys {
-            store_id: store.transpose()?.map(|store| store.id),
-            marker: find(TIMELINE_KEY).map(Marker::read).transpose()?,
-            revision: revision(reply.header()),
-        })
-    }
-}
-
-impl Connection {
-    /// Gives the store a random ID, unless it has one.
-    pub async fn name_store(&self) -> Result<()> {
-        let put = TxnOp::put(STORE_KEY, store_value(&uuid::Uuid::new_v4().to_string())?, None);
-        let unnamed = Compare::create_revision(STORE_KEY, CompareOp::Equal, 0);
-        self.transact(Txn::new().when([unnamed]).and_then([put])).await.map(drop)
-    }
-
-    /// Reads the record of `role`, and makes sure that the store claims to be on `timeline`.
-    pub async fn read_record(&self, timeline: &Timeline, role: &str) -> Result<Slot> {
-        timeline.check_unbroken()?;
-        let store_id = &timeline.store_id;
-        let mut slot = Slot {
-            role: role.to_owned(),
-            record: None,
-            store_id: store_id.clone(),
-            mod_revision: 0,
-        };
-        let reads = [STORE_KEY, TIMELINE_KEY, &slot.key()].map(|key| TxnOp::get(key, None));
-        let reply = self.transact(Txn::new().and_then(reads)).await?;
-        let mut found = fetched(&reply);
-        if found.next().flatten().map(|kv| kv.into_key_value().1) != Some(store_value(store_id)?) {
-            return Err(Error::WrongStore);
-        }
-        let marker = found.next().flatten().as_ref().map(Marker::read).transpose()?;
-        if *marker.as_ref().map_or(store_id, |marker| &marker.id) != timeline.id {
-            return Err(timeline.mark_broken(Evidence::Marker));
-        }
-        if let Some(kv) = found.next().flatten() {
-            slot.record = Some(decode(kv.key(), kv.value())?);
-            slot.mod_revision = kv.mod_revision();
-        }
-        Ok(slot)
-    }
-
-    /// What `pick` makes of each role and its record. A record that cannot be read is left to its own tenant.
-    pub async fn find_records<T>(
-        &self,
-        pick: impl Fn(&str, &Record) -> Option<T>,
-    ) -> Result<Vec<T>> {
-        let mut picked = Vec::new();
-        let mut scan = Scan::of_records(self, &Prefix::folder(TENANTS));
-        while let Some(page) = scan.next().await? {
-            picked.extend(page.iter().filter_map(|kv| {
-                let role = kv.key_str().ok()?.strip_prefix(TENANTS)?;
-                pick(role, &decode(kv.key(), kv.value()).ok()?)
-            }));
-        }
-        Ok(picked)
-    }
-
-    /// Writes `record`, unless the slot holds it already.
-    pub async fn write_record(
-        &self,
-        slot: &mut Slot,
-        record: Record,
-        guards: &Guards,
-    ) -> Result<()> {
-        if slot.record.as_ref() == Some(&record) {
-            return Ok(());
-        }
-        let mut conditions = slot.unchanged()?;
-        if let Some(prefix) = &guards.no_keys_under {
-            conditions.push(
-                Compare::create_revision(prefix.start(), CompareOp::Equal, 0)
-                    .with_range(prefix.end()),
-            );
-        }
-        if let Some(seen) = guards.no_claims_after {
-            conditions
-                .push(Compare::create_revision(TENANTS, CompareOp::Less, seen + 1).with_prefix());
-        }
-        let put = TxnOp::put(slot.key(), encode(&record)?, None);
-        slot.mod_revision = self.guarded(conditions, vec![put]).await?;
-        slot.record = Some(record);
-        Ok(())
-    }
-
-    pub async fn update_record(&self, slot: &mut Slot, record: Record) -> Result<()> {
-        self.write_record(slot, record, &Guards::default()).await
-    }
-
-    /// Deletes the record and all keys under its prefix, in one step.
-    pub async fn erase_tenant(&self, slot: &Slot) -> Result<()> {
-        let mut deletes = vec![TxnOp::delete(slot.key(), None)];
-        deletes.extend(slot.record.as_ref().map(delete_keys));
-        self.guarded(slot.unchanged()?, deletes).await.map(drop)
-    }
-
-    /// Writes the record again as it is, which fails every write still under way that counts on it.
-    pub async fn touch_record(&self, slot: &mut Slot) -> Result<()> {
-        let record = slot.record.take().ok_or(Error::Raced)?;
-        let written = self.update_record(slot, record.clone()).await;
-        slot.record = Some(record);
-        written
-    }
-
-    /// Deletes all keys under the record's prefix, and keeps the record.
-    pub async fn erase_keys(&self, slot: &Slot) -> Result<()> {
-        let deletes = slot.record.iter().map(delete_keys).collect();
-        self.guarded(slot.unchanged()?, deletes).await.map(drop)
-    }
-
-    /// Deletes the record, and no other key.
-    pub async fn forget_tenant(&self, slot: &Slot) -> Result<()> {
-        self.guarded(slot.unchanged()?, vec![TxnOp::delete(slot.key(), None)]).await.map(drop)
-    }
-
-    pub async fn has_keys(&self, prefix: &Prefix) -> Result<bool> {
-        let reply = self.call(|mut etcd| async move {
-            etcd.get(
-                prefix.start(),
-                Some(GetOptions::new().with_range(prefix.end()).with_count_only()),
-            )
-            .await
-        });
-        Ok(reply.await?.count() > 0)
-    }
-
-    /// Returns the revision after `operations`.
-    pub(super) async fn guarded(
-        &self,
-        conditions: Vec<Compare>,
-        operations: Vec<TxnOp>,
-    ) -> Result<i64> {
-        let reply = self.transact(Txn::new().when(conditions).and_then(operations)).await?;
-        reply.succeeded().then(|| revision(reply.header())).ok_or(Error::Raced)
-    }
-
-    async fn transact(&self, txn: Txn) -> Result<TxnResponse> {
-        let txn = &txn;
-        self.call(|mut etcd| async move { etcd.txn(txn.clone()).await }).await
-    }
-}
-
-fn delete_keys(record: &Record) -> TxnOp {
-    let range = DeleteOptions::new().with_range(record.prefix.end());
-    TxnOp::delete(record.prefix.start(), Some(range))
 }
 
 #[cfg(test)]

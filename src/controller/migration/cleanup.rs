@@ -1,0 +1,129 @@
+//! Deletes the keys that a migration leaves on either side, once the other is seen to have them.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::terms::Terms;
+use super::{MigrationPass, ending, id, in_progress};
+use crate::api::{self, EtcdTenant};
+use crate::controller::runtime::{Note, Outcome, Setback};
+use crate::controller::tenant::{self, Continuity, Home, Location};
+use crate::etcd::mirror::{self, Mirror};
+use crate::etcd::record::{MigrationId, PastMove, Record, State};
+
+/// Carries out `deleteSourceAfter`. The migration stays Ready whatever comes of it.
+pub async fn tidy_source(pass: &mut MigrationPass<'_>) -> Outcome<String> {
+    let migration = Arc::clone(&pass.object);
+    let done = format!("the tenant has moved to {}", migration.spec.target);
+    let delay = Terms::new(&migration.spec)?
+        .delete_source_after
+        .filter(|_| !pass.status.source_keys_deleted);
+    let Some(due) = delay
+        .zip(pass.status.completion_time.as_ref())
+        .map(|(delay, completed)| completed.0 + delay)
+    else {
+        return Ok(done);
+    };
+    if Timestamp::now() < due {
+        pass.wake_at(due);
+        return Ok(format!("{done}; the source's keys will be deleted at {due}"));
+    }
+    match delete_source_keys(pass).await {
+        Ok(()) => Ok(done),
+        Err(setback) => {
+            let cause = setback.problem().ok_or_else(|| setback.clone())?;
+            if matches!(setback, Setback::Transient(_)) {
+                pass.waker.wake_within(pass.context.settings.health_interval);
+            }
+            Ok(format!("{done}; the source's keys are kept for now: {}", cause.message))
+        }
+    }
+}
+
+async fn delete_source_keys(pass: &mut MigrationPass<'_>) -> Outcome<()> {
+    let source = ending::source(pass).await?;
+    let own = id(&pass.object);
+    if !matches!(source.own_record(), Some(Record { state: State::Moved { migration, .. }, .. }) if *migration == own)
+    {
+        return Err(in_progress("they are no longer the ones that this migration left"));
+    }
+    let works =
+        |tenant: Arc<EtcdTenant>| tenant.status.as_ref().is_some_and(api::TenantStatus::works);
+    if !pass.context.tenants.get(&pass.object.spec.tenant_ref).is_none_or(works) {
+        return Err(in_progress("the tenant is not Ready, and they may be its last copy"));
+    }
+    let (connection, stale) = (Arc::clone(&source.store.connection), source.slot.clone());
+    let source_id = source.store.id.clone();
+    let Location { home, continuity, onward, .. } = tenant::follow(pass, source).await?;
+    onward.map_or(Ok(()), Err)?;
+    let has_every_key = |record: &Record| {
+        (record.is_live() || record.state == State::Released)
+            && stale.record.as_ref().is_some_and(|stale| record.supersedes(stale))
+    };
+    if continuity != Continuity::Unbroken
+        || home.store.id == source_id
+        || !home.own_record().is_some_and(has_every_key)
+    {
+        return Err(in_progress(format!(
+            "{} does not have the keys that this migration moved, so they may be the last copy; if they are not needed, delete them as root",
+            home.store.cluster
+        )));
+    }
+    pass.save_status().await?;
+    pass.confirm_current().await?;
+    home.store.confirm().await?;
+    connection.erase_keys(&stale).await?;
+    pass.status.source_keys_deleted = true;
+    pass.note(Note::normal("SourceDeleted", "deleted the stale keys on the source"));
+    Ok(())
+}
+
+/// Deletes the copy on `target` if `source` is seen to have all of it, and otherwise only locks it.
+pub async fn discard_copy(
+    pass: &mut MigrationPass<'_>,
+    source: &Home,
+    mut target: Home,
+    mirror: Option<Mirror>,
+) -> Outcome<()> {
+    let Some(record) = target.own_record().cloned() else { return Ok(()) };
+    let State::Incoming { from, returning, .. } = &record.state else { return Ok(()) };
+    let tenant = pass.context.tenants.live(&pass.object.spec.tenant_ref);
+    let at_source = source.own_record();
+    // With no record there, the tenant has to have been deleted.
+    let is_accounted_for = at_source.is_some()
+        || tenant.is_none_or(|tenant| tenant.metadata.uid.as_ref() != Some(&record.tenant_uid));
+    let is_redundant = from.is_on(&source.store.timeline) && is_accounted_for;
+    if is_redundant {
+        source.store.timeline.saw_revision(pass.status.resume_revision.unwrap_or(0));
+        source.store.confirm().await?;
+    }
+    let pointer = |migration| State::Moved { migration, to: source.store.place() };
+    let connection = Arc::clone(&target.store.connection);
+    tenant::revoke(&connection, &target.slot).await?;
+    if !is_redundant {
+        let kept = Record { moves: Vec::new(), ..record.in_state(pointer(MigrationId::default())) };
+        connection.update_record(&mut target.slot, kept.without_users()).await?;
+        let message =
+            format!("the copy on {} is kept, as it may be the last", target.store.cluster);
+        pass.note(Note::warning("CopyKept", message));
+        return Ok(());
+    }
+
+    if let Some(mirror) = mirror {
+        mirror.dismantle().await;
+    }
+    mirror::revoke_leases(&connection, &record.prefix).await?;
+    match at_source.filter(|_| *returning) {
+        // A manifest that still names this cluster has to find its way on.
+        Some(at_source) => {
+            connection.erase_keys(&target.slot).await?;
+            let last_move = at_source.moves.first().map(PastMove::migration);
+            let way_on = at_source.move_out_of(&target.store.id).or(last_move).unwrap_or_default();
+            let pointer = record.in_state(pointer(way_on)).without_users();
+            connection.update_record(&mut target.slot, pointer).await?;
+        }
+        None => connection.erase_tenant(&target.slot).await?,
+    }
+    Ok(())
+}
