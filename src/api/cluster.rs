@@ -84,7 +84,7 @@ pub struct ClusterSpec {
     #[schemars(length(max = 1000), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["namespace", "name"]))]
     pub tenant_overrides: Vec<TenantOverride>,
 
-    /// Compaction and defragmentation. Omitted, an existing etcd gets neither, and a managed one both.
+    /// Compaction and defragmentation. Omitted, a managed etcd gets both, and an existing one is compacted only past half its quota.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub maintenance: Option<Maintenance>,
 

@@ -140,3 +140,19 @@ async fn a_slip_that_would_stop_every_tenant_is_refused_at_apply() -> Result<()>
     hub.patch_spec(json!({"tenantQuota": {"bytes": "0.5Gi"}})).await?;
     hub.ready().await.map(drop)
 }
+
+#[tokio::test]
+async fn a_slip_that_the_schema_admits_stops_no_tenant() -> Result<()> {
+    let scene = Scene::start().await?;
+    let hub = scene.hub(shared_etcd().await?).await?;
+    for (name, field, value) in [
+        ("first", "tenantQuota", json!({"bytes": "999999999Ti"})),
+        ("second", "tenantCertificates", json!({})),
+    ] {
+        hub.patch_spec(json!({field: value})).await?;
+        hub.not_ready_saying("InvalidSpec", &[field]).await?;
+        scene.tenant(&hub, name, json!({})).await?.ensure_works().await?;
+        hub.patch_spec(json!({field: null})).await?;
+    }
+    hub.ready().await.map(drop)
+}

@@ -85,8 +85,8 @@ spec:
                 type: array
               maintenance:
                 description: >-
-                  Compaction and defragmentation. Omitted, an existing etcd gets neither, and a
-                  managed one both.
+                  Compaction and defragmentation. Omitted, a managed etcd gets both, and an
+                  existing one is compacted only past half its quota.
                 nullable: true
                 properties:
                   compactAfter:
@@ -1620,7 +1620,7 @@ spec:
                         description: What was wrong with it.
                         type: string
                       failures:
-                        description: How many new members in a row lost their data.
+                        description: How many new members in a row were given up.
                         format: uint32
                         minimum: 0.0
                         type: integer

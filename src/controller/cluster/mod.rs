@@ -292,20 +292,23 @@ impl Reconciler {
         complaint: &mut Option<Setback>,
     ) -> Outcome<Contact> {
         let cluster = Arc::clone(&pass.object);
+        let (policy, refused) = Policy::new(&cluster.spec);
         let mut contact = if let Some(spec) = &cluster.spec.managed {
             let is_busy = self.upkeep.is_defragmenting();
             let run = self.manager.get_or_insert_default().run(pass, spec, is_busy);
             let managed::Serving { site, connection, health, is_changing, complaint: fault } =
                 Box::pin(run).await?;
             (*complaint, vitals.expiries) = (fault, site.expiries());
-            Contact { site, policy: Policy::new(&cluster.spec)?, connection, health, is_changing }
+            Contact { site, policy, connection, health, is_changing }
         } else {
             let site = Site::read(pass, residents).await?;
             vitals.expiries = site.expiries();
-            let policy = Policy::new(&cluster.spec)?;
+            let fault = site.issuer.clone().and_then(Result::err);
+            *complaint = fault.filter(|it| it.reason == Reason::InvalidSpec).map(Setback::from);
             let (connection, health) = self.examine(pass, &site).await?;
             Contact { site, policy, connection, health, is_changing: false }
         };
+        *complaint = refused.map(Setback::from).or(complaint.take());
         name_store(&contact.connection, &mut contact.health).await?;
         Ok(contact)
     }

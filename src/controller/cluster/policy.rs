@@ -53,22 +53,28 @@ impl Compaction {
 }
 
 impl Policy {
-    pub(super) fn new(spec: &ClusterSpec) -> Result<Self, Problem> {
-        let bytes = |field: &str, size: Option<&Size>| {
-            size.map(Size::bytes).transpose().map_err(|fault| Problem::invalid_field(field, fault))
+    /// Also gives the first field that is refused. It then neither limits tenants nor deletes history.
+    pub(super) fn new(spec: &ClusterSpec) -> (Self, Option<Problem>) {
+        let mut refused = None;
+        let maintenance = spec.maintenance.clone().unwrap_or_default();
+        let compact_after = maintenance.compact_after.map(|text| {
+            text.parse().unwrap_or_else(|fault| {
+                refused = Some(Problem::invalid_field("spec.maintenance.compactAfter", fault));
+                Duration::ZERO
+            })
+        });
+        let mut bytes = |field: &str, size: &Size| {
+            size.bytes().unwrap_or_else(|fault| {
+                refused.get_or_insert_with(|| Problem::invalid_field(field, fault));
+                u64::MAX
+            })
         };
         let quota = spec.tenant_quota.as_ref();
-        let maintenance = spec.maintenance.clone().unwrap_or_default();
+        let default_quota = quota.and_then(|quota| quota.bytes.as_ref());
         let is_managed = spec.managed.is_some();
-        let compact_after = maintenance.compact_after.map(|text| text.parse()).transpose();
-        let compact_after = compact_after
-            .map_err(|fault| Problem::invalid_field("spec.maintenance.compactAfter", fault))?;
         let mut policy = Self {
             allowed: spec.allowed_namespaces.iter().cloned().collect(),
-            default_quota: bytes(
-                "spec.tenantQuota.bytes",
-                quota.and_then(|quota| quota.bytes.as_ref()),
-            )?,
+            default_quota: default_quota.map(|size| bytes("spec.tenantQuota.bytes", size)),
             action: quota.map(|quota| quota.action).unwrap_or_default(),
             maintenance: Maintenance {
                 compaction: Compaction::new(compact_after, is_managed),
@@ -78,16 +84,14 @@ impl Policy {
         };
         for (index, entry) in spec.tenant_overrides.iter().enumerate() {
             let tenant = ObjectKey::new(&entry.namespace, &entry.name);
-            let quota = bytes(
-                &format!("spec.tenantOverrides[{index}].quotaBytes"),
-                entry.quota_bytes.as_ref(),
-            )?;
+            let field = format!("spec.tenantOverrides[{index}].quotaBytes");
+            let quota = entry.quota_bytes.as_ref().map(|size| bytes(&field, size));
             policy.quotas.extend(quota.map(|quota| (tenant.clone(), quota)));
             policy
                 .chosen_prefixes
                 .extend(entry.prefix.as_deref().map(|root| (tenant, Prefix::folder(root))));
         }
-        Ok(policy)
+        (policy, refused)
     }
 
     /// Whether `allowedNamespaces` covers `namespace`.
@@ -109,9 +113,8 @@ mod tests {
 
     #[test]
     fn only_a_compact_after_of_zero_turns_compaction_off() {
-        let of = |spec| {
-            Policy::new(&serde_json::from_value(spec).unwrap()).unwrap().maintenance.compaction
-        };
+        let of =
+            |spec| Policy::new(&serde_json::from_value(spec).unwrap()).0.maintenance.compaction;
         assert_eq!(of(json!({})), Compaction::PastHalfQuota);
         assert_eq!(of(json!({"maintenance": {"defragment": true}})), Compaction::PastHalfQuota);
         assert_eq!(of(json!({"maintenance": {"compactAfter": "0s"}})), Compaction::Off);

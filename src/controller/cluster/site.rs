@@ -34,7 +34,7 @@ impl Site {
         let issuer = match &cluster.spec.tenant_certificates {
             Some(_) if target.tls.is_none() => {
                 let fault = "certificates need TLS; use https endpoints, or remove it";
-                return Err(Problem::invalid_field("spec.tenantCertificates", fault).into());
+                Some(Err(Problem::invalid_field("spec.tenantCertificates", fault)))
             }
             Some(spec) => Some(issuer(pass, spec).await?),
             None => None,
@@ -63,11 +63,13 @@ async fn issuer(
     spec: &TenantCertificates,
 ) -> Outcome<Result<Issuer, Problem>> {
     const FIELD: &str = "spec.tenantCertificates.caSecretRef";
-    let lifetime = tenant_lifetime(spec)?;
-    let reference = spec
-        .ca_secret_ref
-        .as_ref()
-        .ok_or_else(|| Problem::invalid_field(FIELD, "name the Secret of a CA"))?;
+    let reference = spec.ca_secret_ref.as_ref();
+    let reference =
+        reference.ok_or_else(|| Problem::invalid_field(FIELD, "name the Secret of a CA"));
+    let (lifetime, reference) = match (tenant_lifetime(spec), reference) {
+        (Ok(lifetime), Ok(reference)) => (lifetime, reference),
+        (Err(problem), _) | (_, Err(problem)) => return Ok(Err(problem)),
+    };
     let secret = pass.input_secret(FIELD, &reference.name).await?;
     let authority = secret.and_then(|secret| Contents(&secret).authority(Timestamp::now()));
     Ok(authority.map(|authority| Issuer { authority, lifetime }))

@@ -81,6 +81,9 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
         assert!(hub.parts("StatefulSet").await?.is_empty());
         hub.edit(json!({"replicas": 2, "bootstrap": {"snapshot": {"path": "hub.db"}}})).await?;
         hub.settled().await?;
+        // The snapshot has the deleted tenant's user, and the cluster has the same CA.
+        access.ensure_denied(&key).await?;
+        hub.wait_event("RolledBack").await?;
         let app = scene.tenant(&hub, "app", tls_mode()).await?;
         let access = app.works().await?;
         assert_eq!(access.get(&key).await?.as_deref(), Some("saved"));
