@@ -308,6 +308,40 @@ async fn tenants_that_are_applied_anew_ask_the_other_etcds_what_a_restored_one_f
 }
 
 #[tokio::test]
+async fn a_first_secret_counts_as_use_even_if_the_status_never_said_ready() -> Result<()> {
+    let (scene, etcd) = (Scene::start().await?, Etcd::builder().start().await?);
+    let hub = scene.hub(&etcd).await?;
+    hub.ready().await?;
+    let snapshot = etcd.snapshot().await?;
+    let used = scene.tenant(&hub, "used", json!({})).await?;
+    let unused = scene.tenant(&hub, "unused", json!({})).await?;
+    used.access().await?.put(&used.key("key"), "lost").await?;
+
+    // As if the operator had died in each tenant's first pass: after the Secret, and before it.
+    scene.operator.kill();
+    for tenant in [&used, &unused] {
+        let status = tenant.field("/status").await?;
+        let mut early = json!({
+            "cluster": status["cluster"], "role": status["role"], "lastSeen": status["lastSeen"],
+        });
+        early["lastSeen"]["recordRevision"] = json!(0);
+        early["lastSeen"]["keyRevision"] = Value::Null;
+        let patch = json!([{"op": "replace", "path": "/status", "value": early}]).to_string();
+        let object = ["--namespace", &tenant.namespace, "patch", "etcdtenant", &tenant.name];
+        let how = ["--subresource=status", "--type=json", "--patch", &patch];
+        hub.kube().kubectl(&[&object[..], &how].concat()).await?;
+    }
+    let secret = ["--namespace", &unused.namespace, "delete", "secret", "unused-etcd"];
+    hub.kube().kubectl(&secret).await?;
+    etcd.restore(&snapshot, &[]).await?;
+    scene.operator.restart()?;
+
+    follow_advice(&used, "DataLost", ACCEPT_DATA_LOSS).await?;
+    used.works().await?;
+    unused.works().await.map(drop)
+}
+
+#[tokio::test]
 async fn one_deleted_record_is_no_rollback() -> Result<()> {
     let (scene, etcd) = (Scene::start().await?, shared_etcd().await?);
     let hub = scene.hub(etcd).await?;

@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use super::continuity::{Continuity, KnownKeys};
 use super::copies::{self, Copies};
 use super::locate::{self, Home, Location};
+use super::outputs::Outputs;
 use super::{TenantPass, account, lockout, successor};
 use crate::api::{ConditionType, CredentialMode, ObjectKey, Problem, Reason, Truth, names};
 use crate::controller::runtime::{Note, Outcome, Setback};
@@ -42,6 +43,19 @@ pub async fn find_home(pass: &mut TenantPass<'_>) -> Outcome<(Home, bool)> {
         && let Some(sender) = check_first_contact(pass, &mut home).await?
     {
         (continuity, arrived_from) = (Continuity::Gone, Some(sender));
+    }
+    // The first Secret is published before the status names the record, and clients may have used it.
+    if arrived_from.is_none()
+        && home.slot.record.is_none()
+        && pass
+            .status
+            .last_seen
+            .as_ref()
+            .is_some_and(|seen| seen.timeline != home.store.timeline.id)
+        && continuity == Continuity::Unbroken
+        && Outputs::read(pass).await?.has_secret_of(&tenant)
+    {
+        continuity = Continuity::Gone;
     }
     if continuity != Continuity::Gone {
         return Ok((home, continuity == Continuity::WentBack));

@@ -46,6 +46,10 @@ impl Outputs {
         output::check_ownership(self.config_map.as_ref(), tenant)
     }
 
+    pub fn has_secret_of(&self, tenant: &EtcdTenant) -> bool {
+        self.secret.iter().chain(&self.former_secret).any(|it| output::belongs_to(it, tenant))
+    }
+
     pub fn credentials(&self, tenant: &EtcdTenant, record: Option<&Record>) -> Option<Credentials> {
         credentials_in(self.secret.as_ref().or(self.former_secret.as_ref())?, tenant, record)
     }

@@ -49,7 +49,9 @@ impl<'a> Incident<'a> {
                 && !before.has_left(tenant, cluster)
         };
         let residents = || before.tenants.keys().filter(lived_here);
-        let unrecorded = residents().filter(|tenant| !after.is_home_of(tenant));
+        // One that was still waiting for its first credentials has nothing to lose.
+        let was_served = |tenant: &&String| before.tenants[*tenant]["status"]["prefix"].is_string();
+        let unrecorded = residents().filter(was_served).filter(|tenant| !after.is_home_of(tenant));
         Self {
             world,
             rollback,
