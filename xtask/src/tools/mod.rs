@@ -74,17 +74,26 @@ fn from_folder(cache: &Cache, named: &Path, purpose: Purpose) -> Result<PathBuf>
 fn from_sources(cache: &Cache, purpose: Purpose) -> Result<PathBuf> {
     let fetcher = Fetcher::new(cache)?;
     let mut layout = Layout::default();
+    let mut left_out = Vec::new();
     for tool in TOOLS {
         // Tools beyond the purpose stay linked once fetched: tests may be running beside a demo.
         match fetcher.cached(tool) {
             Some(place) => layout.add(tool.kind, &place)?,
-            None if purpose.includes(tool.purpose) => {
-                layout.add(tool.kind, &fetcher.fetch(tool)?)?
+            None if !purpose.includes(tool.purpose) => {}
+            // Most tests do without it, so a machine with only curl can still run those.
+            None if tool.is_only_on_conda() && !fetcher.can_fetch(tool) => {
+                let program = tool.program();
+                eprintln!(
+                    "warning: {program} comes only from conda-forge, and the tests that need it \
+                     will fail: install micromamba, or name a folder with --tools"
+                );
+                left_out.extend(tool.name());
             }
-            None => {}
+            None => layout.add(tool.kind, &fetcher.fetch(tool)?)?,
         }
     }
-    let missing = layout.missing(purpose);
+    let mut missing = layout.missing(purpose);
+    missing.retain(|name| !left_out.contains(&name.as_str()));
     ensure!(
         missing.is_empty(),
         "the fetched tools lack {}. Debian may have moved on to another version: \

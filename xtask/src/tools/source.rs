@@ -121,6 +121,10 @@ impl Fetcher {
             .find_map(|package| place_of(tool, &package))
     }
 
+    pub fn can_fetch(&self, tool: &Tool) -> bool {
+        self.allowed(tool).any(|source| self.is_usable(source))
+    }
+
     /// Fetches the tool, and returns the folder that holds it.
     pub fn fetch(&self, tool: &Tool) -> Result<PathBuf> {
         let program = tool.program();

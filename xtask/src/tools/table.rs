@@ -14,6 +14,7 @@ const PATRONI: &str = "4.1.6";
 const HELM_3: &str = "3.19.0";
 const HELM_4: &str = "4.2.0";
 const PROMETHEUS: &str = "2.42.0";
+const SEAWEEDFS: &str = "4.18";
 const COREDNS: &str = "1.8.4";
 const TILT: &str = "0.36.3";
 const CRANE: &str = "0.21.6";
@@ -68,6 +69,11 @@ impl Tool {
             Kind::Program(program) | Kind::Renamed { program, .. } => program,
             Kind::Etcd => "etcd",
         }
+    }
+
+    /// Whether a machine without micromamba has no way to fetch it.
+    pub fn is_only_on_conda(&self) -> bool {
+        self.sources.iter().all(|source| matches!(source, Source::Conda { .. }))
     }
 
     /// Its name in `bin/`, if it goes there.
@@ -214,6 +220,12 @@ pub const TOOLS: &[Tool] = &[
         sources: PROMETHEUS_SOURCES,
     },
     Tool { kind: Kind::Program("promtool"), purpose: Purpose::Tests, sources: PROMETHEUS_SOURCES },
+    Tool {
+        kind: Kind::Program("weed"),
+        purpose: Purpose::Tests,
+        // Its makers publish only MD5 sums, which cannot vouch for a download.
+        sources: &[Source::Conda { package: "seaweedfs", version: SEAWEEDFS }],
+    },
     Tool {
         kind: Kind::Program("kube-scheduler"),
         purpose: Purpose::Node,

@@ -40,6 +40,15 @@ fn releases_are_downloaded_once() {
 }
 
 #[test]
+fn a_tool_without_a_release_is_left_out_with_a_warning() {
+    let home = plain_machine();
+    let output = download(&home, Releases::new().serve(None)).output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{stderr}");
+    assert!(stderr.contains(&format!("warning: {ONLY_ON_CONDA} comes only from")), "{stderr}");
+}
+
+#[test]
 fn a_bad_download_is_refused_and_the_next_run_fixes_it() {
     let releases = Releases::new();
     let archive = format!("etcd-v3.5.16-linux-{ARCH}.tar.gz");
