@@ -1,7 +1,7 @@
-//! Real etcd and Kubernetes servers on loopback, for the tests, the demo and benchmarks.
+//! Real etcd, Kubernetes and S3 servers on loopback, for the tests, the demo and benchmarks.
 //!
 //! Nothing here needs Docker, and only [`node`] needs root. A server stops when its handle is
-//! dropped, and at the latest when this process ends, however it ends. [`Etcd`] and
+//! dropped, and at the latest when this process ends, however it ends. [`Etcd`], [`S3`] and
 //! [`ControlPlane`] hold no connections, so tests on different runtimes can share them through
 //! statics.
 
@@ -17,6 +17,7 @@ pub mod pki;
 pub mod port;
 pub mod process;
 pub mod proxy;
+pub mod s3;
 pub mod sandbox;
 mod tls;
 pub mod tools;
@@ -30,6 +31,7 @@ pub use crate::{
     operator::Operator,
     port::Port,
     proxy::{Fault, Faults, Proxy},
+    s3::{S3, S3Fault, S3Proxy},
     wait::{eventually, throughout},
 };
 

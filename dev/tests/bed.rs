@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use etcd_client::{AlarmAction, AlarmType, Compare, CompareOp, MemberAddOptions, Txn, TxnOp};
+use futures::TryStreamExt;
+use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode, path::Path};
 use testbed::{
-    Etcd, Faults, Port,
+    Etcd, Faults, Port, S3, S3Fault,
     etcd::{Clients, Version},
     eventually,
     pki::{Authority, KeyKind, Profile},
@@ -139,6 +141,79 @@ mod with_etcd {
         assert!(client.get("key", None).await.is_err());
         proxy.restore();
         assert_eq!(by_certificate.get("key").await?.as_deref(), Some("as root"));
+        Ok(())
+    }
+
+    #[tokio::test]
+    async fn s3_keeps_objects_and_checks_keys_and_its_proxy_counts_and_fails() -> Result<()> {
+        let s3 = S3::start().await?;
+        let (proxy, direct) = (s3.proxy().await?, s3.client()?);
+        let store = proxy.client()?;
+        let [top, one, two] = ["top", "top/one", "top/deep/two"].map(Path::from);
+        let create = async |path, text: &'static str| {
+            store.put_opts(path, text.into(), PutMode::Create.into()).await
+        };
+        let read = async |path| anyhow::Ok(direct.get(path).await?.bytes().await?);
+
+        create(&one, "0123456789").await?;
+        store.put(&two, "two".into()).await?;
+        assert!(matches!(create(&one, "again").await, Err(Error::AlreadyExists { .. })));
+        assert_eq!(store.get(&one).await?.bytes().await?, "0123456789");
+        assert_eq!(store.get_range(&one, 2..5).await?, "234");
+        assert_eq!(proxy.bytes_read(), 13);
+        let all: Vec<_> = store.list(Some(&top)).map_ok(|it| it.location).try_collect().await?;
+        assert_eq!(all, [two.clone(), one.clone()]);
+        let level = store.list_with_delimiter(Some(&top)).await?;
+        assert_eq!((level.common_prefixes, level.objects.len()), (vec!["top/deep".into()], 1));
+        store.delete(&two).await?;
+        assert!(matches!(store.get(&two).await, Err(Error::NotFound { .. })));
+        assert_eq!(
+            proxy.writes(),
+            ["PUT /backups/top/one", "PUT /backups/top/deep/two", "POST /backups?delete"]
+        );
+
+        let reader = s3.client_with(&s3.read_only_credentials())?;
+        assert_eq!(reader.list_with_delimiter(Some(&top)).await?.objects.len(), 1);
+        assert!(matches!(reader.put(&two, "".into()).await, Err(Error::PermissionDenied { .. })));
+        assert!(reader.delete(&one).await.is_err());
+        assert_eq!(reader.get_range(&one, 0..1).await?, "0");
+        for name in s3.credentials().into_keys() {
+            let mut wrong = s3.credentials();
+            wrong.insert(name, "wrong".into());
+            let refused = s3.client_with(&wrong)?.get(&one).await;
+            assert!(matches!(refused, Err(Error::PermissionDenied { .. })));
+        }
+
+        proxy.reset();
+        proxy.set(S3Fault::Down);
+        assert!(store.get(&one).await.is_err());
+        proxy.set(S3Fault::Denied);
+        assert!(matches!(store.get(&one).await, Err(Error::PermissionDenied { .. })));
+        proxy.set(S3Fault::Full);
+        let full = store.put(&two, vec![0; 8 << 20].into()).await.unwrap_err().to_string();
+        assert!(full.contains("XMinioStorageFull"), "{full}");
+        proxy.set(S3Fault::DenyDeletes);
+        assert!(store.delete(&one).await.is_err());
+        let moment = Duration::from_millis(100);
+        proxy.set(S3Fault::Slow(moment * 2));
+        assert!(tokio::time::timeout(moment, store.head(&one)).await.is_err());
+        proxy.set(S3Fault::Stalled);
+        let mut held = std::pin::pin!(store.head(&one));
+        assert!(tokio::time::timeout(moment, &mut held).await.is_err());
+        proxy.set(S3Fault::IgnoresConditions);
+        held.await?;
+        create(&one, "overwritten").await?;
+        assert_eq!(read(&one).await?, "overwritten");
+        assert_eq!(proxy.writes().len(), 1);
+
+        let secure = s3.tls_proxy(&Authority::new("root")?).await?;
+        let (strike, struck) = std::sync::mpsc::channel();
+        secure.after_write(2, move || strike.send(()).unwrap());
+        secure.client()?.put(&two, "answered".into()).await?;
+        assert!(secure.client()?.put(&two, "unanswered".into()).await.is_err());
+        struck.try_recv()?;
+        assert_eq!(secure.struck().as_deref(), Some("PUT /backups/top/deep/two"));
+        assert_eq!(read(&two).await?, "unanswered");
         Ok(())
     }
 }

@@ -151,7 +151,7 @@ impl Faults {
     }
 
     /// Counts a write, and says whether its reply may be delivered.
-    pub(super) fn count_write(&self, call: String) -> bool {
+    pub(crate) fn count_write(&self, call: String) -> bool {
         let mut state = lock(&self.0);
         state.writes.push(call.clone());
         state.last_write = Some(Instant::now());
