@@ -71,7 +71,7 @@ impl Connection {
     }
 
     /// A second connection to the same etcd, so that a watch that backs up stalls no other caller.
-    pub(super) fn with_own_channels(&self) -> Result<Self> {
+    pub fn with_own_channels(&self) -> Result<Self> {
         Ok(Self { pending: Arc::clone(&self.pending), ..Self::new(self.target.clone())? })
     }
 
@@ -130,7 +130,7 @@ impl Connection {
     }
 
     /// Whether `revision` can be read: it is neither compacted nor in the future.
-    pub(super) async fn has_revision(&self, revision: i64) -> Result<bool> {
+    pub async fn has_revision(&self, revision: i64) -> Result<bool> {
         let at = || Some(GetOptions::new().with_revision(revision).with_count_only());
         match self.call(|mut etcd| async move { etcd.get(STORE_KEY, at()).await }).await {
             Ok(_) => Ok(true),

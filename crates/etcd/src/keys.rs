@@ -12,7 +12,9 @@ use super::{Error, Result};
 pub const RESERVED: &str = "_etcdetcetc/";
 pub(super) const STORE_KEY: &str = "_etcdetcetc/store";
 pub(super) const TIMELINE_KEY: &str = "_etcdetcetc/store/timeline";
-pub(super) const TENANTS: &str = "_etcdetcetc/tenants/";
+pub const TENANTS: &str = "_etcdetcetc/tenants/";
+/// Present while a backup is being loaded. Such a store gets no ID, since it is not whole.
+pub(super) const LOADING_KEY: &str = "_etcdetcetc/loading";
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -11,9 +11,12 @@ mod endpoint;
 mod error;
 pub mod foreign_roles;
 pub mod health;
+pub mod history;
 mod json_gateway;
 mod keys;
+mod lease;
 mod link;
+pub mod load;
 mod maintenance;
 pub mod members;
 pub mod metrics;
@@ -35,8 +38,9 @@ pub mod writes;
 pub use connection::{Connection, Target};
 pub use endpoint::Endpoint;
 pub use error::{Error, Result};
+pub use lease::KeepAlive;
 pub use link::{Link, Login, Token};
-pub use prefix::Prefix;
+pub use prefix::{KeyRange, Prefix};
 pub use version::Version;
 
 fn revision(header: Option<&etcd_client::ResponseHeader>) -> i64 {

@@ -4,6 +4,8 @@
 //! large range take quadratic time. Each range therefore ends where the keys stop sharing some
 //! leading bits with its start. The count in each reply tells whether to use more bits or fewer.
 
+use super::prefix::is_before;
+
 /// Walking this many index entries costs etcd about as much as one more call.
 const MANY_KEYS: i64 = 2048;
 const FEW_KEYS: i64 = 512;
@@ -13,8 +15,9 @@ const MAX_BITS: usize = 8 * 4096;
 pub struct Pager {
     start: Vec<u8>,
     end: Vec<u8>,
-    /// The end of the whole scan.
+    /// The end of the whole scan. As in etcd, a zero byte means no end.
     last_end: Vec<u8>,
+    is_done: bool,
     /// How many leading bits all keys of the current range share.
     bits: usize,
     /// How many keys the current range had at its first read.
@@ -27,12 +30,14 @@ pub struct Pager {
 impl Pager {
     pub fn new(start: Vec<u8>, end: Vec<u8>) -> Self {
         let last_end = end.clone();
-        Self { start, end, last_end, bits: 0, count: None, widen_by: 1, narrow_by: 1 }
+        let is_done = !is_before(&start, &end);
+        Self { start, end, last_end, is_done, bits: 0, count: None, widen_by: 1, narrow_by: 1 }
     }
 
     /// What to read next. The first range is the whole scan.
     pub fn range(&self) -> Option<(&[u8], &[u8])> {
-        (self.start < self.last_end).then_some((&self.start, &self.end))
+        (!self.is_done && is_before(&self.start, &self.last_end))
+            .then_some((&self.start, &self.end))
     }
 
     /// Moves past a reply: its `keys`, whether the range has `more`, and the range's `count` of keys.
@@ -48,6 +53,7 @@ impl Pager {
                 self.narrow_by = (self.narrow_by * 2).min(MAX_BITS);
             }
         } else {
+            self.is_done = self.end == self.last_end;
             self.start = std::mem::take(&mut self.end);
             let dropped = if first_count < FEW_KEYS { self.widen_by } else { 0 };
             (self.widen_by, self.narrow_by) = ((dropped * 2).clamp(1, MAX_BITS), 1);
@@ -57,7 +63,7 @@ impl Pager {
 
     fn set_bits(&mut self, bits: usize) {
         self.bits = bits.min(MAX_BITS);
-        let end = prefix_end(&self.start, self.bits).filter(|end| *end < self.last_end);
+        let end = prefix_end(&self.start, self.bits).filter(|end| is_before(end, &self.last_end));
         self.end = end.unwrap_or_else(|| self.last_end.clone());
         self.count = None;
     }

@@ -1,4 +1,4 @@
-//! Key prefixes.
+//! Key prefixes and key ranges.
 
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +47,41 @@ impl Prefix {
             _ => start < self.end().as_slice() && self.0.as_bytes() < end,
         }
     }
+}
+
+/// The keys from `start` up to, but not including, `end`. As in etcd, a zero byte means no end.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyRange {
+    pub start: Vec<u8>,
+    pub end: Vec<u8>,
+}
+
+impl KeyRange {
+    pub fn all() -> Self {
+        Self { start: vec![0], end: vec![0] }
+    }
+
+    pub fn single(key: &[u8]) -> Self {
+        Self { start: key.to_vec(), end: [key, &[0]].concat() }
+    }
+
+    /// The keys that begin with `text`. No byte of UTF-8 is 0xff, so the last one can be raised.
+    pub fn under(text: &str) -> Self {
+        let Some((last, rest)) = text.as_bytes().split_last() else { return Self::all() };
+        Self { start: text.into(), end: [rest, &[last + 1]].concat() }
+    }
+
+    pub fn contains(&self, key: &[u8]) -> bool {
+        *self.start <= *key && self.ends_after(key)
+    }
+
+    pub fn ends_after(&self, key: &[u8]) -> bool {
+        is_before(key, &self.end)
+    }
+}
+
+pub(super) fn is_before(key: &[u8], end: &[u8]) -> bool {
+    end == [0] || key < end
 }
 
 impl TryFrom<String> for Prefix {

@@ -7,7 +7,7 @@ use etcd_client::{GetOptions, GetResponse, KeyValue};
 
 use super::keys::TENANTS;
 use super::paging::Pager;
-use super::{Connection, Error, Prefix, Result, revision};
+use super::{Connection, Error, KeyRange, Prefix, Result, revision};
 
 /// With etcd's default request limit, one read makes it load less than 100 MiB.
 const PAGE_KEYS: usize = 64;
@@ -21,7 +21,7 @@ const REPLY_LIMIT: usize = 8 << 20;
 /// The limit for a message that cannot be split. It is far above any usable `--max-request-bytes`.
 pub(super) const LARGEST_MESSAGE: usize = 256 << 20;
 
-pub(crate) struct Scan<'a> {
+pub struct Scan<'a> {
     connection: &'a Connection,
     pager: Pager,
     /// The revision that is read. Unless one was given, it is zero until the first page.
@@ -36,9 +36,13 @@ pub(crate) struct Scan<'a> {
 impl<'a> Scan<'a> {
     /// Without `revision`, it reads at the current revision.
     pub fn new(connection: &'a Connection, prefix: &Prefix, revision: Option<i64>) -> Self {
+        Self::of_range(connection, KeyRange::under(prefix.as_str()), revision)
+    }
+
+    pub fn of_range(connection: &'a Connection, range: KeyRange, revision: Option<i64>) -> Self {
         Self {
             connection,
-            pager: Pager::new(prefix.start(), prefix.end()),
+            pager: Pager::new(range.start, range.end),
             revision: revision.unwrap_or(0),
             limit: FIRST_PAGE_KEYS,
             max_limit: PAGE_KEYS,

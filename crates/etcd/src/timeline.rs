@@ -27,6 +27,8 @@ pub enum Evidence {
     Marker,
     #[error("the record of {0} is older than it was")]
     Record(String),
+    #[error("its revision {0} is not the one that was backed up")]
+    Backup(i64),
 }
 
 impl Report {
@@ -120,6 +122,11 @@ impl Timeline {
 impl Connection {
     /// Checks that etcd is still on `timeline`. If it is, all earlier reads came from that timeline too.
     pub async fn confirm(&self, timeline: &Timeline) -> Result<()> {
+        self.confirmed_revision(timeline).await.map(drop)
+    }
+
+    /// Like [`Connection::confirm`], and returns the current revision.
+    pub async fn confirmed_revision(&self, timeline: &Timeline) -> Result<i64> {
         let floor = timeline.reached();
         let report = self.report().await?;
         if report.store_id.as_ref() != Some(&timeline.store_id) {
@@ -129,7 +136,7 @@ impl Connection {
             return Err(timeline.mark_broken(evidence));
         }
         timeline.advance(report.position);
-        timeline.check_unbroken()
+        timeline.check_unbroken().map(|()| report.position.revision)
     }
 
     /// Whether the uncompacted history shows a put under `prefix` at `revision`.

@@ -2,37 +2,25 @@
 //!
 //! Only the source decides when a key expires: its deletion arrives through the watch like any other.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
-use etcd_client::Error::LeaseKeepAliveError;
-use etcd_client::{LeaseGrantOptions, LeaseTimeToLiveOptions};
-use futures::future::BoxFuture;
-use futures::{StreamExt, TryStreamExt, stream};
-use parking_lot::Mutex;
+use etcd_client::LeaseTimeToLiveOptions;
 use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{Fault, Result};
 use crate::error::optional;
-use crate::scan::Scan;
+use crate::lease::{KeepAlive, LeasesInUse, TrackedLease, for_each};
 use crate::{Connection, Error, Prefix};
 
-const CONCURRENT_CALLS: usize = 16;
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(100);
-/// The TTL for a lease that has ended on the source before the copy reaches the deletion of its keys.
-const PLACEHOLDER_TTL: i64 = 5;
 /// etcd raises a TTL to at least 1.5 election timeouts, which may differ between source and target.
 const LONGEST_MINIMUM_TTL: i64 = 15;
 
 /// etcd cannot list a lease's keys in pages, so a lease with more key bytes than this is not listed.
 const LISTED_KEY_BYTES: usize = 2 << 20;
-
-/// For each lease that a prefix uses, the size of a reply that lists its keys there.
-type LeasesInUse = HashMap<i64, usize>;
 
 /// Which keys are attached to a lease, relative to one prefix.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,51 +54,6 @@ impl Lease {
     }
 }
 
-#[derive(Clone, Copy)]
-struct TrackedLease {
-    /// The granted TTL on the source, or `None` if the lease had ended there.
-    source_ttl: Option<i64>,
-    renewed: Instant,
-}
-
-impl TrackedLease {
-    fn ttl(self) -> Duration {
-        Duration::from_secs(self.source_ttl.unwrap_or(PLACEHOLDER_TTL).unsigned_abs())
-    }
-}
-
-struct KeepAlive {
-    target: Arc<Connection>,
-    tracked: Mutex<HashMap<i64, TrackedLease>>,
-    has_lost_one: AtomicBool,
-}
-
-impl KeepAlive {
-    fn select(&self, wanted: impl Fn(TrackedLease) -> bool) -> Vec<i64> {
-        let leases = self.tracked.lock();
-        leases.iter().filter(|(_, lease)| wanted(**lease)).map(|(id, _)| *id).collect()
-    }
-
-    async fn renew(&self, id: i64) -> Result<()> {
-        let sent = Instant::now();
-        if self.target.renew_lease(id).await? {
-            self.tracked.lock().entry(id).and_modify(|tracked| tracked.renewed = sent);
-        } else if self.tracked.lock().remove(&id).is_some() {
-            self.has_lost_one.store(true, Ordering::SeqCst);
-        }
-        Ok(())
-    }
-
-    async fn run(self: Arc<Self>) {
-        loop {
-            sleep(KEEP_ALIVE_INTERVAL).await;
-            // `check_alive` detects a failure by the age of the last renewal.
-            let due = self.select(|tracked| tracked.renewed.elapsed() >= tracked.ttl() / 4);
-            let _ = for_each(due, |id| self.renew(id)).await;
-        }
-    }
-}
-
 pub struct Leases {
     source: Arc<Connection>,
     prefix: Prefix,
@@ -120,11 +63,7 @@ pub struct Leases {
 
 impl Leases {
     pub fn new(source: &Arc<Connection>, target: &Arc<Connection>, prefix: &Prefix) -> Self {
-        let keep_alive = Arc::new(KeepAlive {
-            target: Arc::clone(target),
-            tracked: Mutex::default(),
-            has_lost_one: AtomicBool::new(false),
-        });
+        let keep_alive = KeepAlive::new(Arc::clone(target));
         let mut running = JoinSet::new();
         running.spawn(Arc::clone(&keep_alive).run());
         Self { source: Arc::clone(source), prefix: prefix.clone(), keep_alive, _running: running }
@@ -142,11 +81,7 @@ impl Leases {
         let target = &self.keep_alive.target;
         let source_ttl = self.source.granted_ttl(id).await?;
         let tracked = TrackedLease { source_ttl, renewed: Instant::now() };
-        let grant = |mut etcd: etcd_client::Client| async move {
-            let same_id = LeaseGrantOptions::new().with_id(id);
-            etcd.lease_grant(tracked.ttl().as_secs() as i64, Some(same_id)).await
-        };
-        match target.call(grant).await {
+        match target.grant_lease(id, tracked.ttl()).await {
             Err(Error::Exists(_)) => {
                 let in_use = in_use.get_or_try_init(|| target.leases_in_use(&self.prefix)).await?;
                 let info = target.lease_info(id, &self.prefix, in_use).await?;
@@ -160,14 +95,14 @@ impl Leases {
                     return Err(Fault::LeaseLost);
                 }
             }
-            granted => drop(granted?),
+            granted => granted?,
         }
         self.keep_alive.tracked.lock().insert(id, tracked);
         Ok(())
     }
 
     pub async fn renew_all(&self) -> Result<()> {
-        for_each(self.keep_alive.select(|_| true), |id| self.keep_alive.renew(id)).await
+        Ok(for_each(self.keep_alive.select(|_| true), |id| self.keep_alive.renew(id)).await?)
     }
 
     pub async fn sync(&self) -> Result<()> {
@@ -190,7 +125,7 @@ impl Leases {
                 return if is_empty { Ok(()) } else { Err(Fault::LeaseLost) };
             }
         }
-        self.keep_alive.renew(id).await
+        Ok(self.keep_alive.renew(id).await?)
     }
 
     pub fn check_loss(&self) -> Result<()> {
@@ -215,13 +150,6 @@ impl Leases {
         let target = &self.keep_alive.target;
         let _ = for_each(self.keep_alive.select(|_| true), |id| target.revoke_lease(id)).await;
     }
-}
-
-fn for_each<'a, E: Send + 'a, F: Future<Output = Result<(), E>> + Send + 'a>(
-    ids: Vec<i64>,
-    call: impl Fn(i64) -> F + Send + 'a,
-) -> BoxFuture<'a, Result<(), E>> {
-    Box::pin(stream::iter(ids).map(Ok).try_for_each_concurrent(CONCURRENT_CALLS, call))
 }
 
 /// Finds a lease of the prefix's keys whose ID another client uses on the target.
@@ -277,24 +205,6 @@ impl Connection {
         Ok(reply.leases().iter().map(etcd_client::LeaseStatus::id).collect())
     }
 
-    /// Reads the prefix, so that the cost does not depend on other tenants' leases.
-    async fn leases_in_use(&self, prefix: &Prefix) -> crate::Result<LeasesInUse> {
-        const FRAMING: usize = 4;
-        let (mut in_use, mut scan) = (LeasesInUse::new(), Scan::new(self, prefix, None));
-        while let Some(page) = scan.next().await? {
-            for kv in page.iter().filter(|kv| kv.lease() != 0) {
-                *in_use.entry(kv.lease()).or_default() += kv.key().len() + FRAMING;
-            }
-        }
-        Ok(in_use)
-    }
-
-    /// Absent if the lease has ended.
-    async fn granted_ttl(&self, id: i64) -> crate::Result<Option<i64>> {
-        let reply = self.call(|mut etcd| async move { etcd.lease_time_to_live(id, None).await });
-        Ok(optional(reply.await)?.map(|reply| reply.granted_ttl()).filter(|ttl| *ttl > 0))
-    }
-
     async fn lease_info(
         &self,
         id: i64,
@@ -327,17 +237,6 @@ impl Connection {
 
     async fn unlisted_lease(&self, id: i64, attached: Attached) -> crate::Result<Option<Lease>> {
         Ok(self.granted_ttl(id).await?.map(|granted_ttl| Lease { granted_ttl, attached }))
-    }
-
-    /// Returns whether the lease still exists.
-    async fn renew_lease(&self, id: i64) -> crate::Result<bool> {
-        self.call(|mut etcd| async move {
-            match etcd.lease_keep_alive(id).await {
-                Err(LeaseKeepAliveError(cause)) if cause.contains("not found") => Ok(false),
-                renewed => renewed.map(|_| true),
-            }
-        })
-        .await
     }
 
     async fn revoke_lease(&self, id: i64) -> crate::Result<()> {

@@ -60,7 +60,7 @@ impl Write {
         }
     }
 
-    fn operation(&self) -> TxnOp {
+    pub(crate) fn operation(&self) -> TxnOp {
         match self {
             Self::Put { key, value, lease } => {
                 TxnOp::put(&key[..], &value[..], Some(PutOptions::new().with_lease(*lease)))

@@ -29,6 +29,49 @@ pub struct Record {
     /// The last moves that brought these keys here, the latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub moves: Vec<PastMove>,
+    /// The restore that holds the tenant. Its role is read-only meanwhile, and it cannot be moved.
+    pub restoring: Option<Restore>,
+    /// The last restores that were completed, the latest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restores: Vec<Restore>,
+}
+
+/// One restore of a tenant's keys from a backup.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Restore {
+    pub name: String,
+    /// A digest of the name and the spec. A restore that is applied again has the same one.
+    pub id: String,
+    /// Where the keys come from. It is dropped once the restore is complete.
+    pub from: Option<BackupRef>,
+    /// Whether keys may have been written, so that they are neither the old nor the restored ones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_partial: bool,
+    /// The store's revision before the first write, if that revision is in a backup.
+    pub undo_revision: Option<i64>,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// One revision in the backups of an EtcdCluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackupRef {
+    pub namespace: String,
+    pub name: String,
+    pub chain: String,
+    pub revision: i64,
+}
+
+/// How many keys a restore changes, and how many it does not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub put: i64,
+    pub deleted: i64,
+    pub unchanged: i64,
+    /// The keys that differ, and are left alone because they belong to a living lease.
+    pub skipped: i64,
 }
 
 /// A record, followed by the fields of a later release.
@@ -149,6 +192,8 @@ impl Record {
             rotation: None,
             retiring: Vec::new(),
             moves: Vec::new(),
+            restoring: None,
+            restores: Vec::new(),
         }
     }
 

@@ -4,10 +4,14 @@ mod format;
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, Txn, TxnOp, TxnOpResponse};
 
+pub use self::format::{
+    BackupRef, Counts, MigrationId, PastMove, Record, Restore, Retiring, State, StoreRef,
+};
 use self::format::{Fields, Rewritten};
-pub use self::format::{MigrationId, PastMove, Record, Retiring, State, StoreRef};
-pub use super::keys::RESERVED;
-use super::keys::{Marker, STORE_KEY, TENANTS, TIMELINE_KEY, decode, encode, role_of, store_value};
+use super::keys::{
+    LOADING_KEY, Marker, STORE_KEY, TIMELINE_KEY, decode, encode, role_of, store_value,
+};
+pub use super::keys::{RESERVED, TENANTS};
 use super::scan::Scan;
 use super::timeline::{Evidence, Timeline};
 use super::{Connection, Error, Prefix, Result};
@@ -38,6 +42,20 @@ pub struct Claims {
     pub prefixes: Vec<(String, Prefix)>,
 }
 
+impl Record {
+    /// Reads a record from a key and a value that did not come from a live etcd.
+    pub fn decode(key: &[u8], value: &[u8]) -> Result<Self> {
+        decode(key, value)
+    }
+
+    /// The stored `value` after `edit`. The fields of a later release are kept.
+    pub fn edit(key: &[u8], value: &[u8], edit: impl FnOnce(Self) -> Self) -> Result<Vec<u8>> {
+        let record = Self::decode(key, value)?;
+        let unknown = record.unknown_among(decode(key, value)?);
+        encode(Rewritten { record: &edit(record), unknown: &unknown })
+    }
+}
+
 impl RecordEntry {
     fn key(&self) -> String {
         format!("{TENANTS}{}", self.role)
@@ -62,11 +80,13 @@ impl RecordEntry {
 }
 
 impl Connection {
-    /// Gives the store a random ID, unless it has one.
+    /// Gives the store a random ID, unless it has one or holds only a part of a backup.
     pub async fn assign_store_id(&self) -> Result<()> {
         let put = TxnOp::put(STORE_KEY, store_value(&uuid::Uuid::new_v4().to_string())?, None);
-        let unnamed = Compare::create_revision(STORE_KEY, CompareOp::Equal, 0);
-        self.transact(Txn::new().when([unnamed]).and_then([put])).await.map(drop)
+        let absent = |key| Compare::create_revision(key, CompareOp::Equal, 0);
+        self.transact(Txn::new().when([STORE_KEY, LOADING_KEY].map(absent)).and_then([put]))
+            .await
+            .map(drop)
     }
 
     /// Reads the record of `role`, and checks that the store's timeline ID is that of `timeline`.

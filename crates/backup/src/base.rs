@@ -1,0 +1,158 @@
+//! Writes a base: every key at one revision, in parts of a few megabytes.
+
+use std::collections::{HashMap, VecDeque};
+
+use etcd::scan::Scan;
+use etcd::timeline::Timeline;
+use etcd::{Connection, KeyRange};
+use futures::future::BoxFuture;
+
+use crate::clock::now;
+use crate::error::spawned;
+use crate::format::{Base, Empty, Entry, Fingerprint, Index, KeySpan, Part};
+use crate::layout::{BaseId, Folder, Name};
+use crate::{Result, Store, object};
+
+const PART_BYTES: usize = 4 << 20;
+/// The scan goes on while this many parts are being written.
+const PARTS_IN_FLIGHT: usize = 2;
+const MAX_CACHED_LEASES: usize = 16_384;
+
+/// Fills in the TTLs of entries' leases.
+#[derive(Default)]
+pub(crate) struct LeaseTtls(HashMap<i64, i64>);
+
+impl LeaseTtls {
+    pub async fn fill(&mut self, connection: &Connection, entries: &mut [Entry]) -> Result<()> {
+        const CONCURRENT_CALLS: usize = 32;
+        if self.0.len() > MAX_CACHED_LEASES {
+            self.0.clear();
+        }
+        let mut unknown: Vec<i64> = entries.iter().map(|entry| entry.lease).collect();
+        unknown.retain(|id| *id != 0 && !self.0.contains_key(id));
+        unknown.sort_unstable();
+        unknown.dedup();
+        for ids in unknown.chunks(CONCURRENT_CALLS) {
+            let calls: Vec<_> = ids.iter().map(|id| connection.granted_ttl(*id)).collect();
+            let ttls = futures::future::try_join_all(calls).await?;
+            self.0.extend(ids.iter().copied().zip(ttls.into_iter().map(Option::unwrap_or_default)));
+        }
+        for entry in entries {
+            entry.ttl = self.0.get(&entry.lease).copied().unwrap_or(0);
+        }
+        Ok(())
+    }
+}
+
+/// Returns a base at etcd's current revision, which no chain lists yet, and that revision's puts.
+///
+/// `pin` is told the revision, which must not be compacted meanwhile.
+pub(crate) async fn take(
+    store: &Store,
+    folder: &Folder,
+    (connection, timeline): (&Connection, &Timeline),
+    pin: impl Fn(i64),
+) -> Result<(Base, Fingerprint)> {
+    let revision = connection.confirmed_revision(timeline).await?;
+    pin(revision);
+    let id = BaseId { revision, random: uuid::Uuid::new_v4().as_fields().0 };
+    let mut writer =
+        PartWriter { store, folder, id, index: Index::default(), running: VecDeque::new() };
+    let mut base = Base {
+        id,
+        time: now() + 1,
+        keys: 0,
+        bytes: 0,
+        parts: 0,
+        digest: Default::default(),
+        first_segment: 0,
+        added_at: 0,
+        log_bytes: 0,
+        verified: None,
+        fault: None,
+    };
+    let scanned = async {
+        let fingerprint = scan(connection, &mut writer, &mut base).await?;
+        // An etcd that was restored meanwhile has other keys at the same revision.
+        connection.confirm(timeline).await?;
+        let name = Name::Index(id);
+        let (content, digest) =
+            object::encode(&store.keys, (folder, &name), &writer.index, Vec::new()).await?;
+        store.create(&folder.path_of(&name), content).await?;
+        Ok((fingerprint, digest))
+    };
+    match scanned.await {
+        Ok((fingerprint, digest)) => Ok((Base { digest, ..base }, fingerprint)),
+        Err(error) => {
+            // Without this, each retry would take more of a store that may be failing because it is full.
+            let parts = (0..base.parts).map(|part| folder.path_of(&Name::Part(id, part)));
+            let _ = store.delete(parts.collect()).await;
+            Err(error)
+        }
+    }
+}
+
+async fn scan(
+    connection: &Connection,
+    writer: &mut PartWriter<'_>,
+    base: &mut Base,
+) -> Result<Fingerprint> {
+    let revision = base.revision();
+    let mut scan = Scan::of_range(connection, KeyRange::all(), Some(revision));
+    let (mut ttls, mut fingerprint) = (LeaseTtls::default(), Fingerprint::default());
+    let (mut part, mut bytes) = (Vec::new(), 0);
+    loop {
+        let page = scan.next().await?;
+        let is_last = page.is_none();
+        for entry in page.into_iter().flatten().map(Entry::from) {
+            if entry.mod_revision == revision {
+                fingerprint.add(&entry);
+            }
+            bytes += entry.weight();
+            part.push(entry);
+        }
+        if bytes >= PART_BYTES || (is_last && !part.is_empty()) {
+            ttls.fill(connection, &mut part).await?;
+            base.keys += part.len() as u64;
+            base.bytes += std::mem::take(&mut bytes) as u64;
+            base.parts += 1;
+            writer.wait(PARTS_IN_FLIGHT - 1).await?;
+            writer.start(std::mem::take(&mut part));
+        }
+        if is_last {
+            return writer.wait(0).await.map(|()| fingerprint);
+        }
+    }
+}
+
+struct PartWriter<'a> {
+    store: &'a Store,
+    folder: &'a Folder,
+    id: BaseId,
+    index: Index,
+    running: VecDeque<BoxFuture<'static, Result<Part>>>,
+}
+
+impl PartWriter<'_> {
+    fn start(&mut self, entries: Vec<Entry>) {
+        let (store, folder) = (self.store.clone(), self.folder.clone());
+        let name = Name::Part(self.id, self.index.parts.len() + self.running.len());
+        self.running.push_back(Box::pin(spawned(async move {
+            let span = KeySpan::of(&entries);
+            let (content, digest) =
+                object::encode(&store.keys, (&folder, &name), Empty {}, entries).await?;
+            store.create(&folder.path_of(&name), content).await?;
+            Ok(Part { span, digest })
+        })));
+    }
+
+    /// Waits until no more than `count` parts are being written.
+    async fn wait(&mut self, count: usize) -> Result<()> {
+        while self.running.len() > count
+            && let Some(oldest) = self.running.pop_front()
+        {
+            self.index.parts.push(oldest.await?);
+        }
+        Ok(())
+    }
+}

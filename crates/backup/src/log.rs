@@ -1,0 +1,109 @@
+//! Appends to a chain's log.
+//!
+//! Each segment is created once, under the next number. So of two processes only one can append, and
+//! the other has to read the chain again.
+
+use crate::clock::{Mark, Window, longest_windows, now};
+use crate::format::{Base, Entry, Fingerprint, Head, HeadState, Origin, Segment, Summary};
+use crate::layout::{Folder, Name};
+use crate::{Chain, Error, Result, Store, object};
+
+/// The shortest spans are forgotten past this. They can still be restored, but are not reported.
+const MAX_SPANS: usize = 256;
+
+/// What one segment adds.
+#[derive(Default)]
+pub(crate) struct Addition {
+    /// All changes of the next revisions, in order.
+    pub changes: Vec<Entry>,
+    pub marks: Vec<Mark>,
+    pub summary: Option<Summary>,
+}
+
+/// Claims `folder` for a new chain.
+pub(crate) async fn prepare(store: &Store, folder: &Folder, origin: &Origin) -> Result<()> {
+    let head = Head { origin: origin.clone(), state: HeadState::Starting };
+    let (content, _) = object::encode(&store.keys, (folder, &Name::Head), head, Vec::new()).await?;
+    store.create(&folder.path_of(&Name::Head), content).await
+}
+
+pub(crate) async fn set_head(store: &Store, folder: &Folder, head: Head) -> Result<()> {
+    let (content, _) = object::encode(&store.keys, (folder, &Name::Head), head, Vec::new()).await?;
+    store.overwrite(&folder.path_of(&Name::Head), content).await
+}
+
+/// Writes the first segment, which makes the chain exist.
+pub(crate) async fn begin(
+    store: &Store,
+    (folder, origin): (Folder, Origin),
+    (base, fingerprint): (Base, Fingerprint),
+    request: Option<String>,
+) -> Result<Chain> {
+    let revision = base.revision();
+    let summary = Summary { began: base.time, bases: vec![base], spans: Vec::new(), request };
+    let last =
+        Segment { time: now(), after: revision, revision, fingerprint, ..Segment::default() };
+    let chain = Chain { origin, folder, sequence: 0, digest: Default::default(), last, summary };
+    write(store, chain, Vec::new()).await
+}
+
+/// After a failure the segment may exist or not, so the chain has to be read again.
+pub(crate) async fn append(store: &Store, chain: &Chain, addition: Addition) -> Result<Chain> {
+    // The conditional put is not enough if the next segment has been written and deleted again.
+    match store.get::<Head>(&chain.folder, Name::Head, None).await?.body.state {
+        HeadState::Recording { sequence, .. } if sequence > chain.sequence => {
+            return Err(Error::Conflict);
+        }
+        HeadState::Expired => return Err(Error::Conflict),
+        HeadState::Starting | HeadState::Recording { .. } => {}
+    }
+    let Addition { mut changes, marks, summary } = addition;
+    let next = advance(chain, &changes, marks, summary);
+    changes.sort_unstable_by(|a, b| (&a.key, a.mod_revision).cmp(&(&b.key, b.mod_revision)));
+    write(store, next, changes).await
+}
+
+/// The chain with one more segment.
+fn advance(chain: &Chain, changes: &[Entry], marks: Vec<Mark>, summary: Option<Summary>) -> Chain {
+    let is_rewritten = summary.is_some();
+    let mut summary = summary.unwrap_or_else(|| chain.summary.clone());
+    let mut last = Segment {
+        previous: Some(chain.digest),
+        time: now(),
+        after: chain.last.revision,
+        marks: Vec::new(),
+        ..chain.last.clone()
+    };
+    if let Some(latest) = changes.last() {
+        last.revision = latest.mod_revision;
+        let own = changes.iter().rev().take_while(|it| it.mod_revision == latest.mod_revision);
+        last.fingerprint = Fingerprint::of(own);
+        last.log_bytes += changes.iter().map(|it| it.weight() as u64).sum::<u64>();
+    }
+    for mark in &marks {
+        match last.marked_since.zip(last.last_mark.replace(*mark)) {
+            Some((_, before)) if before.until + 1 == mark.from => continue,
+            Some((from, before)) => summary.spans.push(Window { from, until: before.until }),
+            None => {}
+        }
+        last.marked_since = Some(mark.from);
+    }
+    summary.spans = longest_windows(summary.spans, MAX_SPANS);
+    let sequence = chain.sequence + 1;
+    if is_rewritten || summary != chain.summary {
+        last.summary_at = sequence;
+    }
+    Chain { sequence, last: Segment { marks, ..last }, summary, ..chain.clone() }
+}
+
+/// Writes the last segment of `chain`, and returns the chain with that segment's digest.
+async fn write(store: &Store, chain: Chain, changes: Vec<Entry>) -> Result<Chain> {
+    let Chain { origin, folder, sequence, last, summary, .. } = &chain;
+    let summary = (last.summary_at == *sequence).then(|| summary.clone());
+    let (name, header) = (Name::Segment(*sequence), Segment { summary, ..last.clone() });
+    let (content, digest) = object::encode(&store.keys, (folder, &name), header, changes).await?;
+    store.create(&folder.path_of(&name), content).await?;
+    let state = HeadState::Recording { sequence: *sequence, digest };
+    set_head(store, folder, Head { origin: origin.clone(), state }).await?;
+    Ok(Chain { digest, ..chain })
+}

@@ -1,0 +1,9 @@
+//! Writes a snapshot to etcd: in place for one tenant, or into an etcd that has no keys yet.
+
+mod in_place;
+mod load;
+mod tenant;
+
+pub use in_place::{Differences, InPlace};
+pub use load::{Load, Size};
+pub use tenant::{History, TenantSnapshot};
