@@ -35,6 +35,9 @@ spec:
     - jsonPath: .status.tenants
       name: Tenants
       type: integer
+    - jsonPath: .status.conditions[?(@.type=="BackedUp")].reason
+      name: Backup
+      type: string
     - jsonPath: .status.leader
       name: Leader
       priority: 1
@@ -72,6 +75,60 @@ spec:
                 required:
                 - name
                 type: object
+              backup:
+                description: Backs the etcd up continuously. By default there is no backup.
+                nullable: true
+                properties:
+                  flushInterval:
+                    default: 5s
+                    description: >-
+                      How long a write may wait before it is stored. If etcd is destroyed, the writes
+                      of this time and 2s more can be lost.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                      rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+                  retention:
+                    default: 168h
+                    description: How far back a restore has to be able to go. Older backups are deleted.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration such as 90s, 1h30m or 2160h; the largest unit is h
+                      rule: self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')
+                  schedule:
+                    description: >-
+                      When to take a new base, as a cron schedule in UTC. The default is daily, at a
+                      time that depends on the cluster's name.
+                    maxLength: 256
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: schedule must have five fields, in UTC, like "0 3 * * *"
+                      rule: >-
+                        self.matches('^[[:space:]]*(@[a-z]+|([^[:space:]=]+[[:space:]]+){4}[^[:space:]]+)[[:space:]]*$')
+                  storeRef:
+                    description: The EtcdBackupStore to write to, in the cluster's namespace.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - storeRef
+                type: object
+                x-kubernetes-validations:
+                - message: flushInterval must be from 100ms to 1h
+                  rule: >-
+                    duration(self.flushInterval) >= duration('100ms') &&
+                    duration(self.flushInterval) <= duration('1h')
+                - message: retention must be 1s or longer; to keep backups for good, write 876000h
+                  rule: duration(self.retention) >= duration('1s')
               endpoints:
                 description: >-
                   The client URLs of an existing etcd. A URL without a scheme uses https if the
@@ -121,6 +178,73 @@ spec:
                       first member runs.
                     nullable: true
                     properties:
+                      backup:
+                        description: Restores the cluster from the backups of a cluster, which may be gone.
+                        nullable: true
+                        properties:
+                          cluster:
+                            description: The EtcdCluster that was backed up. It need not exist.
+                            properties:
+                              name:
+                                description: The object's name.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                type: string
+                              namespace:
+                                description: The object's namespace.
+                                maxLength: 63
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - name
+                            - namespace
+                            type: object
+                          revision:
+                            description: The revision to restore.
+                            format: int64
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          storeId:
+                            description: >-
+                              The storeId of the etcd that was backed up. It is needed only if two were
+                              backed up under one name at the same time.
+                            maxLength: 64
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          storeRef:
+                            description: The EtcdBackupStore to read from, in the cluster's namespace.
+                            properties:
+                              name:
+                                description: The object's name.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                type: string
+                            required:
+                            - name
+                            type: object
+                          time:
+                            description: >-
+                              The second to restore, such as 2027-01-05T10:00:00Z. With neither time nor
+                              revision, the latest keys are restored.
+                            maxLength: 64
+                            nullable: true
+                            type: string
+                            x-kubernetes-validations:
+                            - message: >-
+                                must be a time with a zone, such as 2027-01-05T10:00:00Z or
+                                2027-01-05T11:00:00+01:00
+                              rule: >-
+                                self.matches('^ *[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt
+                                ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.,][0-9]{1,9})?)?([Zz]|[-+][0-9]{2}(:?[0-9]{2})?)[[:space:]]*$')
+                        required:
+                        - cluster
+                        - storeRef
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give time or revision, not both
+                          rule: "!has(self.time) || !has(self.revision)"
                       minRevision:
                         description: >-
                           The lowest revision to start at. Set it so that a tenant can migrate here from
@@ -151,6 +275,9 @@ spec:
                         - claimName
                         type: object
                     type: object
+                    x-kubernetes-validations:
+                    - message: give snapshot or backup, not both
+                      rule: "!has(self.snapshot) || !has(self.backup)"
                   deletionPolicy:
                     default: Retain
                     description: "What happens to the members' PersistentVolumeClaims when the cluster is deleted: Retain or Delete."
@@ -1771,6 +1898,51 @@ spec:
                 items:
                   type: string
                 type: array
+              backup:
+                description: The times that the backups can restore.
+                nullable: true
+                properties:
+                  earlierWindows:
+                    description: The ten longest of the earlier windows. The time between two windows is a gap.
+                    items:
+                      description: A span of time in which every second can be restored.
+                      properties:
+                        from:
+                          description: The first second.
+                          format: date-time
+                          type: string
+                        until:
+                          description: The last second.
+                          format: date-time
+                          type: string
+                      required:
+                      - from
+                      - until
+                      type: object
+                    type: array
+                  lastBase:
+                    description: When the newest base was taken.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  lastVerified:
+                    description: When a base was last read back and found whole.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  recoverableFrom:
+                    description: The start of the latest window. Every second of a window can be restored.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  recoverableUntil:
+                    description: >-
+                      The end of that window. It moves at most once a minute, and stands still while
+                      nothing is written to etcd.
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
               clusterId:
                 description: "etcd's own cluster ID. It is not unique: two etcds with default settings share one."
                 nullable: true
@@ -2084,6 +2256,67 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              restoredFrom:
+                description: The backup that spec.managed.bootstrap.backup has led to.
+                nullable: true
+                properties:
+                  bytes:
+                    description: The total size of the keys and values in bytes.
+                    format: int64
+                    type: integer
+                  chain:
+                    description: The name of the backup's folder.
+                    type: string
+                  cluster:
+                    description: The EtcdCluster that was backed up.
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      namespace:
+                        description: The object's namespace.
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                  digest:
+                    description: A digest of spec.managed.bootstrap.backup.
+                    type: string
+                  keys:
+                    description: The number of keys.
+                    format: int64
+                    type: integer
+                  lastRevision:
+                    description: The highest revision in that cluster's backups. The new cluster starts above it.
+                    format: int64
+                    type: integer
+                  revision:
+                    description: The revision that is restored.
+                    format: int64
+                    type: integer
+                  storeId:
+                    description: The storeId of the etcd that was backed up.
+                    type: string
+                  time:
+                    description: When the operator chose this backup.
+                    format: date-time
+                    type: string
+                required:
+                - bytes
+                - chain
+                - cluster
+                - digest
+                - keys
+                - lastRevision
+                - revision
+                - storeId
+                - time
+                type: object
               selector:
                 description: The label selector of a managed cluster's pods.
                 nullable: true
@@ -3060,6 +3293,466 @@ spec:
         required:
         - spec
         title: EtcdTenantMigration
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdbackupstores.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdBackupStore
+    plural: etcdbackupstores
+    shortNames:
+    - etcdbs
+    singular: etcdbackupstore
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .spec.url
+      name: URL
+      type: string
+    - jsonPath: .status.encrypted
+      name: Encrypted
+      type: boolean
+    - jsonPath: .spec.endpoint
+      name: Endpoint
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          An S3 bucket or a folder that holds the backups of the clusters in its
+          namespace.
+        properties:
+          spec:
+            description: Where the backups are kept, and with which credentials and keys.
+            properties:
+              ambientCredentials:
+                default: false
+                description: >-
+                  Uses the operator's own cloud identity. The operator has to run with
+                  --allow-ambient-credentials.
+                type: boolean
+              credentialsSecretRef:
+                description: >-
+                  The Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. It may also have
+                  AWS_SESSION_TOKEN, and the server's CA as ca.crt.
+                nullable: true
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - name
+                type: object
+              encryptionSecretRef:
+                description: >-
+                  The Secret whose key identity holds age keys, as age-keygen writes them. The
+                  first encrypts, and any decrypts. By default backups are not encrypted.
+                nullable: true
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - name
+                type: object
+              endpoint:
+                description: >-
+                  The URL of the S3 server. The default is AWS. It uses https unless http:// is
+                  written out.
+                maxLength: 1024
+                minLength: 1
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    endpoint must not hold a login; put the keys in the Secret of
+                    credentialsSecretRef
+                  rule: "!self.contains('@')"
+              region:
+                default: us-east-1
+                description: The bucket's region.
+                maxLength: 63
+                minLength: 1
+                type: string
+              url:
+                description: Either s3://bucket/path, or file:///path under the operator's --backup-dir.
+                maxLength: 1024
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    url must be like s3://bucket/path or file:///path; the address of an S3 server
+                    goes in endpoint
+                  rule: self.matches('^ *(?i:s3://[^/@:]+(/|$)|file:///)')
+            required:
+            - url
+            type: object
+            x-kubernetes-validations:
+            - message: "a bucket needs either credentialsSecretRef or ambientCredentials: true"
+              rule: "!self.url.matches('^ *[sS]3:') || has(self.credentialsSecretRef) != self.ambientCredentials"
+            - message: a folder takes no endpoint and no credentials; remove them, or give an s3:// url
+              rule: "!self.url.matches('^ *(?i:file):') || !(has(self.credentialsSecretRef) || self.ambientCredentials || has(self.endpoint))"
+          status:
+            default:
+              observedGeneration: -1
+            description: Whether the store works.
+            nullable: true
+            properties:
+              conditions:
+                description: >-
+                  The store's conditions. Ready is True once a write, a read, a list and a delete
+                  have worked.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              encrypted:
+                description: Whether new backups are encrypted.
+                nullable: true
+                type: boolean
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EtcdBackupStore
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdtenantrestores.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdTenantRestore
+    plural: etcdtenantrestores
+    shortNames:
+    - etcdtr
+    singular: etcdtenantrestore
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.tenantRef.name
+      name: Tenant
+      type: string
+    - jsonPath: .spec.dryRun
+      name: Dry-Run
+      type: boolean
+    - jsonPath: .status.put
+      name: Put
+      type: integer
+    - jsonPath: .status.deleted
+      name: Deleted
+      type: integer
+    - jsonPath: .status.undoRevision
+      name: Undo
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Puts a tenant's keys back as they were at a time or a revision, and leaves its
+          neighbours alone.
+        properties:
+          spec:
+            description: Which tenant to restore, and to which point.
+            properties:
+              dryRun:
+                default: false
+                description: Counts the differences, and writes nothing. Turn it off to run the restore.
+                type: boolean
+              from:
+                description: >-
+                  Takes the keys from this tenant of the same namespace, which may be deleted by
+                  now. They get the prefix of tenantRef.
+                nullable: true
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - name
+                type: object
+              keyPrefix:
+                description: Restores only the keys that begin with this. It begins with the tenant's prefix.
+                maxLength: 1024
+                minLength: 1
+                nullable: true
+                type: string
+              revision:
+                description: The revision to go back to, as the tenant's clients saw it.
+                format: int64
+                minimum: 1.0
+                nullable: true
+                type: integer
+              tenantRef:
+                description: The EtcdTenant that is written to, in the same namespace.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - name
+                type: object
+              time:
+                description: >-
+                  The second to go back to, such as 2027-01-05T10:00:00Z. With neither time nor
+                  revision, the latest keys are restored.
+                maxLength: 64
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    must be a time with a zone, such as 2027-01-05T10:00:00Z or
+                    2027-01-05T11:00:00+01:00
+                  rule: >-
+                    self.matches('^ *[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt
+                    ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.,][0-9]{1,9})?)?([Zz]|[-+][0-9]{2}(:?[0-9]{2})?)[[:space:]]*$')
+            required:
+            - tenantRef
+            type: object
+            x-kubernetes-validations:
+            - message: give time or revision, not both
+              rule: "!has(self.time) || !has(self.revision)"
+            - message: >-
+                the spec is immutable, except that dryRun can be turned off; create another
+                restore
+              rule: >-
+                self.tenantRef == oldSelf.tenantRef && (oldSelf.dryRun || !self.dryRun) &&
+                has(self.time) == has(oldSelf.time) && (!has(self.time) || self.time == oldSelf.time)
+                && has(self.revision) == has(oldSelf.revision) && (!has(self.revision) ||
+                self.revision == oldSelf.revision) && has(self.from) == has(oldSelf.from) &&
+                (!has(self.from) || self.from == oldSelf.from) && has(self.keyPrefix) ==
+                has(oldSelf.keyPrefix) && (!has(self.keyPrefix) || self.keyPrefix == oldSelf.keyPrefix)
+          status:
+            default:
+              observedGeneration: -1
+            description: The progress of the restore.
+            nullable: true
+            properties:
+              completionTime:
+                description: When the restore was completed.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: The restore's conditions. Ready is True once it is complete.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              deleted:
+                description: The number of keys that are deleted.
+                format: int64
+                nullable: true
+                type: integer
+              dryRun:
+                description: Whether this is the result of a dry run.
+                type: boolean
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              phase:
+                default: Pending
+                description: "The phase: Pending, Restoring, Completed or Failed. The tenant is read-only while it is Restoring."
+                enum:
+                - Pending
+                - Restoring
+                - Completed
+                - Failed
+                type: string
+              put:
+                description: The number of keys that are created or overwritten.
+                format: int64
+                nullable: true
+                type: integer
+              skipped:
+                description: >-
+                  The number of keys that differ, and are left alone because they belong to a
+                  living lease.
+                format: int64
+                nullable: true
+                type: integer
+              sourceCluster:
+                description: The EtcdCluster whose backup is read.
+                nullable: true
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    description: The object's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+              sourceRevision:
+                description: The revision that is restored.
+                format: int64
+                nullable: true
+                type: integer
+              unchanged:
+                description: The number of keys that are as in the backup already.
+                format: int64
+                nullable: true
+                type: integer
+              undoRevision:
+                description: >-
+                  The revision before the first write. A restore to it undoes this one. It is
+                  absent if the tenant's cluster has no backup.
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EtcdTenantRestore
         type: object
     served: true
     storage: true

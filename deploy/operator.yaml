@@ -46,7 +46,9 @@ rules:
   - apiGroups:
     - etcdetcetc.io
     resources:
+    - etcdbackupstores
     - etcdclusters
+    - etcdtenantrestores
     - etcdtenants
     verbs:
     - get
@@ -56,8 +58,10 @@ rules:
   - apiGroups:
     - etcdetcetc.io
     resources:
+    - etcdbackupstores/status
     - etcdclusters/status
     - etcdmembers/status
+    - etcdtenantrestores/status
     - etcdtenants/status
     verbs:
     - patch
@@ -198,7 +202,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenants, etcdclusters, etcdmembers]
+    resources: [etcdtenants, etcdtenantrestores, etcdclusters, etcdmembers, etcdbackupstores]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -212,7 +216,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenants]
+    resources: [etcdtenants, etcdtenantrestores]
     verbs: [create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use api::{EtcdCluster, EtcdTenant, EtcdTenantMigration, ObjectKey, Reason};
+use api::{
+    ConditionType, EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration,
+    EtcdTenantRestore, ObjectKey, Reason, RestorePhase,
+};
 use tokio::sync::OnceCell;
 
+use crate::backups::{BackupRegistry, OpenStore};
 use crate::clusters::{self, ClusterRegistry, HistoryPins, Store};
 use crate::index::{Index, cluster_in_use};
 use crate::runtime::{
@@ -24,6 +28,7 @@ pub struct Context {
     services: Services,
     pub index: Index,
     pub registry: ClusterRegistry,
+    pub backups: BackupRegistry,
     pub history_pins: HistoryPins,
     pub default_owner_id: OnceCell<String>,
 }
@@ -32,6 +37,7 @@ impl Context {
     pub fn new(services: Services) -> Self {
         Self {
             registry: ClusterRegistry::new(Arc::clone(&services.signals)),
+            backups: BackupRegistry::new(Arc::clone(&services.signals)),
             services,
             index: Index::default(),
             history_pins: HistoryPins::default(),
@@ -57,6 +63,12 @@ impl<K: Kind<Context = Context>> Scope<'_, K> {
         self.context.registry.store(&object)
     }
 
+    /// The backup store `key` under its current spec. The object subscribes to it.
+    pub fn backup_store(&mut self, key: &ObjectKey) -> Outcome<OpenStore> {
+        self.follow(BackupRegistry::topic(key));
+        self.context.backups.store(&self.context.index, key)
+    }
+
     pub fn follow_all_clusters(&mut self) {
         self.follow(clusters::topic(None));
     }
@@ -78,7 +90,14 @@ impl Kind for EtcdCluster {
     }
 
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
-        let marks = |it: &Self| (is_abandoned(it) || it.is_namespace_deleted(), is_paused(it));
+        let marks = |it: &Self| {
+            let backed_up = it
+                .status
+                .as_ref()
+                .and_then(|status| status.conditions.get(ConditionType::BackedUp));
+            let backed_up = backed_up.map(|condition| condition.reason.clone());
+            (is_abandoned(it) || it.is_namespace_deleted(), is_paused(it), backed_up)
+        };
         if let Some(cluster) = old.or(new).filter(|_| old.map(marks) != new.map(marks)) {
             context.registry.notify(&ObjectKey::of(cluster));
         }
@@ -86,7 +105,11 @@ impl Kind for EtcdCluster {
 
     fn delays_pause(&self, context: &Context) -> bool {
         let key = ObjectKey::of(self);
+        let is_here = |tenant: &ObjectKey| {
+            context.index.tenants.get(tenant).is_some_and(|it| it.current_cluster() == Some(&key))
+        };
         context.index.may_block_writes(|it| it.source == key || it.target == key)
+            || context.index.is_being_restored(is_here)
     }
 }
 
@@ -112,7 +135,9 @@ impl Kind for EtcdTenant {
     }
 
     fn delays_pause(&self, context: &Context) -> bool {
-        context.index.may_block_writes(|it| it.tenant_ref == ObjectKey::of(self))
+        let key = ObjectKey::of(self);
+        context.index.may_block_writes(|it| it.tenant_ref == key)
+            || context.index.is_being_restored(|it| *it == key)
     }
 }
 
@@ -138,5 +163,45 @@ impl Kind for EtcdTenantMigration {
 
     fn delays_pause(&self, _: &Context) -> bool {
         self.may_block_writes()
+    }
+}
+
+impl Kind for EtcdBackupStore {
+    type Context = Context;
+
+    const NAME: &'static str = "EtcdBackupStore";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.index.backup_stores
+    }
+
+    /// The registry notifies those that use the store.
+    fn changed(_: &Context, _: Option<&Self>, _: Option<&Self>) {}
+
+    fn delays_pause(&self, _: &Context) -> bool {
+        false
+    }
+}
+
+impl Kind for EtcdTenantRestore {
+    type Context = Context;
+
+    const NAME: &'static str = "EtcdTenantRestore";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.index.restores
+    }
+
+    fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        let stage = |it: &Self| (it.phase(), is_released(it));
+        for restore in old.into_iter().chain(new).filter(|_| old.map(stage) != new.map(stage)) {
+            context.index.tenants.wake(&restore.tenant());
+            let source = restore.status.as_ref().and_then(|status| status.source_cluster.as_ref());
+            source.into_iter().for_each(|cluster| context.index.clusters.wake(cluster));
+        }
+    }
+
+    fn delays_pause(&self, _: &Context) -> bool {
+        self.phase() == RestorePhase::Restoring
     }
 }

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use api::{EtcdCluster, EtcdTenant, EtcdTenantMigration, MigrationSpec, ObjectKey};
-use etcd::record::MigrationId;
+use api::{
+    EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
+    MigrationSpec, ObjectKey,
+};
+use etcd::record::{MigrationId, Restore};
 use kube::ResourceExt;
 
 use crate::runtime::{Cache, is_paused, is_released, is_terminating};
@@ -14,6 +17,8 @@ pub struct Index {
     pub clusters: Cache<EtcdCluster>,
     pub tenants: Cache<EtcdTenant>,
     pub migrations: Cache<EtcdTenantMigration>,
+    pub backup_stores: Cache<EtcdBackupStore>,
+    pub restores: Cache<EtcdTenantRestore>,
 }
 
 impl Index {
@@ -28,6 +33,20 @@ impl Index {
     /// Whether one of the migrations that `concerns` picks may be blocking its tenant's writes.
     pub fn may_block_writes(&self, concerns: impl Fn(&MigrationSpec) -> bool) -> bool {
         !self.migrations.select(|it| it.may_block_writes() && concerns(&it.spec)).is_empty()
+    }
+
+    /// Whether a restore keeps one of the tenants that `concerns` picks read-only.
+    pub fn is_being_restored(&self, concerns: impl Fn(&ObjectKey) -> bool) -> bool {
+        let restores = self.restores.select(|it| it.phase() == api::RestorePhase::Restoring);
+        restores.iter().any(|restore| concerns(&restore.tenant()))
+    }
+
+    /// Whether the restore that the record of `tenant` names still exists, and has work left.
+    pub fn is_restoring(&self, tenant: &ObjectKey, restore: &Restore) -> bool {
+        self.restores.get(&tenant.sibling(&restore.name)).is_some_and(|it| {
+            let is_same = it.id() == restore.id && it.tenant() == *tenant && !it.spec.dry_run;
+            is_same && !it.is_finished() && !is_released(&*it)
+        })
     }
 
     /// Whether the migration that a record names still exists, and has work left.

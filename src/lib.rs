@@ -3,6 +3,7 @@
 //! The interface is the custom resources and the command line; this library only backs the binary.
 
 mod accounts;
+mod backups;
 mod cli;
 mod clusters;
 mod context;
@@ -16,6 +17,6 @@ mod settings;
 mod telemetry;
 mod unreadable;
 
-pub use cli::{crds, run};
+pub use cli::{BackupCommand, backup, crds, run};
 pub use error::Error;
 pub use settings::Settings;

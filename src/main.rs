@@ -2,7 +2,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use etcdetcetc::Settings;
+use etcdetcetc::{BackupCommand, Settings};
 
 /// glibc's allocator would take a fifth of the CPU time at startup.
 #[global_allocator]
@@ -20,6 +20,9 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List, verify or restore backups, with no Kubernetes.
+    #[command(subcommand)]
+    Backup(BackupCommand),
     /// Print the CustomResourceDefinitions as YAML.
     Crds,
     /// Run all reconcilers, with KUBECONFIG or the in-cluster account. This is the default.
@@ -33,6 +36,9 @@ fn print_crds() -> Result<(), Box<dyn std::error::Error>> {
 fn main() -> ExitCode {
     let Arguments { command, settings } = Arguments::parse();
     let has_failed = match command.unwrap_or(Command::Run(Box::new(settings))) {
+        Command::Backup(command) => {
+            etcdetcetc::backup(command).inspect_err(|error| eprintln!("error: {error}")).is_err()
+        }
         Command::Crds => print_crds().inspect_err(|error| eprintln!("error: {error}")).is_err(),
         // Through the log, so that the last line is in the format of the rest.
         Command::Run(settings) => {

@@ -1,6 +1,7 @@
 //! The flags of `etcdetcetc run`.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use api::{names, parse_duration};
@@ -55,6 +56,14 @@ pub struct Settings {
     /// The DNS domain of this Kubernetes cluster
     #[arg(long, env = "ETCDETCETC_CLUSTER_DOMAIN", value_name = "DOMAIN", default_value = "cluster.local", value_parser = domain)]
     pub(crate) cluster_domain: String,
+
+    /// The folder under which an EtcdBackupStore may have a file:// URL [default: none]
+    #[arg(long, env = "ETCDETCETC_BACKUP_DIR", value_name = "DIR")]
+    pub(crate) backup_dir: Option<PathBuf>,
+
+    /// Let an EtcdBackupStore use the operator's own cloud identity
+    #[arg(long, env = "ETCDETCETC_ALLOW_AMBIENT_CREDENTIALS", value_name = "BOOL", default_value = "false", num_args = 0..=1, require_equals = true, default_missing_value = "true", action = clap::ArgAction::Set, value_parser = BoolishValueParser::new())]
+    pub(crate) allow_ambient_credentials: bool,
 
     /// How to write logs; RUST_LOG sets their level
     #[arg(

@@ -3,7 +3,9 @@
 //! Such a tenant or migration is left alone, and still blocks the deletion of its clusters. A cluster
 //! goes on serving where a safe value exists.
 
-use api::{EtcdCluster, EtcdTenant, EtcdTenantMigration, ObjectKey};
+use api::{
+    EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, ObjectKey,
+};
 use serde_json::{Value, json};
 
 use crate::runtime::{Salvage, Substitute};
@@ -37,6 +39,18 @@ impl Salvage for EtcdTenantMigration {
     }
 }
 
+impl Salvage for EtcdBackupStore {
+    fn placeholder() -> Value {
+        json!({"spec": {"url": ""}})
+    }
+}
+
+impl Salvage for EtcdTenantRestore {
+    fn placeholder() -> Value {
+        json!({"spec": {"tenantRef": {"name": ""}}})
+    }
+}
+
 impl Salvage for EtcdCluster {
     fn placeholder() -> Value {
         json!({"spec": {}})
@@ -49,7 +63,8 @@ impl Salvage for EtcdCluster {
             ["spec", "managed", "pod" | "options" | "imageRepository" | "progressDeadline", ..] => {
                 (3, None)
             }
-            // The next three can delete data, so their last value must not stand in.
+            // The next four can delete data, so their last value must not stand in.
+            ["spec", "backup", ..] => (2, None),
             ["spec", "managed", "deletionPolicy", ..] => (3, Some(json!("Retain"))),
             ["spec", "maintenance", ..] => {
                 (2, Some(json!({"compactAfter": "0s", "defragment": false})))

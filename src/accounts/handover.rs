@@ -75,7 +75,8 @@ fn record(tenancy: &Tenancy) -> etcd::Result<&Record> {
 /// What the tenant's quota on this cluster lets it do.
 pub fn allowed_access(tenancy: &Tenancy, tenant: &EtcdTenant) -> Access {
     let usage = tenant.status.as_ref().and_then(|status| status.usage);
-    QuotaUsage { quota: tenancy.store.policy.quota_for(&ObjectKey::of(tenant)), usage }.access()
+    let quota = tenancy.store.policy.quota_for(&ObjectKey::of(tenant));
+    QuotaUsage { quota, usage, is_restoring: tenancy.is_restoring() }.access()
 }
 
 /// Lifts a fence. The record changes first, so that no cutover can still count on the fence.

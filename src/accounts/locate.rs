@@ -50,6 +50,10 @@ impl Tenancy {
         matches!(self.entry.state(), Some(State::Active | State::Leaving { .. }))
     }
 
+    pub fn is_restoring(&self) -> bool {
+        self.own_record().is_some_and(|record| record.restoring.is_some())
+    }
+
     /// The `status.lastSeen` for this store, before the keys are measured.
     pub fn last_seen(&self) -> LastSeen {
         LastSeen {
@@ -271,7 +275,7 @@ pub async fn ask_others(
         let Some(theirs) = there.own_record() else { continue };
         if matches!(&theirs.state, State::Moved { to, .. } if cluster_of(to) == here.cluster) {
             found.sender.get_or_insert(cluster);
-        } else if let Some(migration) = record.and_then(|it| theirs.move_since(it, &here.id)) {
+        } else if let Some(migration) = record.and_then(|it| here.move_since(it, theirs)) {
             found.pointer.get_or_insert(State::Moved { migration, to: there.store.reference() });
         }
     }

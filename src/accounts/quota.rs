@@ -9,6 +9,8 @@ use crate::clusters::Quota;
 pub struct QuotaUsage {
     pub quota: Option<Quota>,
     pub usage: Option<Usage>,
+    /// A restore keeps the tenant read-only, whatever its size.
+    pub is_restoring: bool,
 }
 
 impl QuotaUsage {
@@ -30,6 +32,7 @@ impl QuotaUsage {
 
     pub fn access(self) -> Access {
         match self.exceeded() {
+            _ if self.is_restoring => Access::Read,
             Some(Quota { action: QuotaAction::ReadOnly, .. }) => Access::Read,
             _ => Access::ReadWrite,
         }

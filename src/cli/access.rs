@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use api::{EtcdCluster, EtcdMember, EtcdTenant, EtcdTenantMigration};
+use api::{
+    EtcdBackupStore, EtcdCluster, EtcdMember, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
+};
 use kube::api::ListParams;
 use kube::core::Request;
 use kube::{Client, CustomResourceExt, Resource};
@@ -64,7 +66,13 @@ fn list_paths(settings: &Settings) -> Vec<(&'static str, String)> {
     let namespaces = settings.namespaces();
     let scopes = namespaces.iter().map(|name| Some(&**name));
     let scopes = scopes.chain(namespaces.is_empty().then_some(None));
-    let kinds = [path::<EtcdCluster>, path::<EtcdMember>, path::<EtcdTenant>];
+    let kinds = [
+        path::<EtcdCluster>,
+        path::<EtcdMember>,
+        path::<EtcdTenant>,
+        path::<EtcdBackupStore>,
+        path::<EtcdTenantRestore>,
+    ];
     let paths = scopes.flat_map(|scope| kinds.map(|path| path(scope)));
     paths.chain([path::<EtcdTenantMigration>(None)]).collect()
 }

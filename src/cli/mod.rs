@@ -1,8 +1,10 @@
 //! The commands of the binary.
 
 mod access;
+mod backup;
 mod run;
 
+pub use self::backup::{BackupCommand, backup};
 pub use self::run::run;
 use crate::error::Error;
 

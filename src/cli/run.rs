@@ -70,7 +70,7 @@ async fn supervise(settings: Settings) -> Result<(), Error> {
     outcome
 }
 
-fn runtime(builder: &mut Builder) -> Result<Runtime, Error> {
+pub(super) fn runtime(builder: &mut Builder) -> Result<Runtime, Error> {
     builder.enable_all().build().map_err(|error| Error(format!("cannot start threads: {error}")))
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use api::{ObjectKey, Problem, Reason, Rollback};
-use etcd::record::StoreRef;
+use api::{ObjectKey, Problem, Reason, RestoredFrom, Rollback};
+use etcd::record::{MigrationId, Record, StoreRef};
 use etcd::timeline::Timeline;
 use etcd::{Connection, Version};
 
@@ -18,6 +18,8 @@ pub struct Store {
     pub timeline: Arc<Timeline>,
     /// The rollback that started this timeline, if this cluster saw it.
     pub rollback: Option<Rollback>,
+    /// The backup that its keys were loaded from. That store had another ID.
+    pub restored_from: Option<RestoredFrom>,
     pub accepted: Accepted,
     pub connection: Arc<Connection>,
     pub version: Option<Version>,
@@ -49,6 +51,13 @@ impl Store {
         let ObjectKey { namespace, name } = self.cluster.clone();
         let timeline = Some(self.timeline.id.clone()).filter(|id| *id != self.id);
         StoreRef { store_id: self.id.clone(), namespace, name, timeline, revision: None }
+    }
+
+    /// The move by which `theirs` left this store, or the one that it was restored from, after `ours` was its record.
+    pub fn move_since(&self, ours: &Record, theirs: &Record) -> Option<MigrationId> {
+        let mut ids =
+            [&self.id].into_iter().chain(self.restored_from.as_ref().map(|it| &it.store_id));
+        ids.find_map(|id| theirs.move_since(ours, id))
     }
 
     /// Fails if etcd has gone back in time since the last health check.

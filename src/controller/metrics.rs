@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use api::{
-    ConditionStatus, ConditionType, EtcdCluster, EtcdTenant, EtcdTenantMigration, ObjectKey, Status,
+    ConditionStatus, ConditionType, EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration,
+    EtcdTenantRestore, ObjectKey, Status,
 };
 use etcd::health::Alarm;
 use kube::Resource;
@@ -42,6 +43,80 @@ const CLUSTER_GAUGES: &[Gauge<EtcdCluster>] = &[
         },
     ),
 ];
+
+const BACKUP_GAUGES: &[Gauge<EtcdCluster>] = &[
+    (
+        "cluster_backup_configured",
+        "Whether a managed cluster, or one with spec.backup, has spec.backup.",
+        |cluster, _| {
+            let (is_managed, has_backup) =
+                (cluster.spec.managed.is_some(), cluster.spec.backup.is_some());
+            (is_managed || has_backup).then_some(has_backup.into())
+        },
+    ),
+    ("cluster_backed_up", "Whether a base exists and the log is current.", |cluster, _| {
+        let conditions = &cluster.spec.backup.as_ref().and(cluster.status.as_ref())?.conditions;
+        Some(conditions.is(ConditionType::BackedUp, ConditionStatus::True).into())
+    }),
+    (
+        "cluster_backup_age_seconds",
+        "How long ago the store last had all of etcd's writes.",
+        |cluster, context| {
+            let reported = cluster
+                .status
+                .as_ref()?
+                .backup
+                .as_ref()
+                .and_then(|it| it.recoverable_until.as_ref());
+            let saved =
+                context.backups.recorder(&ObjectKey::of(cluster)).and_then(|it| it.saved_until());
+            let saved = saved.or(reported.map(|time| time.0.as_second()))?;
+            Some((api::now().0.as_second() - saved).max(0) as f64)
+        },
+    ),
+    ("cluster_backup_base_timestamp_seconds", "When the newest base was taken.", |cluster, _| {
+        Some(cluster.status.as_ref()?.backup.as_ref()?.last_base.as_ref()?.0.as_second() as f64)
+    }),
+    (
+        "cluster_backup_verified_timestamp_seconds",
+        "When a base was last read back and found whole.",
+        |cluster, _| {
+            Some(cluster.status.as_ref()?.backup.as_ref()?.last_verified.as_ref()?.0.as_second()
+                as f64)
+        },
+    ),
+    (
+        "cluster_backup_maintenance_failing",
+        "Whether taking, verifying or deleting a base keeps failing.",
+        |cluster, context| {
+            Some(
+                context
+                    .backups
+                    .recorder(&ObjectKey::of(cluster))?
+                    .progress()
+                    .maintenance_failure
+                    .is_some()
+                    .into(),
+            )
+        },
+    ),
+    (
+        "cluster_backup_damaged",
+        "Whether a kept backup has a base or a log that is known to be damaged.",
+        |cluster, context| {
+            Some(context.backups.recorder(&ObjectKey::of(cluster))?.progress().is_damaged().into())
+        },
+    ),
+];
+
+const STORE_GAUGES: &[Gauge<EtcdBackupStore>] =
+    &[("backup_store_ready", "Whether the EtcdBackupStore is Ready.", readiness)];
+
+const RESTORE_GAUGES: &[Gauge<EtcdTenantRestore>] =
+    &[("restore_changed_keys", "The keys that the restore puts or deletes.", |restore, _| {
+        let status = restore.status.as_ref()?;
+        Some(status.put?.saturating_add(status.deleted?) as f64)
+    })];
 
 const TENANT_GAUGES: &[Gauge<EtcdTenant>] = &[
     ("tenant_ready", "Whether the EtcdTenant is Ready.", readiness),
@@ -96,6 +171,7 @@ impl Collector for Objects {
         gauges.write("runtime_tasks", "The asynchronous tasks that are alive.", tasks)?;
         self.clusters(&mut gauges)?;
         self.tenants(&mut gauges)?;
+        self.backups(&mut gauges)?;
         self.migrations(&mut gauges)
     }
 }
@@ -122,6 +198,16 @@ impl Objects {
         });
         let help = "When a certificate that the cluster depends on ends.";
         gauges.write("cluster_certificate_expiry_timestamp_seconds", help, expiries)
+    }
+
+    fn backups(&self, gauges: &mut Gauges<'_>) -> fmt::Result {
+        let index = &self.0.index;
+        self.write_table(gauges, BACKUP_GAUGES, &index.clusters.select(|_| true))?;
+        self.write_table(gauges, STORE_GAUGES, &index.backup_stores.select(|_| true))?;
+        let all = index.restores.select(|_| true);
+        let phases = all.iter().map(|it| (with(labels(&**it), "phase", it.phase().into()), 1.0));
+        gauges.write("restore_phase", "The phase that the restore is in.", phases)?;
+        self.write_table(gauges, RESTORE_GAUGES, &all)
     }
 
     fn migrations(&self, gauges: &mut Gauges<'_>) -> fmt::Result {

@@ -1,8 +1,10 @@
 //! The reconcilers, and the watches that feed them.
 
+mod backup_store;
 mod cluster;
 mod metrics;
 mod migration;
+mod restore;
 mod tenant;
 
 use std::sync::Arc;
@@ -36,6 +38,8 @@ pub async fn run(
     watches.reconcile(vec![Api::all(context.kube.client())], move |_, _| {
         migration::MigrationReconciler::new(&shared)
     });
+    watches.reconcile(context.served(), backup_store::BackupStoreReconciler::new);
+    watches.reconcile(context.served(), |_, _| restore::RestoreReconciler::default());
     watches.announce::<Secret>(context.served());
     watches.announce::<ConfigMap>(context.served());
     cluster::watch_members(&mut watches, &context);

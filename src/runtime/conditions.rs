@@ -81,7 +81,7 @@ fn set_kstatus(conditions: &mut Conditions, outcome: &Outcome<String>) {
 /// Outages, and objects that the same rollout may be about to create, must not fail that rollout.
 fn can_resolve_itself(reason: Reason) -> bool {
     use Reason::*;
-    matches!(reason, SecretNotFound | CertificatesNotConfigured)
+    matches!(reason, SecretNotFound | CertificatesNotConfigured | StoreNotFound)
         || matches!(reason, Unreachable | NoQuorum | AlarmActive | Paused)
 }
 

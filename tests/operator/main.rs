@@ -30,6 +30,7 @@ mod refuse_a_move;
 mod refuse_managed_specs;
 mod repair_drift;
 mod report_to_gitops;
+mod restore_a_tenant;
 mod rotate_passwords;
 mod run_replicas;
 mod run_the_binary;

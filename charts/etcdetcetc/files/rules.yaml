@@ -3,10 +3,15 @@
 # In each namespace that it serves.
 namespaced:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdclusters, etcdtenants]
+    resources: [etcdbackupstores, etcdclusters, etcdtenantrestores, etcdtenants]
     verbs: [get, list, watch, patch]
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdclusters/status, etcdmembers/status, etcdtenants/status]
+    resources:
+      - etcdbackupstores/status
+      - etcdclusters/status
+      - etcdmembers/status
+      - etcdtenantrestores/status
+      - etcdtenants/status
     verbs: [patch]
   - apiGroups: [""]
     resources: [secrets]

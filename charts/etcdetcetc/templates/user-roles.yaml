@@ -1,4 +1,4 @@
-{{- /* Clusters hold root's credentials, and migrations move any tenant's keys: neither is for editors. */}}
+{{- /* Clusters, backup stores and migrations reach every tenant's keys, so they are not for editors. */}}
 {{- if and .Values.rbac.create .Values.rbac.aggregate }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -9,7 +9,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenants, etcdclusters, etcdmembers]
+    resources: [etcdtenants, etcdtenantrestores, etcdclusters, etcdmembers, etcdbackupstores]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -21,6 +21,6 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenants]
+    resources: [etcdtenants, etcdtenantrestores]
     verbs: [create, update, patch, delete, deletecollection]
 {{- end }}

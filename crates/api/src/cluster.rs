@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
 use super::{
-    Conditions, DurationText, ManagedSpec, ManagedStatus, SecretRef, Size, TimelineStatus,
+    BackupSpec, BackupStatus, Conditions, DurationText, ManagedSpec, ManagedStatus, RestoredFrom,
+    SecretRef, Size, TimelineStatus,
 };
 
 /// How the operator reaches or runs the etcd, and who may use it.
@@ -41,6 +42,11 @@ use super::{
     printcolumn(name = "Members", type_ = "integer", json_path = ".status.readyReplicas"),
     printcolumn(name = "Size", type_ = "string", json_path = ".status.dbSize"),
     printcolumn(name = "Tenants", type_ = "integer", json_path = ".status.tenants"),
+    printcolumn(
+        name = "Backup",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="BackedUp")].reason"#
+    ),
     printcolumn(name = "Leader", type_ = "string", json_path = ".status.leader", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
@@ -85,6 +91,9 @@ pub struct ClusterSpec {
 
     /// Configures compaction and defragmentation. By default a managed etcd gets both, and an existing etcd is only compacted, once it is past half its quota.
     pub maintenance: Option<Maintenance>,
+
+    /// Backs the etcd up continuously. By default there is no backup.
+    pub backup: Option<BackupSpec>,
 
     /// Makes the operator run etcd itself. Set it instead of endpoints and authSecretRef.
     pub managed: Option<ManagedSpec>,
@@ -182,6 +191,12 @@ pub struct ClusterStatus {
 
     /// The point that etcd's history has reached, and its last rollback, such as a restore from a snapshot.
     pub timeline: Option<TimelineStatus>,
+
+    /// The times that the backups can restore.
+    pub backup: Option<BackupStatus>,
+
+    /// The backup that spec.managed.bootstrap.backup has led to.
+    pub restored_from: Option<RestoredFrom>,
 
     /// The oldest etcd version among the members.
     pub version: Option<String>,

@@ -27,10 +27,14 @@ pub enum ConditionType {
     ReferenceCurrent,
     Migrating,
     Synced,
+    BackedUp,
 }
 
 /// The reason of `Progressing=False` when a change to a managed cluster is overdue.
 pub const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
+
+/// The reason of `BackedUp=False` on a managed cluster that has no `spec.backup`.
+pub const NOT_CONFIGURED: &str = "NotConfigured";
 
 /// Why an object is not Ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr)]
@@ -72,6 +76,14 @@ pub enum Reason {
     LeaseConflict,
     RevisionGapTooLarge,
     VerificationFailed,
+    AccessDenied,
+    StoreNotFound,
+    StoreNotReady,
+    NoBackup,
+    NotRecoverable,
+    BackupDamaged,
+    TenantBusy,
+    Restoring,
 }
 
 /// A reason, with a message that names the cause and the fix.

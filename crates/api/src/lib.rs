@@ -21,6 +21,8 @@
 
 #![allow(clippy::duplicated_attributes, reason = "printer columns repeat the same `type_`")]
 
+mod backup;
+mod backup_store;
 mod cluster;
 mod condition;
 mod managed;
@@ -30,10 +32,13 @@ mod member;
 mod migration;
 pub mod names;
 mod reference;
+mod restore;
 mod tenant;
 mod timeline;
 mod units;
 
+pub use backup::*;
+pub use backup_store::*;
 pub use cluster::*;
 pub use condition::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
@@ -45,14 +50,21 @@ pub use managed_status::*;
 pub use member::*;
 pub use migration::*;
 pub use reference::*;
+pub use restore::*;
 pub use tenant::*;
 pub use timeline::*;
 pub use units::*;
 
 /// The CustomResourceDefinitions of all kinds.
 pub fn definitions() -> Vec<CustomResourceDefinition> {
-    let mut all =
-        vec![EtcdCluster::crd(), EtcdMember::crd(), EtcdTenant::crd(), EtcdTenantMigration::crd()];
+    let mut all = vec![
+        EtcdCluster::crd(),
+        EtcdMember::crd(),
+        EtcdTenant::crd(),
+        EtcdTenantMigration::crd(),
+        EtcdBackupStore::crd(),
+        EtcdTenantRestore::crd(),
+    ];
     let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     let schemas = versions.filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());
     for status in schemas.filter_map(|schema| schema.properties.as_mut()?.get_mut("status")) {

@@ -14,7 +14,9 @@ use super::managed_rules::{
     no_owned_flags, no_smaller_size, no_tiny_quota, no_tiny_volume, sizes_in_options,
 };
 use super::reference::NAME_PATTERN;
-use super::{DeletionPolicy, DurationText, SecretRef, Size, default_certificate_duration};
+use super::{
+    BackupSource, DeletionPolicy, DurationText, SecretRef, Size, default_certificate_duration,
+};
 
 /// The etcd flags that `options` may not set.
 ///
@@ -353,7 +355,11 @@ fn amount_schema(_: &mut SchemaGenerator) -> Schema {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
+#[schemars(extend("x-kubernetes-validations" = [{"rule": "!has(self.snapshot) || !has(self.backup)", "message": "give snapshot or backup, not both"}]))]
 pub struct Bootstrap {
+    /// Restores the cluster from the backups of a cluster, which may be gone.
+    pub backup: Option<BackupSource>,
+
     /// Restores the cluster from a snapshot, or from a former member's volume.
     pub snapshot: Option<SnapshotSource>,
 

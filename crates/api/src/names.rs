@@ -6,6 +6,7 @@ pub const OPERATOR: &str = "etcdetcetc";
 pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
 
 pub const ROTATE: &str = "etcdetcetc.io/rotate";
+pub const BACKUP: &str = "etcdetcetc.io/backup";
 pub const PAUSED: &str = "etcdetcetc.io/paused";
 pub const ABANDON: &str = "etcdetcetc.io/abandon";
 pub const ACCEPT_STORE: &str = "etcdetcetc.io/accept-store";

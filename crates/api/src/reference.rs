@@ -54,6 +54,14 @@ pub struct SecretRef {
     pub name: String,
 }
 
+/// A reference to an object in the same namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct LocalRef {
+    /// The object's name.
+    #[schemars(length(max = 253), pattern(NAME_PATTERN))]
+    pub name: String,
+}
+
 /// Whether an object's data is kept or deleted when the object is deleted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum DeletionPolicy {

@@ -1,11 +1,11 @@
-//! Durations and sizes as Kubernetes writes them.
+//! Durations, times and sizes as Kubernetes writes them.
 //!
-//! Both keep the user's text and parse it later. A value out of range then becomes a condition,
+//! All keep the user's text and parse it later. A value out of range then becomes a condition,
 //! and the object still deserializes.
 
 use std::time::Duration;
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,36 @@ fn duration_schema(_: &mut SchemaGenerator) -> Schema {
         "x-kubernetes-validations": [{
             "rule": "self.matches('^(0|([0-9]+([.][0-9]+)?(ns|us|ms|s|m|h))+)$')",
             "message": "must be a duration such as 90s, 1h30m or 2160h; the largest unit is h",
+        }],
+    })
+}
+
+/// A time as the user wrote it, such as `2027-01-05T10:00:00Z`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+#[schemars(!transparent, inline, schema_with = "time_schema")]
+pub struct TimeText(String);
+
+impl TimeText {
+    pub fn new(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+
+    pub fn parse(&self) -> Result<Timestamp, String> {
+        let text = &self.0;
+        text.trim().parse().map_err(|_| {
+            format!("{text:?} is not a time with a zone; write it like 2027-01-05T10:00:00Z")
+        })
+    }
+}
+
+fn time_schema(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "string",
+        "maxLength": 64,
+        "x-kubernetes-validations": [{
+            "rule": "self.matches('^ *[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ][0-9]{2}:[0-9]{2}(:[0-9]{2}([.,][0-9]{1,9})?)?([Zz]|[-+][0-9]{2}(:?[0-9]{2})?)[[:space:]]*$')",
+            "message": "must be a time with a zone, such as 2027-01-05T10:00:00Z or 2027-01-05T11:00:00+01:00",
         }],
     })
 }

@@ -94,6 +94,7 @@ impl Checker {
             id,
             timeline,
             rollback,
+            restored_from: scope.status.restored_from.clone(),
             accepted,
             version: health.oldest_version(),
             owner_id: owner_id(scope).await?,
@@ -171,11 +172,18 @@ async fn ensure_store_id(connection: &Connection, health: &mut Health) -> Outcom
         etcd::Error::NoSpace => ReconcileError::Stale,
         error => unreachable(format!("cannot write to etcd: {error}")),
     })?;
+    if health.first.store_id.is_none()
+        && let Some(source) = connection.unfinished_load().await?
+    {
+        return Err(Reason::RestoreFailed.because(format!(
+            "etcd holds only a part of the backup {source}; finish that restore, or start again with an empty etcd"
+        )).into());
+    }
     Ok(())
 }
 
 /// `spec.ownerId`, or by default the UID of the namespace kube-system.
-async fn owner_id(scope: &ClusterScope<'_>) -> Outcome<String> {
+pub(super) async fn owner_id(scope: &ClusterScope<'_>) -> Outcome<String> {
     if let Some(chosen) = &scope.object.spec.owner_id {
         return Ok(chosen.clone());
     }

@@ -227,9 +227,7 @@ impl Audit<'_> {
         }
         // A clone's record gets no pointer, since a tenant that is applied there wants the clone's keys.
         let pointer = (there.store.id != self.store.id).then(|| State::Moved {
-            migration: theirs
-                .and_then(|it| it.move_since(record, &self.store.id))
-                .unwrap_or_default(),
+            migration: theirs.and_then(|it| self.store.move_since(record, it)).unwrap_or_default(),
             to: there.store.reference(),
         });
         Ok(Some(Location::Elsewhere { pointer }))

@@ -1,5 +1,6 @@
 //! The reconciler of `EtcdCluster`. It owns the connection, and publishes the store for tenants and migrations.
 
+mod backup;
 mod check;
 mod deletion;
 mod diagnosis;
@@ -20,6 +21,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Resource;
 use tokio::time::Instant;
 
+use self::backup::BackupManager;
 use self::check::{Checked, Checker, is_api_failure};
 use self::external::OUTAGE_INTERVAL;
 use self::lockout::Lockout;
@@ -45,6 +47,7 @@ pub struct ClusterReconciler {
     key: ObjectKey,
     checker: Checker,
     lockout: Lockout,
+    backup: BackupManager,
     /// Since when errors of the API server have kept the health check from running.
     api_failing_since: Option<Instant>,
 }
@@ -52,6 +55,7 @@ pub struct ClusterReconciler {
 impl Drop for ClusterReconciler {
     fn drop(&mut self) {
         self.context.registry.withdraw(&self.key);
+        self.context.backups.set_recorder(&self.key, None);
     }
 }
 
@@ -69,7 +73,15 @@ impl Reconciler for ClusterReconciler {
             return deletion::finalize(scope).await;
         }
 
-        let checked = match self.checker.check(scope, &dependents).await {
+        let checked = self.checker.check(scope, &dependents).await;
+        // A store that was rolled back under an alarm has no timeline of its own yet.
+        let unmarked =
+            timeline::is_unmarked(scope).then(|| Reason::StoreChanged.because("").into());
+        self.backup.reconcile(
+            scope,
+            checked.as_ref().and_then(|it| unmarked.as_ref().map_or(Ok(&*it.store), Err)),
+        );
+        let checked = match checked {
             Ok(checked) => Ok(self.publish_store(scope, checked).await?),
             Err(error) => {
                 self.publish_outage(scope, &error)?;
@@ -97,6 +109,7 @@ impl Reconciler for ClusterReconciler {
 
     /// Tenants and migrations wait too, so that the operator makes no call to this etcd.
     async fn while_paused(&mut self, scope: &mut ClusterScope<'_>) -> Outcome<()> {
+        self.backup.pause(scope);
         // Certificates go on expiring, and their alerts must go on too.
         let expiries = self.checker.metrics.expiries.clone();
         let metrics = ClusterMetrics { expiries, ..ClusterMetrics::default() };
@@ -118,6 +131,7 @@ impl ClusterReconciler {
             key: key.clone(),
             checker: Checker::default(),
             lockout: Lockout::default(),
+            backup: BackupManager::default(),
             api_failing_since: None,
         }
     }

@@ -136,8 +136,16 @@ impl Admitted {
     }
 }
 
-/// Fails while another migration needs the tenant's record on this side.
+/// Fails while a restore or another migration needs the tenant's record on this side.
 fn check_unheld(scope: &MigrationScope<'_>, tenancy: &Tenancy) -> Outcome<()> {
+    if let Some(restore) =
+        tenancy.own_record().filter(|it| it.is_live()).and_then(|it| it.restoring.as_ref())
+    {
+        return Err(ReconcileError::Waiting(Reason::TenantBusy.because(format!(
+            "the EtcdTenantRestore {} holds this tenant; the move starts when that has ended",
+            restore.name
+        ))));
+    }
     let other = match tenancy.state() {
         // The migration that moved the tenant away needs this record until it has completed.
         Some(State::Moved { migration, .. }) => Some(migration),

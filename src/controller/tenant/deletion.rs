@@ -49,8 +49,9 @@ async fn clean_up(scope: &mut TenantScope<'_>) -> Outcome<()> {
             scope.confirm_current().await?;
             if may_have_copies {
                 // The record is deleted last, because it says where the stale copies are.
-                connection.erase_keys(&tenancy.entry).await?;
+                // It is released first, so that a backup's last live record still has its keys.
                 tenancy.update_unless_full(released).await?;
+                connection.erase_keys(&tenancy.entry).await?;
                 copies::erase_stale(scope, &tenancy, &record).await?;
             }
             connection.erase_tenant(&tenancy.entry).await?;

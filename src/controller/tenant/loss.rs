@@ -37,7 +37,9 @@ pub async fn find_tenancy(scope: &mut TenantScope<'_>) -> Outcome<(Tenancy, bool
         let copies = copies::find(scope, None, Some(cluster)).await;
         return Err(ReconcileError::Waiting(offer(scope, problem, copies, None).await?));
     }
-    let was_ever_rolled_back = store.rollback.is_some() || !continuity::is_first(&store.timeline);
+    let was_ever_rolled_back = store.rollback.is_some()
+        || store.restored_from.is_some()
+        || !continuity::is_first(&store.timeline);
     let is_gone = if continuity != Continuity::Unbroken {
         continuity == Continuity::Gone
     } else if tenant.current_cluster().is_none()

@@ -12,6 +12,7 @@ mod paused;
 mod plan;
 mod record;
 mod report;
+mod restoring;
 mod serve;
 mod usage;
 mod verifier;
@@ -87,7 +88,9 @@ impl Reconciler for TenantReconciler {
             return deletion::finish(scope).await;
         }
         scope.add_finalizer().await?;
-        self.serve(scope, measured).await
+        let outcome = self.serve(scope, measured).await;
+        report::backup(scope);
+        outcome
     }
 
     async fn while_paused(&mut self, scope: &mut TenantScope<'_>) -> Outcome<()> {

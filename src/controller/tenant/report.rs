@@ -18,8 +18,9 @@ pub fn drift(
     changes: &[Change],
     was_password_changed: bool,
 ) {
-    // Quotas and migrations change the grant on purpose.
+    // Quotas, migrations and restores change the grant on purpose.
     let is_grant_expected = quota.excess().is_some()
+        || quota.is_restoring
         || scope.status.conditions.is(ConditionType::WithinQuota, ConditionStatus::False)
         || is_migrating(&scope.status);
     let drift =
@@ -107,6 +108,28 @@ pub fn provisioned(
         _ => None,
     };
     scope.set_or_remove(ConditionType::Migrating, migrating);
+}
+
+/// Repeats the cluster's `BackedUp`, without its message, which is for the cluster's owner.
+pub fn backup(scope: &mut TenantScope<'_>) {
+    let cluster =
+        scope.status.cluster.as_ref().and_then(|key| scope.context.index.clusters.get(key));
+    let condition =
+        cluster.as_ref().and_then(|it| it.status.as_ref()?.conditions.get(ConditionType::BackedUp));
+    let condition = condition.map(|it| match it.reason.as_str() {
+        _ if it.status == "True" => {
+            ConditionStatus::True.because("Current", "the cluster's backup is current")
+        }
+        api::NOT_CONFIGURED => ConditionStatus::False.because(
+            api::NOT_CONFIGURED,
+            "the cluster has no backup; its owner can set spec.backup",
+        ),
+        _ => ConditionStatus::False.because(
+            "Behind",
+            "the cluster's backup is not current; the EtcdCluster's status says why",
+        ),
+    });
+    scope.set_or_remove(ConditionType::BackedUp, condition);
 }
 
 /// Reports by when clients must have loaded the current Secret.

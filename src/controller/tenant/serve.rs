@@ -12,7 +12,7 @@ use super::drift_check::Baseline;
 use super::outputs::{self, Outputs};
 use super::plan::{self, Fallback};
 use super::usage::{self, Measurement};
-use super::{TenantReconciler, TenantScope, loss, record, report};
+use super::{TenantReconciler, TenantScope, loss, record, report, restoring};
 use crate::accounts::{Tenancy, credentials, handover, locate};
 use crate::runtime::{Outcome, PendingEvent};
 
@@ -38,6 +38,8 @@ impl TenantReconciler {
             let last_put = last_timeline.as_ref().and_then(|id| self.meter.last_put(id));
             loss::after_rollback(scope, &mut tenancy, last_put).await?;
         }
+
+        restoring::release_if_abandoned(scope, &mut tenancy).await?;
 
         let mode = scope.object.spec.credential_mode;
         let prefix = match self.provision(scope, &mut tenancy).await {
@@ -66,6 +68,7 @@ impl TenantReconciler {
             scope.emit(PendingEvent::warning("RolledBack", message));
         }
         loss::check_accepted(scope, &mut tenancy).await?;
+        restoring::check(scope, &tenancy)?;
         if let Some(problem) = quota.excess().filter(|_| quota.access() == Access::Read) {
             scope.waker.wake_by(self.resync_at);
             return Err(problem.into());

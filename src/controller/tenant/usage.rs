@@ -72,7 +72,8 @@ impl UsageMeter {
 
 /// The tenant's quota, with the usage that its status has.
 pub fn quota(scope: &TenantScope<'_>, tenancy: &Tenancy) -> QuotaUsage {
-    QuotaUsage { quota: tenancy.store.policy.quota_for(scope.key), usage: scope.status.usage }
+    let quota = tenancy.store.policy.quota_for(scope.key);
+    QuotaUsage { quota, usage: scope.status.usage, is_restoring: tenancy.is_restoring() }
 }
 
 impl TenantReconciler {

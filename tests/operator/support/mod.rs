@@ -1,5 +1,6 @@
 //! What every test needs. `use crate::support::*` brings it all in.
 
+mod backups;
 mod cluster;
 mod managed;
 mod moving;
@@ -17,7 +18,7 @@ pub use anyhow::{Context, Result, ensure};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
 pub use serde_json::{Value, json};
 pub use testbed::{
-    Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port,
+    Access, ControlPlane, Data, Etcd, Kube, Node, Object, Operator, Port, S3, S3Fault, S3Proxy,
     chart::{Helm, Release},
     data,
     etcd::{Clients, Grant, Peers, Version},
@@ -29,6 +30,7 @@ pub use testbed::{
 use tokio::sync::OnceCell;
 
 pub use self::{
+    backups::*,
     cluster::Cluster,
     managed::{Managed, managed_spec},
     moving::{Moving, Side, cut_over, migrate},

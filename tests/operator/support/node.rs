@@ -84,6 +84,7 @@ async fn run_and_tidy(
 async fn drop_finalizers(namespace: &Object) -> Result<()> {
     let (kube, name) = (namespace.kube(), namespace.name.as_str());
     for (version, kind) in [
+        (API_VERSION, "EtcdTenantRestore"),
         (API_VERSION, "EtcdTenant"),
         (API_VERSION, "EtcdCluster"),
         (API_VERSION, "EtcdMember"),

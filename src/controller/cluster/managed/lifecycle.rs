@@ -60,11 +60,12 @@ fn adopt(scope: &mut ClusterScope<'_>, cluster: &mut ManagedCluster<'_>) {
     }
 }
 
-/// Looks up the snapshot that the spec names, if any.
+/// Looks up the snapshot that the spec names, if any. A backup counts as one that is on no claim.
 async fn snapshot(kube: &Kubernetes, cluster: &ManagedCluster<'_>) -> Outcome<Option<Snapshot>> {
     let ManagedCluster { spec, status, layout, .. } = cluster;
     let Some(source) = spec.bootstrap.as_ref().and_then(|from| from.snapshot.as_ref()) else {
-        return Ok(None);
+        let backup = spec.bootstrap.as_ref().and_then(|from| from.backup.as_ref());
+        return Ok(backup.map(|_| Snapshot { origins: vec![origin(spec, status)], claim: None }));
     };
     let key = layout.key.sibling(&source.claim_name);
     let claim = kube.get_metadata::<PersistentVolumeClaim>(&key).await?;

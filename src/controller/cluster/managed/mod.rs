@@ -8,6 +8,7 @@ mod cluster;
 mod converge;
 mod ensure;
 mod existing_data;
+mod from_backup;
 mod inventory;
 mod keys;
 mod layout;
@@ -31,6 +32,7 @@ use tokio::time::Instant;
 
 use self::action::ActionResult;
 use self::cluster::ManagedCluster;
+use self::from_backup::BackupLoader;
 pub use self::inventory::watch;
 use self::keys::{KeyManager, Keyring};
 pub use self::lifecycle::tear_down;
@@ -51,6 +53,7 @@ pub struct Manager {
     keys: KeyManager,
     status_reader: MemberStatusReader,
     expander: VolumeExpander,
+    loader: BackupLoader,
     /// The login that etcd last accepted, with the cluster ID then, since a restore brings back an older password.
     verified_login: Option<(Login, Option<u64>)>,
     last_progress: Option<Instant>,
@@ -64,6 +67,10 @@ impl Manager {
         is_defragmenting: bool,
     ) -> Outcome<Connected> {
         let mut cluster = lifecycle::load(scope, spec).await?;
+        let backup = spec.bootstrap.as_ref().and_then(|from| from.backup.as_ref());
+        if let Some(source) = backup.filter(|_| cluster.status.phase == ClusterPhase::Seeding) {
+            self.loader.choose(scope, source).await?;
+        }
         let mut keyring = match self.keys.reconcile(scope, &mut cluster).await {
             Ok(keyring) => keyring,
             Err(error) => return report::from_pods(scope, &cluster).await.and(Err(error)),
@@ -113,6 +120,15 @@ impl Manager {
         let EtcdStatus { connection, availability } = etcd;
         match (outage, availability) {
             (None, Availability::Quorum(health)) => {
+                let is_empty =
+                    health.first.store_id.is_none() && scope.object.pinned_store().is_none();
+                match backup {
+                    Some(source) if is_empty => {
+                        self.loader.load(scope, source, &connection).await?
+                    }
+                    None if is_empty => scope.status.restored_from = None,
+                    _ => self.loader.finish(scope),
+                }
                 let target = connection.target.clone();
                 let secret_name = cluster.layout.admin_secret();
                 let config = ConnectionConfig { target, secret_name, issuer: keyring.issuer };

@@ -10,7 +10,7 @@ use kube::ResourceExt;
 
 use super::cluster::{ManagedCluster, origin, replicas};
 use super::member_status::{Availability, EtcdStatus};
-use super::plan::{ClusterState, Desired};
+use super::plan::{ClusterState, Desired, revision_above};
 use super::template::FIRST_WITH_REVISION_BUMP;
 use crate::context::ClusterScope;
 use crate::runtime::is_terminating;
@@ -46,13 +46,17 @@ pub async fn cluster_state(
         (member.name.clone(), actual)
     });
     let version = wanted.map(|it| &it.version).or(status.version.as_ref()).unwrap_or(&spec.version);
+    let bootstrap = spec.bootstrap.as_ref();
+    let backup =
+        bootstrap.and_then(|from| from.backup.as_ref()).and(scope.status.restored_from.as_ref());
+    let above_backup = backup.map(|it| revision_above(it.last_revision, now));
     ClusterState {
         desired: Desired {
             replicas: replicas(spec),
             revision: wanted.map(Template::revision),
             origin: origin(spec, status),
-            has_snapshot: spec.bootstrap.as_ref().is_some_and(|from| from.snapshot.is_some()),
-            min_revision: spec.bootstrap.as_ref().and_then(|from| from.min_revision),
+            has_snapshot: bootstrap.is_some_and(|from| from.snapshot.is_some()),
+            min_revision: bootstrap.and_then(|from| from.min_revision).max(above_backup),
             can_bump_revision: Version::parse(version) >= Some(FIRST_WITH_REVISION_BUMP),
             is_ephemeral: layout.is_ephemeral,
             deadline: spec.progress_deadline.parse().unwrap_or(FALLBACK_DEADLINE),

@@ -17,8 +17,10 @@ use crate::runtime::ReconcileError;
 pub fn next_record(stored: Option<&Record>, blank: Record, credentials: &Credentials) -> Record {
     let mut record = match stored.cloned() {
         Some(it) if it.state != State::Released => Record { tenant_uid: blank.tenant_uid, ..it },
-        // Retained keys still descend from the moves that brought them here.
-        Some(it) if it.prefix == blank.prefix => Record { moves: it.moves, ..blank },
+        // Retained keys still descend from the moves and the restores that made them.
+        Some(Record { prefix, moves, restoring, restores, .. }) if prefix == blank.prefix => {
+            Record { moves, restoring, restores, ..blank }
+        }
         _ => blank,
     };
     let replaced = record.user.replace(credentials.username.clone());

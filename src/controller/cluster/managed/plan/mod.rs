@@ -23,6 +23,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 pub use self::adoption::{ClaimState, MemberObjects, adopt};
 pub use self::cluster_state::*;
 pub use self::recovery::recovery_blocker;
+pub use self::revisions::revision_above;
 
 /// Returns `None` if the cluster matches the spec, or if only a person can help.
 pub fn plan(status: &mut ManagedStatus, observed: &ClusterState) -> Option<Work> {

@@ -41,6 +41,11 @@ pub fn actual_source(
     (is_unused && measured.abs_diff(assumed.unwrap_or(0)) > TOLERANCE).then_some(measured)
 }
 
+/// The lowest revision for a cluster that replaces one whose backup ends at `last`.
+pub fn revision_above(last: i64, now: Timestamp) -> i64 {
+    (now.as_second().max(0) * PER_SECOND).max(last.saturating_add(1))
+}
+
 /// What to add to the revision `source`, or to that of an empty etcd, to reach at least `floor`.
 fn bump(source: Option<i64>, floor: i64, now: Timestamp) -> i64 {
     let clock = now.as_second().max(0) * PER_SECOND;

@@ -1,0 +1,189 @@
+//! The decisions of a restore. Pure.
+
+use api::{Problem, QuotaAction, Reason, Usage};
+use backup::restore::Differences;
+use etcd::Prefix;
+use etcd::record::{Counts, Record, Restore, State};
+
+use crate::clusters::Quota;
+
+/// A restore that is applied again is known for as long as it is among these.
+const MAX_RECORDED_RESTORES: usize = 32;
+
+/// A restore does not try these again, or it would overwrite keys long after it was asked for.
+pub fn is_final(reason: Reason) -> bool {
+    matches!(
+        reason,
+        Reason::InvalidSpec
+            | Reason::NotRecoverable
+            | Reason::BackupDamaged
+            | Reason::TargetTooSmall
+    )
+}
+
+/// Fails while a move or another restore holds the tenant. A restore that no longer runs is taken over.
+pub fn check_free(
+    record: &Record,
+    id: &str,
+    is_running: impl Fn(&Restore) -> bool,
+) -> Result<(), Problem> {
+    let holder = match (&record.state, &record.restoring) {
+        (State::Leaving { migration } | State::Fenced { migration }, _) => {
+            format!("EtcdTenantMigration {}", migration.name)
+        }
+        (_, Some(other)) if other.id != id && is_running(other) => {
+            format!("EtcdTenantRestore {}", other.name)
+        }
+        _ => return Ok(()),
+    };
+    Err(Reason::TenantBusy
+        .because(format!("the {holder} holds this tenant; the restore starts when that has ended")))
+}
+
+/// The record in which `restore` holds the tenant. Keys that an earlier restore left half done stay marked so.
+pub fn held(record: &Record, mut restore: Restore) -> Record {
+    restore.is_partial |= record.restoring.as_ref().is_some_and(|earlier| earlier.is_partial);
+    Record { restoring: Some(restore), ..record.clone() }
+}
+
+pub fn completed(record: &Record, restore: Restore) -> Record {
+    let done = Restore { from: None, is_partial: false, ..restore };
+    let restores =
+        [done].into_iter().chain(record.restores.clone()).take(MAX_RECORDED_RESTORES).collect();
+    Record { restoring: None, restores, ..record.clone() }
+}
+
+/// The prefixes to read from and to write to. `keyPrefix` may begin with either tenant's prefix.
+pub fn prefixes(
+    key_prefix: Option<&str>,
+    from: &Prefix,
+    to: &Prefix,
+) -> Result<(String, String), Problem> {
+    let text = key_prefix.unwrap_or(to.as_str());
+    let rest = |prefix: &Prefix| {
+        text.strip_prefix(prefix.as_str()).or((text == prefix.root()).then_some(""))
+    };
+    let rest = rest(to).or_else(|| rest(from)).ok_or_else(|| {
+        Problem::invalid_field(
+            "spec.keyPrefix",
+            format!("it has to begin with the tenant's prefix, {to}"),
+        )
+    })?;
+    Ok((format!("{from}{rest}"), format!("{to}{rest}")))
+}
+
+/// Fails if the restore would fill etcd, or take the tenant over a quota that makes it read-only.
+pub fn check_size(
+    found: &Differences,
+    spare: i64,
+    quota: Option<Quota>,
+    usage: Usage,
+) -> Result<(), Problem> {
+    let size = |bytes: i64| api::rounded_size(bytes.max(0).unsigned_abs());
+    let after = usage.bytes.saturating_add(found.growth);
+    if found.space > spare.max(0) {
+        return Err(Reason::TargetTooSmall.because(format!(
+            "the restore needs about {} in etcd, which can spare {}; free space or raise its quota, or restore a part with keyPrefix",
+            size(found.space),
+            size(spare)
+        )));
+    }
+    match quota.filter(|it| it.action == QuotaAction::ReadOnly && found.growth > 0 && after.unsigned_abs() > it.bytes) {
+        Some(quota) => Err(Reason::TargetTooSmall.because(format!(
+            "the tenant would hold {after} bytes, and its quota is {}; have that raised, or restore a part with keyPrefix",
+            quota.bytes
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub fn summary(restore: &Restore, is_dry_run: bool, is_repeat: bool) -> String {
+    let Counts { put, deleted, unchanged, skipped } = restore.counts;
+    let counts = format!(
+        "{put} keys put, {deleted} deleted, {unchanged} unchanged, and {skipped} of living leases skipped"
+    );
+    match restore.undo_revision {
+        _ if is_dry_run => format!("nothing was written; without dryRun there would be {counts}"),
+        _ if is_repeat => format!(
+            "this restore has run before, with {counts}; to run it again, give it another name"
+        ),
+        Some(revision) => format!("{counts}; to undo it, restore the revision {revision}"),
+        None => format!("{counts}; it cannot be undone, since the tenant's cluster has no backup"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etcd::record::MigrationId;
+
+    use super::*;
+
+    fn restore(id: &str, is_partial: bool) -> Restore {
+        Restore {
+            name: id.into(),
+            id: id.into(),
+            from: None,
+            is_partial,
+            undo_revision: None,
+            counts: Counts::default(),
+        }
+    }
+
+    #[test]
+    fn one_move_or_restore_holds_a_tenant_and_half_restored_keys_stay_marked() {
+        let free = Record::new("o", "u", Prefix::folder("/p"));
+        let moving = free.in_state(State::Leaving { migration: MigrationId::default() });
+        let taken = held(&free, restore("a", true));
+        assert!(
+            check_free(&free, "b", |_| true).is_ok()
+                && check_free(&moving, "b", |_| false).is_err()
+        );
+        assert!(
+            check_free(&taken, "a", |_| true).is_ok() && check_free(&taken, "b", |_| true).is_err()
+        );
+        assert!(check_free(&taken, "b", |_| false).is_ok());
+        assert_eq!(held(&taken, restore("b", false)).restoring, Some(restore("b", true)));
+
+        let many = (0..40)
+            .fold(taken, |record, number| completed(&record, restore(&number.to_string(), true)));
+        assert_eq!(
+            (many.restoring, many.restores.len(), &many.restores[0]),
+            (None, 32, &restore("39", false))
+        );
+    }
+
+    #[test]
+    fn a_key_prefix_never_leads_outside_the_two_tenants() {
+        let (from, to) = (Prefix::folder("/n_old"), Prefix::folder("/n_new"));
+        for (text, rest) in
+            [(None, ""), (Some("/n_new"), ""), (Some("/n_new/a/"), "a/"), (Some("/n_old/a"), "a")]
+        {
+            assert_eq!(
+                prefixes(text, &from, &to),
+                Ok((format!("/n_old/{rest}"), format!("/n_new/{rest}")))
+            );
+        }
+        for text in ["/", "/n_", "/n_newer/", "config/", "_etcdetcetc/"] {
+            assert!(prefixes(Some(text), &from, &to).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_tenant_over_its_quota_may_shrink_and_may_not_grow() {
+        let quota = |action| Some(Quota { bytes: 100, action });
+        let check = |growth, space, quota| {
+            check_size(
+                &Differences { growth, space, ..Differences::default() },
+                50,
+                quota,
+                Usage { keys: 1, bytes: 150 },
+            )
+            .is_ok()
+        };
+        assert!(
+            check(-10, 50, quota(QuotaAction::ReadOnly))
+                && !check(1, 50, quota(QuotaAction::ReadOnly))
+        );
+        assert!(check(1, 50, quota(QuotaAction::Warn)) && !check(0, 51, None));
+    }
+}

@@ -1,0 +1,214 @@
+//! Finds the backup that has a tenant's keys, on whichever cluster it was stored then.
+//!
+//! It reads only clusters that the tenant is known to have used, and those beside its present one.
+//! Anyone else's cluster could hold made-up records.
+
+use std::time::Duration;
+
+use api::{EtcdTenant, ObjectKey};
+use backup::restore::{History, TenantSnapshot};
+use backup::{Catalog, Chain, Error, Target};
+use etcd::record::BackupRef;
+use jiff::Timestamp;
+use tokio::time::timeout;
+
+use super::in_progress;
+use crate::accounts::identity;
+use crate::backups;
+use crate::clusters::{Policy, Store};
+use crate::context::Context;
+use crate::runtime::{Outcome, ReconcileError};
+
+/// A time this little ahead is waited for, since clocks differ.
+const MAX_LEAD_SECONDS: i64 = 10;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Finder<'a> {
+    pub context: &'a Context,
+    /// The store of the tenant that is written to.
+    pub store: &'a Store,
+    /// The tenant whose keys are read.
+    pub tenant: ObjectKey,
+}
+
+pub fn failed(error: Error) -> ReconcileError {
+    backups::explain(&error).into()
+}
+
+/// Has the backup of `store` take in `revision` and `target` now. Returns false if the cluster has no backup.
+pub async fn flush(
+    context: &Context,
+    store: &Store,
+    revision: i64,
+    target: Target,
+) -> Outcome<bool> {
+    let cluster = &store.cluster;
+    if context.index.clusters.get(cluster).is_none_or(|it| it.spec.backup.is_none()) {
+        return Ok(false);
+    }
+    let second = match target {
+        Target::Time(second) if second <= Timestamp::now().as_second() + MAX_LEAD_SECONDS => second,
+        _ => 0,
+    };
+    let behind = || {
+        in_progress(format!(
+            "waiting for the backup of the EtcdCluster {cluster} to be current, so that this restore can be undone; see its condition BackedUp"
+        ))
+    };
+    let recorder =
+        context.backups.recorder(cluster).filter(|it| it.timeline() == store.timeline.id);
+    timeout(FLUSH_TIMEOUT, recorder.ok_or_else(behind)?.flush(revision, second))
+        .await
+        .map_err(|_| behind())?;
+    Ok(true)
+}
+
+impl Finder<'_> {
+    pub async fn find(&self, target: Target) -> Outcome<TenantSnapshot> {
+        let tenant = self.context.index.tenants.get(&self.tenant);
+        let mut history = History::new(&identity::role(&self.tenant), target);
+        // After a rollback, the latest keys are those from before it.
+        let has_lost_writes =
+            tenant.as_ref().and_then(|it| it.status.as_ref()).is_some_and(|it| it.writes_lost);
+        let (mut clusters, mut next) = (self.known_clusters(tenant.as_deref()), 0);
+        let mut has_listed = false;
+        while let Some(cluster) = clusters.get(next).cloned() {
+            next += 1;
+            if self.may_read(&cluster) {
+                let live = self.context.registry.latest_store(&cluster);
+                if let Some(live) = live.as_deref().filter(|it| it.cluster != self.store.cluster)
+                    && let Ok(revision) = live.connection.revision().await
+                {
+                    let _ = flush(self.context, live, revision, target).await;
+                }
+                let timeline = live.as_ref().map(|it| it.timeline.id.as_str());
+                let is_usable = |chain: &Chain| {
+                    let is_after_loss = has_lost_writes
+                        && target == Target::Latest
+                        && Some(&*chain.origin.timeline) == timeline;
+                    self.is_own(chain) && !is_after_loss
+                };
+                for store in self.stores(&cluster)? {
+                    let catalog = Catalog::read(&store, &backups::cluster_name(&cluster))
+                        .await
+                        .map_err(failed)?;
+                    if let Some(found) =
+                        history.search(&catalog, is_usable, timeline).await.map_err(failed)?
+                    {
+                        return Ok(found);
+                    }
+                }
+            }
+            if next == clusters.len() && !std::mem::replace(&mut has_listed, true) {
+                for neighbour in self.neighbours().await? {
+                    push_new(&mut clusters, neighbour);
+                }
+            }
+        }
+        history.finish().map_err(failed)
+    }
+
+    /// Opens the backup that an earlier try has chosen.
+    pub async fn reopen(&self, from: &BackupRef) -> Outcome<TenantSnapshot> {
+        let cluster = ObjectKey::new(&from.namespace, &from.name);
+        let mut failure = Error::NoBackup(format!(
+            "no store has the backup of {cluster} that this restore began with"
+        ));
+        for store in self.stores(&cluster)? {
+            let catalog =
+                Catalog::read(&store, &backups::cluster_name(&cluster)).await.map_err(failed)?;
+            match catalog.reopen(&from.chain, from.revision).await {
+                Ok(snapshot) => {
+                    let found = TenantSnapshot::of(snapshot, &identity::role(&self.tenant)).await;
+                    return found.and_then(|it| it.ok_or(failure)).map_err(failed);
+                }
+                Err(Error::NoBackup(_)) => {}
+                Err(error) => failure = error,
+            }
+        }
+        Err(failed(failure))
+    }
+
+    /// The clusters that the tenant is or was stored on, the latest first.
+    fn known_clusters(&self, tenant: Option<&EtcdTenant>) -> Vec<ObjectKey> {
+        let seen = tenant.and_then(|it| it.status.as_ref()?.last_seen.as_ref());
+        let current =
+            tenant.and_then(EtcdTenant::current_cluster).into_iter().chain([&self.store.cluster]);
+        let mut clusters = Vec::new();
+        for cluster in current.chain(seen.into_iter().flat_map(|it| &it.moved_from)) {
+            push_new(&mut clusters, cluster.clone());
+        }
+        clusters.extend(
+            self.store
+                .restored_from
+                .iter()
+                .map(|it| it.cluster.clone())
+                .filter(|it| !clusters.contains(it))
+                .collect::<Vec<_>>(),
+        );
+        clusters
+    }
+
+    /// The clusters of the same namespace that have backups, deleted ones too.
+    async fn neighbours(&self) -> Outcome<Vec<ObjectKey>> {
+        let (cluster, mut found) = (&self.store.cluster, Vec::new());
+        for store in self.stores(cluster)? {
+            let names = backup::clusters(&store, Some(&cluster.namespace)).await.map_err(failed)?;
+            found.extend(names.into_iter().map(|it| ObjectKey::new(it.namespace, it.name)));
+        }
+        Ok(found)
+    }
+
+    /// A cluster that no longer allows the namespace keeps its backups from it too.
+    fn may_read(&self, cluster: &ObjectKey) -> bool {
+        let namespace = &self.tenant.namespace;
+        let object = self.context.index.clusters.get(cluster);
+        *namespace == cluster.namespace
+            || object.is_none_or(|it| Policy::new(&it.spec).0.lists(namespace))
+    }
+
+    /// Another Kubernetes may use the same store and the same names. Its backups count only if this
+    /// cluster was restored from them, and they have not grown since.
+    fn is_own(&self, chain: &Chain) -> bool {
+        let cluster = ObjectKey::new(&chain.cluster().namespace, &chain.cluster().name);
+        let live = self.context.registry.latest_store(&cluster);
+        let mut owners = live.iter().map(|it| &it.owner_id).chain([&self.store.owner_id]);
+        owners.any(|id| *id == chain.origin.owner_id)
+            || self.store.restored_from.as_ref().is_some_and(|from| {
+                from.store_id == chain.origin.store_id && chain.written() <= from.time.0.as_second()
+            })
+    }
+
+    /// The stores of the cluster's namespace. The one that it writes to comes first, and has to be usable.
+    fn stores(&self, cluster: &ObjectKey) -> Outcome<Vec<backup::Store>> {
+        let Context { index, backups, .. } = self.context;
+        let own = index
+            .clusters
+            .get(cluster)
+            .and_then(|it| Some(cluster.sibling(&it.spec.backup.as_ref()?.store_ref.name)));
+        let all = index
+            .backup_stores
+            .select(|it| it.metadata.namespace.as_ref() == Some(&cluster.namespace));
+        let mut keys: Vec<ObjectKey> = all.iter().map(|it| ObjectKey::of(&**it)).collect();
+        keys.sort_by_key(|key| (Some(key) != own.as_ref(), key.clone()));
+        let mut stores = Vec::new();
+        for key in keys {
+            let is_needed = own.as_ref().is_none_or(|own| *own == key);
+            match backups.store(index, &key) {
+                // A store that only refuses writes can still be read.
+                Ok(open) if is_needed || open.problem.is_none() => stores.push(open.store),
+                Err(error) if own.as_ref() == Some(&key) || error.problem().is_none() => {
+                    return Err(error);
+                }
+                Ok(_) | Err(_) => {}
+            }
+        }
+        Ok(stores)
+    }
+}
+
+fn push_new(clusters: &mut Vec<ObjectKey>, cluster: ObjectKey) {
+    if !clusters.contains(&cluster) {
+        clusters.push(cluster);
+    }
+}
