@@ -159,3 +159,89 @@ tests:
               summary: The etcd of EtcdCluster db/hub went back in time.
               description: It was restored, recovered or restarted empty, so writes may be lost. Read the conditions of the cluster and its tenants.
       - {alertname: EtcdetcetcClusterWentBack, eval_time: 71m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'etcdetcetc_cluster_backup_configured{namespace="db",name="bare"}', values: 0x80}
+      - {series: 'etcdetcetc_cluster_backup_configured{namespace="db",name="hub"}', values: 1x80}
+      - {series: 'etcdetcetc_cluster_backed_up{namespace="db",name="hub"}', values: 0x80}
+      - {series: 'etcdetcetc_cluster_backup_age_seconds{namespace="db",name="hub"}', values: 0+60x80}
+      - {series: 'etcdetcetc_cluster_backup_maintenance_failing{namespace="db",name="hub"}', values: 1x80}
+      - {series: 'etcdetcetc_cluster_backup_damaged{namespace="db",name="hub"}', values: 0x9 1x70}
+      # An idle etcd with an old base, whose store was down for a few minutes.
+      - {series: 'etcdetcetc_cluster_backup_base_timestamp_seconds{namespace="db",name="idle"}', values: -2592000x80}
+      - {series: 'etcdetcetc_cluster_backed_up{namespace="db",name="idle"}', values: 0x5 1x74}
+      - {series: 'etcdetcetc_cluster_backup_age_seconds{namespace="db",name="idle"}', values: 0+60x5 1x74}
+      - {series: 'etcdetcetc_cluster_backup_maintenance_failing{namespace="db",name="idle"}', values: 1x5 0x74}
+      - {series: 'etcdetcetc_cluster_backup_damaged{namespace="db",name="idle"}', values: 0x80}
+      - {series: 'etcdetcetc_backup_store_ready{namespace="db",name="vault"}', values: 0x80}
+      - {series: 'etcdetcetc_backup_store_ready{namespace="db",name="spare"}', values: 0x5 1x74}
+      - {series: 'etcdetcetc_restore_phase{namespace="a",name="undo",phase="Restoring"}', values: 1x80}
+      - {series: 'etcdetcetc_restore_phase{namespace="a",name="typo",phase="Failed"}', values: 1x80}
+      - {series: 'etcdetcetc_restore_phase{namespace="a",name="quick",phase="Restoring"}', values: 1 1 stale}
+      - {series: 'etcdetcetc_restore_phase{namespace="a",name="quick",phase="Completed"}', values: _ _ 1x78}
+    alert_rule_test:
+      - {alertname: EtcdetcetcClusterHasNoBackup, eval_time: 59m}
+      - alertname: EtcdetcetcClusterHasNoBackup
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: bare}
+            exp_annotations:
+              summary: The managed EtcdCluster db/bare has no backup.
+              description: If its volumes are lost, so is its data. Set spec.backup.
+      - {alertname: EtcdetcetcBackupNotCurrent, eval_time: 14m}
+      - alertname: EtcdetcetcBackupNotCurrent
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: hub}
+            exp_annotations:
+              summary: The backup of EtcdCluster db/hub has no base, or its log is behind.
+              description: New writes cannot be restored. Its BackedUp condition names the cause.
+      - {alertname: EtcdetcetcBackupOld, eval_time: 65m}
+      - alertname: EtcdetcetcBackupOld
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: hub}
+            exp_annotations:
+              summary: The backup of EtcdCluster db/hub ends 1h 10m 0s ago.
+              description: A restore would lose all writes since then. Read its BackedUp condition, and check spec.backup.flushInterval.
+      - {alertname: EtcdetcetcBackupMaintenanceFailing, eval_time: 59m}
+      - alertname: EtcdetcetcBackupMaintenanceFailing
+        eval_time: 61m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: hub}
+            exp_annotations:
+              summary: EtcdCluster db/hub cannot take, verify or delete bases.
+              description: The store grows, and restores get slower. Its BackupFailed Events name the cause.
+      - {alertname: EtcdetcetcBackupDamaged, eval_time: 9m}
+      - alertname: EtcdetcetcBackupDamaged
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: hub}
+            exp_annotations:
+              summary: A backup of EtcdCluster db/hub is damaged.
+              description: The times that need it cannot be restored. Run `etcdetcetc backup verify` to list the damage.
+      - {alertname: EtcdetcetcBackupStoreNotReady, eval_time: 14m}
+      - alertname: EtcdetcetcBackupStoreNotReady
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: vault}
+            exp_annotations:
+              summary: EtcdBackupStore db/vault is not Ready.
+              description: Its Ready condition names the cause and the fix.
+      - {alertname: EtcdetcetcRestoreStuck, eval_time: 14m}
+      - alertname: EtcdetcetcRestoreStuck
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, name: undo}
+            exp_annotations:
+              summary: EtcdTenantRestore a/undo has not ended.
+              description: Its tenant is read-only until it does. Its Ready condition says what it waits for.
+      - {alertname: EtcdetcetcRestoreFailed, eval_time: 4m}
+      - alertname: EtcdetcetcRestoreFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, name: typo}
+            exp_annotations:
+              summary: EtcdTenantRestore a/typo has failed.
+              description: It is not tried again. Fix the cause that its Ready condition names, delete it, and apply it again.

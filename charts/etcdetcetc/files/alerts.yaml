@@ -103,3 +103,67 @@ groups:
         annotations:
           summary: The certificate of EtcdTenant {{ $labels.namespace }}/{{ $labels.name }} ends within 7 days.
           description: It should have been renewed. The cluster's CanIssueCertificates condition says whether it can be.
+
+      - alert: EtcdetcetcClusterHasNoBackup
+        expr: max by (namespace, name) (etcdetcetc_cluster_backup_configured) == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The managed EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} has no backup.
+          description: If its volumes are lost, so is its data. Set spec.backup.
+
+      - alert: EtcdetcetcBackupNotCurrent
+        expr: max by (namespace, name) (etcdetcetc_cluster_backed_up) == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The backup of EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} has no base, or its log is behind.
+          description: New writes cannot be restored. Its BackedUp condition names the cause.
+
+      # The log's age, and not the base's: an idle etcd takes no new base.
+      - alert: EtcdetcetcBackupOld
+        expr: max by (namespace, name) (etcdetcetc_cluster_backup_age_seconds) > 3600
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The backup of EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} ends {{ $value | humanizeDuration }} ago.
+          description: A restore would lose all writes since then. Read its BackedUp condition, and check spec.backup.flushInterval.
+
+      - alert: EtcdetcetcBackupMaintenanceFailing
+        expr: max by (namespace, name) (etcdetcetc_cluster_backup_maintenance_failing) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} cannot take, verify or delete bases.
+          description: The store grows, and restores get slower. Its BackupFailed Events name the cause.
+
+      - alert: EtcdetcetcBackupDamaged
+        expr: max by (namespace, name) (etcdetcetc_cluster_backup_damaged) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: A backup of EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} is damaged.
+          description: The times that need it cannot be restored. Run `etcdetcetc backup verify` to list the damage.
+
+      - alert: EtcdetcetcBackupStoreNotReady
+        expr: max by (namespace, name) (etcdetcetc_backup_store_ready) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdBackupStore {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
+          description: Its Ready condition names the cause and the fix.
+
+      - alert: EtcdetcetcRestoreStuck
+        expr: max by (namespace, name) (etcdetcetc_restore_phase{phase="Restoring"}) == 1
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: EtcdTenantRestore {{ $labels.namespace }}/{{ $labels.name }} has not ended.
+          description: Its tenant is read-only until it does. Its Ready condition says what it waits for.
+
+      - alert: EtcdetcetcRestoreFailed
+        expr: max by (namespace, name) (etcdetcetc_restore_phase{phase="Failed"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdTenantRestore {{ $labels.namespace }}/{{ $labels.name }} has failed.
+          description: It is not tried again. Fix the cause that its Ready condition names, delete it, and apply it again.
