@@ -1,4 +1,11 @@
+FROM mambaorg/micromamba:2.3.2 AS micromamba
+
 FROM rust:1.95.0-bookworm
+
+# The tests' S3 server comes only from conda-forge.
+COPY --from=micromamba /bin/micromamba /usr/local/bin/micromamba
+# With micromamba, xtask would build from Go's sources what it can download here.
+ENV XTASK_SOURCES=conda,debian,pypi,release
 
 RUN rustup component add clippy rust-src rustfmt
 

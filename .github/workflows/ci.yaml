@@ -25,7 +25,15 @@ jobs:
       - uses: actions/checkout@v5
       - run: rustup component add clippy rustfmt
       - uses: Swatinem/rust-cache@v2
+      # The tests' S3 server comes only from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          generate-run-shell: false
       - run: .ci/run
+        env:
+          # With micromamba, xtask would build from Go's sources what it can download here.
+          XTASK_SOURCES: conda,debian,pypi,release
 
   packages:
     runs-on: ubuntu-24.04

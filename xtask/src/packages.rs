@@ -14,7 +14,8 @@ use crate::cargo::{self, Cargo, OPERATOR};
 use crate::{process, protoc};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CRATES: [&str; 4] = [OPERATOR, "etcdetcetc-api", "etcdetcetc-pki", "etcdetcetc-etcd"];
+const CRATES: [&str; 5] =
+    [OPERATOR, "etcdetcetc-api", "etcdetcetc-pki", "etcdetcetc-etcd", "etcdetcetc-backup"];
 
 struct Trial<'a> {
     cargo: &'a Cargo<'a>,
