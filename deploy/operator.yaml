@@ -364,7 +364,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
             limits:
-              memory: 256Mi
+              memory: 512Mi
             requests:
               cpu: 20m
               memory: 64Mi

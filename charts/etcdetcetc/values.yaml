@@ -24,6 +24,13 @@ rotationGrace: 10m
 leaseDuration: 15s
 clusterDomain: cluster.local
 
+backup:
+  # A volume for file:// stores, such as {persistentVolumeClaim: {claimName: backups}}. It is mounted
+  # at /backups. Every replica has to see the same files, so two need a ReadWriteMany claim.
+  volume: {}
+  # Lets a store with ambientCredentials use the operator's own cloud identity.
+  allowAmbientCredentials: false
+
 log:
   # text or json
   format: text
@@ -41,13 +48,14 @@ crds:
 
 rbac:
   create: true
-  # Lets a namespace's editors manage its EtcdTenants, and its viewers read them.
+  # Lets a namespace's editors manage its EtcdTenants and their restores, and its viewers read them.
   aggregate: true
 
 serviceAccount:
   create: true
   # The default is the release's full name.
   name: ""
+  # Such as eks.amazonaws.com/role-arn, for a cloud identity.
   annotations: {}
 
 resources:
@@ -55,7 +63,9 @@ resources:
     cpu: 20m
     memory: 64Mi
   limits:
-    memory: 256Mi
+    # Backups take up to 128Mi, and about 60Mi more for each further cluster that restores or
+    # verifies at the same time.
+    memory: 512Mi
 
 podDisruptionBudget:
   # Made only for two replicas or more.

@@ -127,7 +127,7 @@ async fn with_a_list_of_namespaces_it_reaches_no_others() -> Result<()> {
 }
 
 #[tokio::test]
-async fn editors_manage_tenants_but_not_clusters_or_migrations() -> Result<()> {
+async fn editors_manage_tenants_and_restores_but_not_clusters_stores_or_migrations() -> Result<()> {
     let kube = shared_plane().await?.admin().await?;
     let team = kube.create_namespace(&Namespaces::unique().team).await?.name;
     for role in ["view", "edit", "admin"] {
@@ -136,16 +136,22 @@ async fn editors_manage_tenants_but_not_clusters_or_migrations() -> Result<()> {
     }
     let here = |request| format!("{request} -n {team}");
     let (read, write) = (here("list etcdtenants"), here("create etcdtenants"));
-    ensure_rights(&kube, "view", &[&read], &[&write]).await?;
+    let restore = here("create etcdtenantrestores");
+    let reads = [&*read, &here("list etcdtenantrestores"), &here("list etcdbackupstores")];
+    ensure_rights(&kube, "view", &reads, &[&write, &restore]).await?;
     for role in ["edit", "admin"] {
         let denied = [
             &here("create etcdclusters"),
             &here("patch etcdclusters"),
+            &here("create etcdbackupstores"),
+            &here("patch etcdbackupstores"),
+            &here("patch etcdtenantrestores --subresource=status"),
             &here("patch etcdtenants --subresource=status"),
             "create etcdtenants -n default",
             "create etcdtenantmigrations.etcdetcetc.io",
         ];
-        ensure_rights(&kube, role, &[&read, &write, &here("delete etcdtenants")], &denied).await?;
+        let allowed = [&*read, &write, &restore, &here("delete etcdtenants")];
+        ensure_rights(&kube, role, &allowed, &denied).await?;
     }
     Ok(())
 }
@@ -174,6 +180,7 @@ async fn kubernetes_accepts_unusual_names_and_every_value() -> Result<()> {
         "priorityClassName": "high",
         "extraEnv": [{"name": "A", "value": "b"}],
         "resources": null,
+        "backup": {"volume": {"persistentVolumeClaim": {"claimName": "1"}}, "allowAmbientCredentials": true},
         "monitoring": {"dashboard": {"enabled": true}},
     });
     for (helm, letter) in Helm::BOTH.into_iter().zip(["a", "b"]) {
@@ -185,7 +192,16 @@ async fn kubernetes_accepts_unusual_names_and_every_value() -> Result<()> {
         assert_eq!(pod["metadata"]["annotations"], values["podAnnotations"]);
         assert_eq!(pod["spec"]["tolerations"], values["tolerations"]);
         assert_eq!(container["image"], format!("localhost:5000/operator@{digest}"));
-        for arg in ["--listen=[::]:9090", "--namespace=2024", "--namespace=no"] {
+        assert_eq!(pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"], "1");
+        let account = kube.object("v1", "ServiceAccount", "2024", "1");
+        assert_eq!(account.text("/metadata/annotations/a").await?, "true");
+        for arg in [
+            "--listen=[::]:9090",
+            "--namespace=2024",
+            "--namespace=no",
+            "--backup-dir=/backups",
+            "--allow-ambient-credentials",
+        ] {
             assert!(
                 container["args"].as_array().is_some_and(|it| it.contains(&json!(arg))),
                 "{arg}"
@@ -212,6 +228,39 @@ async fn monitoring_and_the_budget_appear_only_where_they_fit() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_backup_volume_belongs_to_the_operators_group() -> Result<()> {
+    let plain = Helm::V4.template("operators", &json!({"crds": {"install": false}})).await?;
+    for part in ["fsGroup", "/backups", "--allow-ambient-credentials", "maxSurge"] {
+        assert!(!plain.contains(part), "{part}");
+    }
+    let backup = json!({"volume": {"persistentVolumeClaim": {"claimName": "backups"}}});
+    for (values, expected) in [
+        (json!({}), "fsGroup: 65532"),
+        (json!({"podSecurityContext": null}), "fsGroup: 65532"),
+        (json!({"podSecurityContext": {"runAsUser": 1_000_680_000}}), "fsGroup: 1000680000"),
+        (json!({"podSecurityContext": {"runAsUser": 7, "fsGroup": 0}}), "fsGroup: 0"),
+        (json!({"replicaCount": 1}), "maxSurge: 0"),
+    ] {
+        let values = with_fields(values, &json!({"backup": backup, "crds": {"install": false}}));
+        for helm in Helm::BOTH {
+            let rendered = helm.template("operators", &values).await?;
+            assert!(rendered.contains(&format!("{expected}\n")), "{values}: {rendered}");
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_example_of_a_backup_is_accepted() -> Result<()> {
+    let kube = shared_plane().await?.admin().await?;
+    let namespace = kube.create_namespace(&Namespaces::unique().platform).await?.name;
+    let example = include_str!("../../dev/examples/backup.yaml").replace("etcd-system", &namespace);
+    let folder = Folder::new("example")?;
+    let file = folder.write("backup.yaml", example)?;
+    kube.kubectl(&["create", "--dry-run=server", "--filename", &file]).await.map(drop)
+}
+
+#[tokio::test]
 async fn a_bad_value_is_named() -> Result<()> {
     for (values, named) in [
         (json!({"replicas": 3}), "replicas"),
@@ -224,6 +273,8 @@ async fn a_bad_value_is_named() -> Result<()> {
         // As a number, 1.10 is 1.1.
         (json!({"image": {"tag": 1.10}}), "tag"),
         (json!({"image": {"repository": "operator:1.0"}}), "image.tag"),
+        (json!({"backup": {"volume": {"claimName": "backups"}}}), "claimName"),
+        (json!({"backup": {"volume": {"emptyDir": {}, "nfs": {}}}}), "volume"),
         (json!({"log": {"level": "verbose"}}), "level"),
         (json!({"serviceAccount": {"create": false}}), "serviceAccount.name"),
         (json!({"monitoring": {"alerts": {"enabled": true, "disabled": ["Typo"]}}}), "Typo"),

@@ -31,6 +31,24 @@ async fn populate(scene: &Scene, etcd: &Etcd) -> Result<(Cluster, Tenant, Cluste
     Ok((hub, tenant, broken))
 }
 
+/// Backs `hub` up to `folder`, and counts what a restore of one key would change.
+async fn back_up(
+    scene: &Scene,
+    folder: &Folder,
+    hub: &Cluster,
+    tenant: &Tenant,
+) -> Result<(Object, Object)> {
+    let store = scene.apply_store(&Vault::folder(&folder.path().join("vault"))).await?;
+    hub.patch_spec(backup_spec(json!({}))).await?;
+    hub.wait_condition("BackedUp", "True").await?;
+    let access = tenant.access().await?;
+    let put = access.call(async |client| client.put(tenant.key("k"), "other", None).await).await?;
+    let revision = put.header().context("no header")?.revision();
+    access.put(&tenant.key("k"), "value").await?;
+    let dry_run = json!({"revision": revision, "dryRun": true});
+    Ok((store, tenant.apply_restore("count", dry_run).await?))
+}
+
 async fn promtool(args: &[&str]) -> Result<String> {
     let mut command = sandbox::command(tools::program("promtool")?)?;
     command.env_clear().args(args);
@@ -98,11 +116,13 @@ async fn endless_conflicts_are_counted_and_only_refused_credentials_ask_for_a_re
 
 #[tokio::test]
 async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
-    let scene = Scene::start().await?;
+    let folder = Folder::new("backups")?;
+    let scene = Scene::with(|operator| operator.set("--backup-dir", &folder.file(""))).await?;
     let etcd = Etcd::builder().clients(Clients::MutualTls).start().await?;
     let listener = Listener::of(&scene.operator).await?;
     let (hub, tenant, broken) = populate(&scene, &etcd).await?;
     let orphan = scene.apply_tenant(&broken, "orphan", json!({})).await?;
+    let (store, restore) = back_up(&scene, &folder, &hub, &tenant).await?;
 
     let end = |summary: Summary| summary.not_after.unix_timestamp() as f64;
     let cluster_expiry = |certificate| {
@@ -120,6 +140,13 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
         (cluster_expiry("admin"), end(certificate(&etcd.root())?)),
         (cluster_expiry("server_ca"), end(Summary::of(etcd.server_ca.root())?)),
         (cluster_expiry("tenant_ca"), end(Summary::of(etcd.client_ca.root())?)),
+        (series("cluster_backup_configured", &hub, ""), 1.0),
+        (series("cluster_backed_up", &hub, ""), 1.0),
+        (series("cluster_backup_maintenance_failing", &hub, ""), 0.0),
+        (series("cluster_backup_damaged", &hub, ""), 0.0),
+        (series("backup_store_ready", &store, ""), 1.0),
+        (series("restore_phase", &restore, r#",phase="Completed""#), 1.0),
+        (series("restore_changed_keys", &restore, ""), 1.0),
         (r#"tenants{reason="Ready"}"#.into(), 1.0),
         (r#"tenants{reason="ClusterNotReady"}"#.into(), 1.0),
         (series("tenant_ready", &tenant, ""), 1.0),
@@ -141,6 +168,11 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
     ] {
         listener.wait_metric(counted, |value| value > 0.0).await?;
     }
+    // Someone else may back up an etcd that the operator does not run.
+    let configured = series("cluster_backup_configured", &broken, "");
+    assert!(!listener.metrics().await?.contains_key(&configured));
+    let age = series("cluster_backup_age_seconds", &hub, "");
+    listener.wait_metric(&age, |seconds| seconds < 3.0).await?;
     // Each watch has a task, and the probes' own runtime only a few.
     listener.wait_metric("runtime_tasks", |count| count > 15.0).await?;
     etcd.root().put("large", &"x".repeat(1_000_000)).await?;
@@ -168,9 +200,10 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
     for metric in ["cluster_ready", "cluster_healthy_members"] {
         listener.wait_metric(&series(metric, &hub, ""), |value| value == 0.0).await?;
     }
+    listener.wait_metric(&age, |seconds| seconds >= 3.0).await?;
     etcd.start().await?;
 
-    for object in [&*tenant, &*orphan, &*hub, &*broken] {
+    for object in [&restore, &*tenant, &*orphan, &*hub, &*broken, &store] {
         object.delete().await?;
         object.gone().await?;
     }
@@ -187,9 +220,9 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
 
 #[tokio::test]
 async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts() -> Result<()> {
-    let scene = Scene::start().await?;
-    let listener = Listener::of(&scene.operator).await?;
     let (folder, port) = (Folder::new("prometheus")?, Port::reserve()?);
+    let scene = Scene::with(|operator| operator.set("--backup-dir", &folder.file(""))).await?;
+    let listener = Listener::of(&scene.operator).await?;
     let job = json!({"job_name": "operator", "static_configs": [{"targets": [listener.0]}]});
     let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]});
     let mut command = sandbox::command(tools::program("prometheus")?)?;
@@ -197,7 +230,9 @@ async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts()
     command.args(["--storage.tsdb.path", &folder.file("data")]);
     command.args(["--web.listen-address", &port.address().to_string()]);
     let prometheus = Process::spawn(command, folder.file("log"))?;
-    populate(&scene, shared_mutual_etcd().await?).await?;
+    let etcd = Etcd::builder().clients(Clients::MutualTls).start().await?;
+    let (hub, tenant, _) = populate(&scene, &etcd).await?;
+    back_up(&scene, &folder, &hub, &tenant).await?;
 
     let dashboard: Value = serde_json::from_str(DASHBOARD)?;
     let panels = dashboard["panels"].as_array().context("no panels")?;

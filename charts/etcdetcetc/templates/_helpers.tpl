@@ -59,6 +59,18 @@ namespace: {{ .Release.Namespace | quote }}
 {{- end -}}
 {{- end }}
 
+{{/* A new volume is root's, so the operator needs an fsGroup. OpenShift assigns one, and refuses others. */}}
+{{- define "etcdetcetc.podSecurityContext" -}}
+{{- $context := deepCopy (.Values.podSecurityContext | default dict) -}}
+{{- if and .Values.backup.volume (not (.Capabilities.APIVersions.Has "security.openshift.io/v1")) -}}
+{{- $defaults := dict "fsGroup" ($context.runAsUser | default 65532) "fsGroupChangePolicy" "OnRootMismatch" -}}
+{{- range $field, $value := $defaults -}}
+{{- if not (hasKey $context $field) }}{{ $_ := set $context $field $value }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml $context -}}
+{{- end }}
+
 {{/* A role and its binding to the operator. Without a namespace, both are cluster-wide. */}}
 {{- define "etcdetcetc.grant" -}}
 {{- $kind := empty .namespace | ternary "ClusterRole" "Role" }}

@@ -6,6 +6,13 @@ metadata:
     {{- include "etcdetcetc.labels" . | nindent 4 }}
 spec:
   replicas: {{ int .Values.replicaCount }}
+  {{- if and .Values.backup.volume (eq (int .Values.replicaCount) 1) }}
+  # A new pod on another node could not mount a ReadWriteOnce volume while the old one runs.
+  strategy:
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
+  {{- end }}
   selector:
     matchLabels:
       {{- include "etcdetcetc.selector" . | nindent 6 }}
@@ -39,6 +46,12 @@ spec:
             - --rotation-grace={{ .Values.rotationGrace }}
             - --cluster-domain={{ .Values.clusterDomain }}
             - --log-format={{ .Values.log.format }}
+            {{- if .Values.backup.volume }}
+            - --backup-dir=/backups
+            {{- end }}
+            {{- if .Values.backup.allowAmbientCredentials }}
+            - --allow-ambient-credentials
+            {{- end }}
             {{- range uniq (.Values.namespaces | default list) }}
             - --namespace={{ . }}
             {{- end }}
@@ -73,7 +86,15 @@ spec:
             {{- toYaml . | nindent 12 }}
           {{- end }}
           {{- end }}
-      {{- with .Values.podSecurityContext }}
+      {{- with .Values.backup.volume }}
+          volumeMounts:
+            - name: backups
+              mountPath: /backups
+      volumes:
+        - name: backups
+          {{- toYaml . | nindent 10 }}
+      {{- end }}
+      {{- with include "etcdetcetc.podSecurityContext" . | fromYaml }}
       securityContext:
         {{- toYaml . | nindent 8 }}
       {{- end }}
