@@ -1,53 +1,32 @@
-# Saves the managed cluster `hub` to hub.db on a claim, every hour. Each snapshot replaces the last.
-apiVersion: v1
-kind: PersistentVolumeClaim
+# The cluster of managed.yaml, backed up continuously to a bucket. Create the two Secrets first:
+#
+#   kubectl -n etcd-system create secret generic s3 \
+#     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
+#   age-keygen -o identity
+#   kubectl -n etcd-system create secret generic backup-key --from-file=identity
+#
+# Keep a copy of `identity` outside Kubernetes. Without it, the backups cannot be read.
+apiVersion: etcdetcetc.io/v1alpha1
+kind: EtcdBackupStore
 metadata:
-  name: backups
+  name: vault
   namespace: etcd-system
 spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 10Gi}
+  url: s3://backups/etcd
+  # Leave this out for AWS.
+  endpoint: https://s3.example.com
+  credentialsSecretRef: {name: s3}
+  encryptionSecretRef: {name: backup-key}
 ---
-apiVersion: batch/v1
-kind: CronJob
+apiVersion: etcdetcetc.io/v1alpha1
+kind: EtcdCluster
 metadata:
-  name: hub-backup
+  name: hub
   namespace: etcd-system
 spec:
-  schedule: "@hourly"
-  concurrencyPolicy: Forbid
-  jobTemplate:
-    spec:
-      template:
-        spec:
-          restartPolicy: OnFailure
-          enableServiceLinks: false
-          automountServiceAccountToken: false
-          securityContext:
-            runAsNonRoot: true
-            runAsUser: 65532
-            fsGroup: 65532
-            seccompProfile: {type: RuntimeDefault}
-          containers:
-            - name: save
-              image: gcr.io/etcd-development/etcd:v3.6.18
-              command: [etcdctl, snapshot, save, /backups/hub.db]
-              env:
-                - name: ETCDCTL_ENDPOINTS
-                  valueFrom:
-                    configMapKeyRef: {name: hub-connection, key: endpoints}
-                - {name: ETCDCTL_CACERT, value: /admin/ca.crt}
-                - {name: ETCDCTL_CERT, value: /admin/tls.crt}
-                - {name: ETCDCTL_KEY, value: /admin/tls.key}
-              securityContext:
-                allowPrivilegeEscalation: false
-                capabilities: {drop: [ALL]}
-              volumeMounts:
-                - {name: admin, mountPath: /admin}
-                - {name: backups, mountPath: /backups}
-          volumes:
-            - name: admin
-              secret: {secretName: hub-admin}
-            - name: backups
-              persistentVolumeClaim: {claimName: backups}
+  managed:
+    version: 3.6.18
+  allowedNamespaces: [team-a, team-b]
+  backup:
+    storeRef: {name: vault}
+    retention: 168h

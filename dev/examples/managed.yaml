@@ -1,4 +1,4 @@
-# The platform team has the operator run an etcd for two namespaces.
+# The platform team has the operator run an etcd for two namespaces. To back it up, see backup.yaml.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -4,6 +4,7 @@ mod alone;
 mod crash_beside_managed_clusters;
 mod heal_managed_clusters;
 mod keep_managed_data;
+mod restore_from_backups;
 mod restore_managed_clusters;
 mod rotate_managed_certificates;
 mod run_managed_clusters;

@@ -1,9 +1,9 @@
 //! Starting a managed cluster from data, or at a high revision.
 
-use std::fs;
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use etcd_client::WatchOptions;
-use testbed::node::ETCD_REPOSITORY;
+use testbed::node::FIXED_CLASS;
 
 use crate::support::*;
 
@@ -12,7 +12,7 @@ async fn revision(access: &Access, key: &str) -> Result<i64> {
     Ok(reply.header().context("no header")?.revision())
 }
 
-async fn ensure_watch_fails_loudly(access: &Access, key: &str, from: i64) -> Result<()> {
+pub async fn ensure_watch_fails_loudly(access: &Access, key: &str, from: i64) -> Result<()> {
     let options = WatchOptions::new().with_start_revision(from);
     let mut client = access.connect().await?;
     let mut watch = client.watch(key, Some(options)).await?;
@@ -25,20 +25,25 @@ async fn ensure_watch_fails_loudly(access: &Access, key: &str, from: i64) -> Res
     anyhow::bail!("the watch was not told to start anew")
 }
 
-/// Takes a snapshot of `hub` as the manual says, and returns the claim that holds it.
-async fn back_up(scene: &Scene) -> Result<Object> {
-    let example = include_str!("../../../dev/examples/backup.yaml")
-        .replace("etcd-system", &scene.platform)
-        // On the hour, a second job would replace the snapshot.
-        .replace("  schedule:", "  suspend: true\n  schedule:")
-        .replace("gcr.io/etcd-development/etcd", ETCD_REPOSITORY);
-    scene.kube.apply_yaml(&example).await?;
-    let start =
-        ["create", "job", "now", "--from=cronjob/hub-backup", "--namespace", &scene.platform];
-    scene.kube.kubectl(&start).await?;
-    let job = scene.kube.object("batch/v1", "Job", &scene.platform, "now");
-    job.wait_field("/status/succeeded", json!(1)).await?;
-    Ok(scene.kube.object("v1", "PersistentVolumeClaim", &scene.platform, "backups"))
+/// A claim that is bound with no pod.
+pub fn backups_claim(namespace: &str) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"namespace": namespace, "name": "backups"},
+        "spec": {"storageClassName": FIXED_CLASS, "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}},
+    })
+}
+
+/// Saves a snapshot of `hub` as `hub.db` on the claim `backups`, and returns the file.
+async fn save_snapshot(node: &Node, hub: &Managed) -> Result<PathBuf> {
+    let claim = hub.kube().apply(backups_claim(&hub.namespace)).await?;
+    let file = node.files_of(&claim).await?.join("hub.db");
+    let save = ["snapshot", "save", &file.display().to_string()];
+    hub.root().await?.etcdctl(Version::DEFAULT, &save).await?;
+    // The pod that restores it is not root.
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o644))?;
+    Ok(file)
 }
 
 /// Deletes both, and keeps the claims.
@@ -63,7 +68,7 @@ async fn a_cluster_comes_back_from_a_snapshot_and_from_a_retained_claim() -> Res
         access.put(&key, "saved").await?;
         let password = old.admin_secret.data().await?["password"].clone();
 
-        let file = node.files_of(&back_up(&scene).await?).await?.join("hub.db");
+        let file = save_snapshot(node, &old).await?;
         let whole = fs::read(&file)?;
         fs::write(file.with_file_name("short.db"), &whole[..whole.len() / 2])?;
         access.put(&key, "too late").await?;
