@@ -1,12 +1,15 @@
 //! The benchmarks. `cargo xtask bench` builds them and the operator for release, and runs them.
 
+mod backup;
 mod bystander;
 mod cycles;
 mod fleet;
 mod floor;
+mod keys;
 mod managed;
 mod migration;
 mod one_more;
+mod poll;
 mod provision;
 mod report;
 mod rest;
@@ -63,6 +66,8 @@ enum Name {
     Cycles,
     /// The copy and the pause of a migration, beside `etcdctl make-mirror`
     Migration,
+    /// A base beside `etcdctl snapshot save`, the cost of the log, and a restore
+    Backup,
     /// A managed cluster from apply to three voters, beside a plain StatefulSet (needs root)
     Managed,
 }
@@ -108,6 +113,7 @@ impl Bench {
             Name::Frozen => one_more::beside_a_frozen_cluster(self).await,
             Name::Cycles => cycles::run(self).await,
             Name::Migration => migration::run(self).await,
+            Name::Backup => backup::run(self).await,
             Name::Managed => managed::run(self).await,
         }
     }

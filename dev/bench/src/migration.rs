@@ -2,23 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use etcd_client::{GetOptions, Txn, TxnOp};
+use anyhow::{Result, ensure};
+use etcd_client::GetOptions;
 use serde_json::json;
 use testbed::{Object, process::Process, sandbox::Folder};
-use tokio::time::sleep;
 
 use crate::{
     Bench,
     fleet::{self, Order},
+    keys::fill,
+    poll::until,
     report::{Samples, Target},
     stage::{API_VERSION, Hub, Mode, Stage, TEAM},
     usage, writer,
 };
-
-const VALUE_BYTES: usize = 1024;
-const POLL: Duration = Duration::from_millis(20);
-const LIMIT: Duration = Duration::from_secs(1800);
 
 #[derive(Default)]
 struct Figures {
@@ -105,20 +102,6 @@ impl Figures {
     }
 }
 
-/// Writes the keys, and returns the last.
-async fn fill(hub: &Hub, prefix: &str, keys: usize) -> Result<String> {
-    let root = hub.admin.connect().await?;
-    let names: Vec<_> = (0..keys).map(|number| format!("{prefix}key{number:07}")).collect();
-    fleet::for_each(names.chunks(128), async |names| {
-        let put =
-            |name: &String| TxnOp::put(name.as_str(), rand::random::<[u8; VALUE_BYTES]>(), None);
-        root.kv_client().txn(Txn::new().and_then(Vec::from_iter(names.iter().map(put)))).await?;
-        Ok(())
-    })
-    .await?;
-    names.last().cloned().context("there are no keys")
-}
-
 /// The time until `last_key` has arrived. It copies in the order of the keys, and never ends.
 async fn make_mirror(source: &Hub, target: &Hub, prefix: &str, last_key: &str) -> Result<Duration> {
     let folder = Folder::new("make-mirror")?;
@@ -149,14 +132,4 @@ async fn reach(migration: &Object, phase: &str) -> Result<()> {
         Ok(now == phase)
     };
     migration.explain(until(is_there).await).await
-}
-
-/// Polls at a steady, short interval, since its end is what is timed.
-async fn until(holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
-    let start = Instant::now();
-    while !holds().await? {
-        ensure!(start.elapsed() < LIMIT, "it took more than {LIMIT:?}");
-        sleep(POLL).await;
-    }
-    Ok(())
 }
