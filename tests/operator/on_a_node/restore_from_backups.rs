@@ -114,9 +114,9 @@ async fn interrupt(scene: &Scene, hub: &Managed, lost: &Lost, key: &str) -> Resu
     hub.not_ready("BackupDamaged").await?;
     let endpoints = data([("endpoints", &format!("https://{}:2379", scene.host("hub-client")))]);
     let connect = async || {
-        // Authentication is off until the load has ended.
+        // A login works only if auth is on, as it has to be before any key is there.
         let root = Access::from_outputs(&hub.admin_secret.data().await?, &endpoints)?;
-        let mut client = root.without_login().connect().await?;
+        let mut client = root.connect().await?;
         let mut watch = client.watch(key, None).await?;
         watch.message().await?;
         Ok((client, watch))
@@ -127,7 +127,21 @@ async fn interrupt(scene: &Scene, hub: &Managed, lost: &Lost, key: &str) -> Resu
     scene.operator.kill();
     ensure!(client.get(LOADING, None).await?.count() == 1, "the load was over before the kill");
     ensure!(!hub.is_ready().await? && hub.field("/status/storeId").await?.is_null());
-    scene.operator.restart()
+    Ok(())
+}
+
+/// A part of one backup must neither be mixed with another, nor pass for the whole.
+async fn ensure_only_the_same_backup_goes_on(
+    scene: &Scene,
+    hub: &Managed,
+    lost: &Lost,
+) -> Result<()> {
+    hub.edit(json!({"bootstrap": {"backup": {"time": lost.earlier}}})).await?;
+    scene.operator.restart()?;
+    hub.not_ready_saying("TargetNotEmpty", &["a part of", "deletionPolicy: Delete"]).await?;
+    hub.edit(json!({"bootstrap": null})).await?;
+    hub.not_ready_saying("RestoreFailed", &["only a part"]).await?;
+    hub.edit(from_backup(scene)).await
 }
 
 async fn ensure_it_says_it_has_no_backup(scene: &Scene, hub: &Managed, app: &Tenant) -> Result<()> {
@@ -213,6 +227,7 @@ async fn a_cluster_comes_back_in_a_new_kubernetes_and_then_in_the_same_one() -> 
         let app = scene.apply_tenant(&hub, "app", json!({})).await?;
         let waiter = format!("/{}_secure/waiter/0000", scene.team);
         Box::pin(interrupt(&scene, &hub, &lost, &waiter)).await?;
+        Box::pin(ensure_only_the_same_backup_goes_on(&scene, &hub, &lost)).await?;
         Box::pin(ensure_whole_once_ready(&hub, &lost)).await?;
         let secure = scene.tenant(&hub, "secure", tls_mode()).await?;
         Box::pin(ensure_tenants_are_back(&hub, &lost, &app, &secure)).await?;

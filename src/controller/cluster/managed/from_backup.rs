@@ -197,6 +197,10 @@ async fn load(
     let count = |count| {
         keys.fetch_add(count, Ordering::Relaxed);
     };
-    Load::of_store(&catalog, snapshot, Some(owner_id)).await?.run(connection, count).await?;
-    Ok(chosen)
+    match Load::of_store(&catalog, snapshot, Some(owner_id)).await?.run(connection, count).await {
+        Err(Error::TargetNotEmpty(cause)) => Err(Error::TargetNotEmpty(format!(
+            "{cause}; put {FIELD} back as it was, or delete the cluster with deletionPolicy: Delete, and apply it again"
+        ))),
+        loaded => loaded.map(|()| chosen),
+    }
 }
