@@ -2,6 +2,7 @@
 
 use testbed::{kube::Webhook, node::ETCD_REPOSITORY};
 
+use super::restore_managed_clusters::backups_claim;
 use crate::support::*;
 
 const STATIC_IMAGE: &str = "localhost/etcdetcetc-static";
@@ -42,13 +43,25 @@ pub async fn write_from_a_pod(tenant: &Tenant) -> Result<()> {
 async fn under_roles_alone_two_replicas_serve_tenants_and_outlast_an_eviction() -> Result<()> {
     on_node(async |node| {
         node.load_static_operator(STATIC_IMAGE).await?;
-        let values = json!({"replicaCount": 2, "image": {"repository": STATIC_IMAGE}});
-        let scene = Scene::installed_in(node, Namespaces::unique(), values).await?;
+        let namespaces = Namespaces::unique();
+        let own = namespaces.platform.replace("platform", "etcdetcetc");
+        let admin = node.plane.admin().await?;
+        admin.create_namespace(&own).await?;
+        let claim = admin.apply(backups_claim(&own)).await?;
+        let backup = json!({"volume": {"persistentVolumeClaim": {"claimName": claim.name}}});
+        let values =
+            json!({"replicaCount": 2, "image": {"repository": STATIC_IMAGE}, "backup": backup});
+        let scene = Scene::installed_in(node, namespaces, values).await?;
         let (kube, release) = (&scene.kube, &scene.operator);
         let etcd = node.etcd().start().await?;
         let hub = scene.hub(&etcd).await?;
         let tenant = scene.tenant(&hub, "app", json!({"deletionPolicy": "Delete"})).await?;
+        scene.apply_store(&Vault::folder("/backups/vault".as_ref()).encrypted()).await?;
+        hub.patch_spec(backup_spec(json!({}))).await?;
         write_from_a_pod(&tenant).await?;
+        hub.wait_condition("BackedUp", "True").await?;
+        assert!(!Vault::folder(&node.files_of(&claim).await?).files()?.is_empty());
+        let revision = etcd.revision().await?;
 
         let lease =
             kube.object("coordination.k8s.io/v1", "Lease", &release.namespace, &release.name);
@@ -69,6 +82,10 @@ async fn under_roles_alone_two_replicas_serve_tenants_and_outlast_an_eviction() 
         pods.evict(&leader, &Default::default()).await?;
         pod.gone().await?;
         scene.tenant(&hub, "later", json!({})).await?.ensure_works().await?;
+        // The new leader reads what the old one wrote.
+        etcd.root().put(&tenant.key("hello"), "a mistake").await?;
+        tenant.restore("undo", json!({"revision": revision})).await?;
+        assert_eq!(etcd.root().get(&tenant.key("hello")).await?.as_deref(), Some("from a pod"));
         tenant.delete().await?;
         tenant.gone().await?;
         assert_eq!(etcd.root().get(&tenant.key("hello")).await?, None);
