@@ -1,12 +1,18 @@
 //! Applies the manifests in `dev/examples`.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
+use serde_json::json;
 
 use crate::{Etcd, Kube, kube::secret};
 
 const CLUSTER: &str = include_str!("../examples/cluster.yaml");
 const TENANTS: &str = include_str!("../examples/tenants.yaml");
 const MIGRATION: &str = include_str!("../examples/migration.yaml");
+const RESTORE: &str = include_str!("../examples/restore.yaml");
+const EXAMPLE_REVISION: &str = "revision: 1234";
+const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 const EXAMPLE_ENDPOINTS: &str = r#"["https://etcd.example.com:2379"]"#;
 
 /// The namespaces that the examples make.
@@ -21,6 +27,26 @@ pub async fn apply(kube: &Kube, etcd: &Etcd) -> Result<String> {
 /// Like [`apply`], for the example that moves a tenant to `spare`.
 pub async fn apply_migration(kube: &Kube, spare: &Etcd) -> Result<String> {
     apply_on(kube, MIGRATION, "spare-root", spare).await
+}
+
+/// Has the example cluster backed up to `folder`, and waits for its first base.
+pub async fn back_up(kube: &Kube, folder: &Path) -> Result<()> {
+    let store = json!({
+        "apiVersion": API_VERSION,
+        "kind": "EtcdBackupStore",
+        "metadata": {"namespace": "etcd-system", "name": "vault"},
+        "spec": {"url": format!("file://{}", folder.display())},
+    });
+    kube.apply(store).await?;
+    let hub = kube.object(API_VERSION, "EtcdCluster", "etcd-system", "hub");
+    hub.patch_spec(json!({"backup": {"storeRef": {"name": "vault"}}})).await?;
+    hub.wait_condition("BackedUp", "True").await.map(drop)
+}
+
+/// Applies the example that restores a tenant, to `revision`. Returns what `kubectl apply` printed.
+pub async fn apply_restore(kube: &Kube, revision: i64) -> Result<String> {
+    ensure!(RESTORE.contains(EXAMPLE_REVISION), "the example must have `{EXAMPLE_REVISION}`");
+    kube.apply_yaml(&RESTORE.replace(EXAMPLE_REVISION, &format!("revision: {revision}"))).await
 }
 
 async fn apply_on(kube: &Kube, yaml: &str, secret_name: &str, etcd: &Etcd) -> Result<String> {

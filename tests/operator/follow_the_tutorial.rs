@@ -28,7 +28,7 @@ async fn cleaned_up(temp: &Folder) -> Result<()> {
 }
 
 #[tokio::test]
-async fn the_demo_once_shows_a_denial_and_a_move_and_exits() -> Result<()> {
+async fn the_demo_once_shows_a_denial_a_restore_and_a_move_and_exits() -> Result<()> {
     let temp = Folder::new("demo")?;
     let mut command = demo(&temp)?;
     command.arg("--once");
@@ -36,6 +36,8 @@ async fn the_demo_once_shows_a_denial_and_a_move_and_exits() -> Result<()> {
     for line in [
         "get /team-a_app/greeting: hello",
         "put /team-b_app/greeting: denied",
+        "get /team-a_app/greeting: not found",
+        "after the restore: hello",
         "on the new endpoints: hello",
     ] {
         assert!(printed.contains(line), "{printed}");

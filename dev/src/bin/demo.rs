@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::symlink, path::PathBuf, sync::LazyLock, time::Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use testbed::{
     Access, ControlPlane, Etcd, Kube, Operator, etcd::Version, examples, sandbox::Folder, tools,
@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 /// Starts Kubernetes, two etcds and the operator on loopback, and waits for Ctrl-C.
 #[derive(Parser)]
 struct Args {
-    /// Exit after showing two tenants, a denial and a move.
+    /// Exit after showing two tenants, a denial, a restore and a move.
     #[arg(long)]
     once: bool,
     /// Show nothing, and leave the servers empty for the tutorial.
@@ -49,7 +49,9 @@ async fn demo(args: &Args) -> Result<()> {
     step("Starting kube-apiserver and installing the CRDs");
     let plane = ControlPlane::start_with(&args.operator, builder).await?;
     step("Starting the operator");
+    let backups = Folder::new("backups")?;
     let operator = Operator::builder(&plane)
+        .set("--backup-dir", &backups.file(""))
         .set("--health-interval", "5s")
         .set("--resync-interval", "10s")
         .start()?;
@@ -57,13 +59,13 @@ async fn demo(args: &Args) -> Result<()> {
     if !args.empty {
         let kube = plane.admin().await?;
         kube.show_log_on_failure(operator.process.log_path());
-        walk_through(&kube, &hub, &spare).await?;
+        walk_through(&kube, &hub, &spare, &backups).await?;
     }
     if args.once {
         return Ok(());
     }
     let folder = Folder::new("tutorial")?;
-    let script = prepare_shell(&folder, &plane, &hub, &spare)?;
+    let script = prepare_shell(&folder, &plane, &hub, &spare, &backups)?;
     step("Ready. For kubectl and etcdctl, run this in another terminal:");
     show(&format!("source {}", quoted(&script)));
     println!("The operator logs to {}", operator.process.log_path().display());
@@ -77,6 +79,7 @@ fn prepare_shell(
     plane: &ControlPlane,
     hub: &Etcd,
     spare: &Etcd,
+    backups: &Folder,
 ) -> Result<String> {
     let bin = folder.path().join("bin");
     fs::create_dir(&bin)?;
@@ -89,6 +92,7 @@ fn prepare_shell(
     };
     export("KUBECONFIG", plane.api_server.admin_kubeconfig());
     export("KUBECACHEDIR", &folder.file("cache"));
+    export("BACKUP_DIR", &backups.path().to_string_lossy());
     for (name, etcd) in [("hub", hub), ("spare", spare)] {
         export(&format!("{}_ENDPOINT", name.to_uppercase()), &etcd.endpoints().join(","));
         fs::create_dir(folder.path().join(name))?;
@@ -105,7 +109,7 @@ fn quoted(text: &str) -> String {
 }
 
 /// Applies the examples, and uses the tenants that they make.
-async fn walk_through(kube: &Kube, hub: &Etcd, spare: &Etcd) -> Result<()> {
+async fn walk_through(kube: &Kube, hub: &Etcd, spare: &Etcd, backups: &Folder) -> Result<()> {
     step("Applying dev/examples");
     show(&examples::apply(kube, hub).await?);
     step("Waiting for Ready");
@@ -123,11 +127,24 @@ async fn walk_through(kube: &Kube, hub: &Etcd, spare: &Etcd) -> Result<()> {
     team_a.ensure_denied(&key).await?;
     show(&format!("put {key}: denied\nget {key}: denied"));
 
+    step("Backing hub up to a folder");
+    examples::back_up(kube, &backups.path().join("vault")).await?;
+    wait_and_list(kube, "etcdbackupstores").await?;
+
+    step("Deleting team-a's key, and restoring its tenant");
+    let (key, revision) = (format!("{own_prefix}greeting"), hub.revision().await?);
+    team_a.call(async |etcd| etcd.delete(key.as_str(), None).await).await?;
+    ensure!(team_a.get(&key).await?.is_none(), "the key is still there");
+    show(&format!("del {key}: OK\nget {key}: not found"));
+    show(&examples::apply_restore(kube, revision).await?);
+    wait_and_list(kube, "etcdtenantrestores").await?;
+    let value = team_a.get(&key).await?.context("the key did not come back")?;
+    show(&format!("get {key} after the restore: {value}"));
+
     step("Moving team-a's tenant to the second etcd");
     show(&examples::apply_migration(kube, spare).await?);
     wait_and_list(kube, "etcdtenantmigrations").await?;
     let (moved, _) = mount(kube, "team-a").await?;
-    let key = format!("{own_prefix}greeting");
     let value = moved.get(&key).await?.context("the key did not move")?;
     team_a.ensure_denied(&key).await?;
     show(&format!("get {key} on the new endpoints: {value}\nget {key} on the old ones: denied"));
