@@ -17,7 +17,7 @@ use crate::{
 /// Back-offs reach half a minute, and migrations of one tenant take turns.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// Waits until every cluster and tenant is Ready, and every migration has come to an end.
+/// Waits until every cluster and tenant is Ready, every cluster is backed up, and every migration has come to an end.
 pub async fn converge(environment: &Environment, fleet: &mut Fleet<'_>) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
     loop {
@@ -41,7 +41,12 @@ async fn ensure_converged(environment: &Environment, fleet: &mut Fleet<'_>) -> R
     }
     for cluster in environment.clusters() {
         let object = cluster.get().await?;
-        ensure!(is_ready(&object), "{cluster} has the status {:#}", object["status"]);
+        let is_backed_up = condition(&object["status"], "BackedUp")["status"] == "True";
+        ensure!(
+            is_ready(&object) && is_backed_up,
+            "{cluster} has the status {:#}",
+            object["status"]
+        );
     }
     for tenant in environment.kube.list(API_VERSION, "EtcdTenant", TEAM).await? {
         let is_moving = condition(&tenant["status"], "Migrating")["status"] == "True";
@@ -145,6 +150,10 @@ pub async fn writes_stop(environment: &Environment) -> Result<()> {
 pub async fn everything_can_go(environment: &Environment, fleet: &Fleet<'_>) -> Result<()> {
     let mut objects: Vec<_> =
         migrations(environment).await?.into_iter().map(|(it, _)| it).collect();
+    for restore in environment.kube.list(API_VERSION, "EtcdTenantRestore", TEAM).await? {
+        let name = restore["metadata"]["name"].as_str().context("no name")?;
+        objects.push(environment.object("EtcdTenantRestore", TEAM, name));
+    }
     let mut placements = Vec::new();
     for tenant in &fleet.tenants {
         let status = tenant.object.field("/status").await?;

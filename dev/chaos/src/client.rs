@@ -27,7 +27,7 @@ use crate::{
 
 /// No lease is renewed, so none may outlive the clients by much more than this.
 pub const LEASE_TTL: Duration = Duration::from_secs(15);
-const CALL_LIMIT: Duration = Duration::from_secs(3);
+pub const CALL_LIMIT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(100);
 /// Between two looks at its outputs. A real client notices a move late too, so the fence has to hold.
 const STEPS: std::ops::Range<u32> = 10..50;
@@ -70,12 +70,16 @@ impl Client {
             cluster_name: None,
             tally: Tally { tenants: 1, ..Tally::default() },
         };
+        Self::spawn(checks, |is_finishing| application.run(is_finishing))
+    }
+
+    /// `run` is given the flag that [`Client::finish`] sets.
+    pub fn spawn<F>(checks: Checks, run: impl FnOnce(Arc<AtomicBool>) -> F) -> Self
+    where
+        F: Future<Output = Result<Tally>> + Send + 'static,
+    {
         let is_finishing = Arc::<AtomicBool>::default();
-        Self {
-            checks,
-            task: tokio::spawn(application.run(Arc::clone(&is_finishing))),
-            is_finishing,
-        }
+        Self { checks, task: tokio::spawn(run(Arc::clone(&is_finishing))), is_finishing }
     }
 
     /// Has it compare its keys once more, as soon as it can, and stop.

@@ -9,10 +9,11 @@ use testbed::{
     etcd::{Clients, Version},
     kube::{Webhook, secret},
     node::Sidecar,
+    sandbox::Folder,
 };
 use tokio::time::sleep;
 
-use crate::managed;
+use crate::{backups, managed};
 
 pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 /// Holds the clusters.
@@ -32,6 +33,8 @@ pub struct Environment {
     /// Counts the writes to the API server and to the external clusters.
     pub tap: Faults,
     pub plane: Plane,
+    /// The operators' `--backup-dir`.
+    pub backups: Folder,
     _api_proxy: Proxy,
     _injector: Option<Webhook>,
 }
@@ -59,6 +62,8 @@ impl Environment {
             kube.create_namespace(namespace).await?;
         }
         let api_proxy = tap.before_api_server(&plane.get().api_server).await?;
+        let backups = Folder::new("backups")?;
+        backups::apply_store(&kube, &backups).await?;
         let replica = |index: usize| {
             let operator = Operator::builder(plane.get())
                 .through(&api_proxy)
@@ -66,6 +71,7 @@ impl Environment {
                 .set("--lease-namespace", OPERATORS)
                 .set("--lease-duration", "6s")
                 .set("--pod-name", &index.to_string())
+                .set("--backup-dir", &backups.file(""))
                 .set("--health-interval", "2s")
                 .set("--resync-interval", &format!("{}s", RESYNC.as_secs()))
                 .start()?;
@@ -96,6 +102,7 @@ impl Environment {
             managed,
             tap,
             plane,
+            backups,
             _api_proxy: api_proxy,
             _injector,
         })
@@ -182,6 +189,7 @@ impl External {
             "authSecretRef": {"name": root},
             "tenantCertificates": {"caSecretRef": {"name": ca}},
             "maintenance": {"compactAfter": "20s"},
+            "backup": backups::spec(),
             "allowedNamespaces": [TEAM],
         });
         let object = kube.apply(manifest("EtcdCluster", PLATFORM, name, spec)).await?;

@@ -1,6 +1,9 @@
 //! The tenants and migrations of a run, and what their owners do to them.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, PoisonError, atomic::AtomicBool},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use rand::{
@@ -15,9 +18,10 @@ use tokio::time::timeout;
 use crate::{
     Tally,
     audit::has_ended,
-    client::{Client, Prefixes},
+    client::{Client, Prefixes, prefix},
     environment::{API_VERSION, Environment, TEAM, manifest},
     keyring::Keyring,
+    restorer::{RESTORED, Restorer},
 };
 
 const MOST_TENANTS: usize = 16;
@@ -124,7 +128,9 @@ impl<'a> Fleet<'a> {
                 migration.delete().await?;
                 format!("delete {migration}")
             }
-            (UserAction::Delete, Some(tenant)) if count > FEWEST_TENANTS => {
+            (UserAction::Delete, Some(tenant))
+                if count > FEWEST_TENANTS && tenant.object.name != RESTORED =>
+            {
                 tenant.is_leaving = true;
                 tenant.client.finish();
                 format!("delete {}", tenant.object.name)
@@ -150,11 +156,24 @@ impl<'a> Fleet<'a> {
         let mode = if random.random() { "TLS" } else { "Password" };
         let policy = if random.random_ratio(2, 3) { "Retain" } else { "Delete" };
         let spec = json!({"clusterRef": cluster.reference(), "credentialMode": mode, "deletionPolicy": policy});
-        let (object, manifest) = (
-            self.environment.object("EtcdTenant", TEAM, &name),
-            manifest("EtcdTenant", TEAM, &name, spec),
-        );
+        let object = self.environment.object("EtcdTenant", TEAM, &name);
         let client = Client::start(&object, &self.prefixes, &self.keyring);
+        self.add(object, spec, client).await?;
+        Ok(format!("create {name} on {}: {mode}, {policy}", cluster.name))
+    }
+
+    /// Adds the tenant that is restored again and again, for as long as `has_faults` is set.
+    pub async fn create_restored(&mut self, has_faults: &Arc<AtomicBool>) -> Result<()> {
+        let cluster = *self.environment.clusters().last().context("there is no cluster")?;
+        let spec = json!({"clusterRef": cluster.reference(), "deletionPolicy": "Retain"});
+        let object = self.environment.object("EtcdTenant", TEAM, RESTORED);
+        self.prefixes.lock().unwrap_or_else(PoisonError::into_inner).push(prefix(RESTORED));
+        let client = Restorer::start(self.environment, &self.keyring, has_faults);
+        self.add(object, spec, client).await
+    }
+
+    async fn add(&mut self, object: Object, spec: Value, client: Client) -> Result<()> {
+        let manifest = manifest("EtcdTenant", TEAM, &object.name, spec);
         self.tenants.push(Tenant {
             object,
             manifest: manifest.clone(),
@@ -162,8 +181,7 @@ impl<'a> Fleet<'a> {
             has_stale_reference: false,
             is_leaving: false,
         });
-        self.environment.kube.apply(manifest).await?;
-        Ok(format!("create {name} on {}: {mode}, {policy}", cluster.name))
+        self.environment.kube.apply(manifest).await.map(drop)
     }
 
     /// Applies the tenants that should exist and do not, and deletes the doomed, as GitOps would.
@@ -200,7 +218,7 @@ impl<'a> Fleet<'a> {
         self.tenants.iter().for_each(|tenant| tenant.client.finish());
         for Tenant { object, client, .. } in &mut self.tenants {
             let outcome = timeout(LAST_COMPARISON_LIMIT, client.outcome()).await;
-            let outcome = outcome.context("it is Ready, and its outputs do not work").flatten();
+            let outcome = outcome.context("it is Ready, and its client cannot finish").flatten();
             self.tally.add(object.explain(outcome).await?);
         }
         Ok(std::mem::take(&mut self.tally))
@@ -230,6 +248,10 @@ async fn migrate(
         // Otherwise each move takes the revisions that others raise for a neighbour's writes.
         "reconnectWindow": "0s",
     });
+    if tenant.name == RESTORED {
+        // Otherwise one revision could name two states of its keys.
+        spec["revisions"] = "Preserve".into();
+    }
     if random.random() {
         spec["deleteSourceAfter"] = if random.random() { "2s" } else { "10s" }.into();
     }

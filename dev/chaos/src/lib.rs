@@ -1,11 +1,14 @@
 //! Runs clients on many tenants under random faults, and checks that nothing is lost.
 //!
+//! Every cluster is backed up, and one tenant is restored again and again.
+//!
 //! Inside a test node, one of the clusters is a managed one, which is also scaled, partitioned and
 //! given sidecars.
 
 #![recursion_limit = "256"]
 
 mod audit;
+mod backups;
 mod checks;
 mod client;
 mod environment;
@@ -16,12 +19,17 @@ mod keyring;
 mod managed;
 mod membership;
 mod observation;
+mod restorer;
 mod rollback;
 mod tally;
 mod write_log;
 
 use std::{
     path::PathBuf,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -42,6 +50,8 @@ const STEP: Duration = Duration::from_millis(750);
 const STEP_LIMIT: Duration = Duration::from_secs(30);
 const OVERTIME: Duration = Duration::from_secs(240);
 const FIRST_TENANTS: usize = 8;
+/// A run has to complete a restore under faults for each so much of its time.
+const TIME_PER_RESTORE: Duration = Duration::from_secs(120);
 
 /// How often each action comes in one deck. Decks are shuffled and dealt to the end, so that a
 /// short run has some of each.
@@ -148,6 +158,11 @@ async fn direct(
     let mut random = StdRng::seed_from_u64(plan.seed);
     let (mut fleet, mut outages) = (Fleet::new(environment), Outages::new(environment));
     let mut membership = Membership::new(environment);
+    let has_faults = Arc::<AtomicBool>::default();
+    // A broken fence has to be found by the ordinary clients.
+    if !plan.break_fence {
+        fleet.create_restored(&has_faults).await?;
+    }
     for number in 0..FIRST_TENANTS {
         if number == FIRST_TENANTS / 2 {
             // So that even the first restore has tenants that are newer than its snapshot.
@@ -158,6 +173,7 @@ async fn direct(
     }
     audit::converge(environment, &mut fleet).await?;
 
+    has_faults.store(true, Ordering::SeqCst);
     let (start, mut steps, mut deck) = (Instant::now(), interval(STEP), Vec::new());
     let (mut tally, mut waiting) = (Tally::default(), Vec::new());
     // However slow the machine, a run has each fault, each user action that is always possible, and a whole move.
@@ -225,6 +241,7 @@ async fn direct(
     }
 
     println!("The faults have stopped.");
+    has_faults.store(false, Ordering::SeqCst);
     outages.heal_all().await?;
     // `follow_up` has the deadline.
     while !rollbacks.is_over() {
@@ -236,9 +253,13 @@ async fn direct(
     tally.add(rollbacks.tally());
     tally.add(fleet.stop_clients().await?);
     ensure!(tally.writes > 0 && tally.refusals > 0, "the clients did too little: {tally}");
+    let owed = usize::try_from(plan.duration.as_secs() / TIME_PER_RESTORE.as_secs())?;
+    let has_restored = tally.tenant_restores > 0 && tally.tenant_restores_under_faults >= owed;
+    ensure!(has_restored || plan.break_fence, "too few restores of a tenant completed: {tally}");
     tally.revocations = fleet.keyring.ensure_revoked(environment).await?;
     audit::nothing_is_orphaned(environment, &fleet).await?;
     audit::writes_stop(environment).await?;
     audit::everything_can_go(environment, &fleet).await?;
+    backups::verify(environment, &plan.operator).await?;
     Ok(tally)
 }

@@ -5,7 +5,10 @@ use rand::{rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Value, json};
 use testbed::{Access, Kube, Object, etcd::Version, node::ETCD_REPOSITORY};
 
-use crate::environment::{API_VERSION, PLATFORM, TEAM, manifest};
+use crate::{
+    backups,
+    environment::{API_VERSION, PLATFORM, TEAM, manifest},
+};
 
 pub async fn apply(kube: &Kube) -> Result<Object> {
     let managed = json!({
@@ -16,7 +19,7 @@ pub async fn apply(kube: &Kube) -> Result<Object> {
         "pod": {"resources": {"requests": {"cpu": "10m", "memory": "32Mi"}}},
         "options": {"bcrypt-cost": "4"},
     });
-    let spec = json!({"managed": managed, "allowedNamespaces": [TEAM]});
+    let spec = json!({"managed": managed, "backup": backups::spec(), "allowedNamespaces": [TEAM]});
     kube.apply(manifest("EtcdCluster", PLATFORM, "managed", spec)).await
 }
 

@@ -23,6 +23,12 @@ pub struct Tally {
     pub lockouts: usize,
     /// Revoked credentials that etcd refused at the end.
     pub revocations: usize,
+    /// EtcdTenantRestores that completed with the keys of their revision.
+    pub tenant_restores: usize,
+    /// Those of them that ended before the faults did.
+    pub tenant_restores_under_faults: usize,
+    /// EtcdTenantRestores that failed, and wrote nothing.
+    pub refused_restores: usize,
 }
 
 impl Tally {
@@ -41,6 +47,9 @@ impl Tally {
         self.recoveries += other.recoveries;
         self.lockouts += other.lockouts;
         self.revocations += other.revocations;
+        self.tenant_restores += other.tenant_restores;
+        self.tenant_restores_under_faults += other.tenant_restores_under_faults;
+        self.refused_restores += other.refused_restores;
     }
 }
 
@@ -53,7 +62,7 @@ impl fmt::Display for Tally {
             (self.writes, "acknowledged writes"),
             (self.comparisons, "comparisons of a tenant's keys"),
             (self.refusals, "refusals outside a prefix"),
-            (self.restores, "restores"),
+            (self.restores, "restores of a snapshot"),
             (self.wipes, "wipes"),
             (self.sidecar_faults, "sidecar faults"),
             (self.last_copies, "last copies kept"),
@@ -61,6 +70,9 @@ impl fmt::Display for Tally {
             (self.recoveries, "recoveries from a copy"),
             (self.lockouts, "restored credentials revoked again"),
             (self.revocations, "revoked credentials refused"),
+            (self.tenant_restores, "restores of a tenant"),
+            (self.tenant_restores_under_faults, "of them under faults"),
+            (self.refused_restores, "failed restores that wrote nothing"),
         ];
         f.write_str(&counts.map(|(count, what)| format!("{count} {what}")).join(", "))
     }
