@@ -58,7 +58,7 @@ pub async fn measure(
     ensure!(bases == 1, "the bucket has {bases} bases, which would flatter the share");
 
     let report = &mut bench.report;
-    let time = report.figure(&site.label(&format!("restoring {KEYS_PER_TENANT}")), &time, "s");
+    let time = report.figure(&site.label("restoring one tenant"), &time, "s");
     report.figure("what it reads", &read, "MiB");
     report.figure("the bucket: a base, and the log of one round", &bucket, "MiB");
     report.target(&site.label("a restore"), time, "s", Target::AtMost(5.0));
