@@ -7,6 +7,7 @@
 mod support;
 
 mod allow_namespaces;
+mod back_up;
 mod bound_reads;
 mod bring_certificates;
 mod choose_prefixes;
@@ -38,6 +39,7 @@ mod serve_real_clients;
 mod spare_the_target;
 mod stay_at_rest;
 mod stay_safe_when_stuck;
+mod survive_backup_faults;
 mod survive_bad_objects;
 mod survive_chaos;
 mod survive_crashes;
