@@ -20,9 +20,12 @@ fn ensure_in_reference<'a>(page: &str, names: impl IntoIterator<Item = &'a str>)
 
 #[tokio::test]
 async fn every_flag_is_in_the_reference() -> Result<()> {
-    let mut command = sandbox::command(OPERATOR)?;
-    command.args(["run", "--help"]);
-    let help = process::run(command).await?;
+    let mut help = String::new();
+    for words in [&["run"][..], &["backup", "restore"], &["backup", "verify"]] {
+        let mut command = sandbox::command(OPERATOR)?;
+        command.args(words).arg("--help");
+        help += &process::run(command).await?;
+    }
     let flags = help.lines().map(str::trim).filter(|line| line.starts_with("--"));
     ensure_in_reference("operator.md", flags.filter_map(|line| line.split([' ', '[']).next()))
 }
