@@ -70,7 +70,7 @@ impl Rounds {
             Some(((), ticks))
         });
         let start = Instant::now();
-        let puts = ticks.take_until(sleep(ROUND)).enumerate().map(|tick| put(tick));
+        let puts = ticks.take_until(sleep(ROUND)).enumerate().map(put);
         let mut times: Vec<Duration> = puts.buffer_unordered(IN_FLIGHT).try_collect().await?;
         self.rate.add(times.len() as f64 / start.elapsed().as_secs_f64());
         times.sort();
