@@ -1,7 +1,9 @@
 //! A platform team sets up a backup store, gets it wrong, and reads what the backup can restore.
 
+use std::path::PathBuf;
+
 use jiff::Timestamp;
-use testbed::sandbox::Folder;
+use testbed::{process, sandbox, sandbox::Folder};
 
 use crate::support::*;
 
@@ -162,6 +164,58 @@ async fn backed_up_says_what_is_missing_and_never_affects_ready() -> Result<()> 
     says("Current").await?;
     hub.annotate("etcdetcetc.io/paused", "true").await?;
     says("Paused").await
+}
+
+#[tokio::test]
+async fn the_command_shows_progress_on_a_terminal_and_not_in_a_pipe() -> Result<()> {
+    let url = format!("file://{}", fixture().display());
+    let identity = fixture().with_file_name("identity");
+    let mut on_terminal = sandbox::command("script")?;
+    on_terminal.envs([
+        ("TERM", "xterm"),
+        ("SHELL", "/bin/sh"),
+        ("OPERATOR", OPERATOR),
+        ("URL", &url),
+    ]);
+    let line = r#"stty cols 100; "$OPERATOR" backup verify "$URL" --identity "$IDENTITY""#;
+    on_terminal.env("IDENTITY", &identity).args([
+        "--quiet",
+        "--return",
+        "--command",
+        line,
+        "/dev/null",
+    ]);
+    assert!(process::run(on_terminal).await?.contains("Verifying platform"));
+    let mut piped = sandbox::command(OPERATOR)?;
+    piped.args(["backup", "verify", &url, "--identity"]).arg(identity);
+    let output = process::output(piped).await?;
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    Ok(())
+}
+
+fn fixture() -> PathBuf {
+    testbed::chart::in_checkout("tests/fixtures/backup-1/store")
+}
+
+#[tokio::test]
+async fn a_backup_of_format_1_opens_whole() -> Result<()> {
+    let identity = std::fs::read_to_string(fixture().with_file_name("identity"))?;
+    let vault = Vault { identity: Some(identity), ..Vault::folder(&fixture()) };
+    assert_eq!(vault.command("verify", &[]).await?.matches("whole").count(), 2);
+    let expected = std::fs::read_to_string(fixture().with_file_name("expected.json"))?;
+    let expected: Vec<(Vec<String>, Data)> = serde_json::from_str(&expected)?;
+    let (plain, kube) =
+        (Etcd::builder().auth_off().start().await?, shared_plane().await?.admin().await?);
+    let hub = kube.object(API_VERSION, "EtcdCluster", "platform", "hub");
+    assert!(expected.len() > 3);
+    for (flags, keys) in expected {
+        vault
+            .restore_into(&hub, &plain.root(), &Vec::from_iter(flags.iter().map(String::as_str)))
+            .await?;
+        assert_eq!(plain.root().list("/").await?, keys, "{flags:?}");
+        delete_prefix(&plain.root(), "").await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]

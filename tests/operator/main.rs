@@ -44,6 +44,7 @@ mod survive_bad_objects;
 mod survive_chaos;
 mod survive_crashes;
 mod survive_during_a_move;
+mod survive_during_a_restore;
 mod survive_outages;
 mod survive_restores;
 mod take_tenants_back;

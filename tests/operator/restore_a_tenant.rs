@@ -54,6 +54,8 @@ async fn only_differences_are_written_watches_see_them_and_it_can_be_undone() ->
     app.restore("undo", json!({"revision": status["undoRevision"]})).await?;
     assert_eq!(app.keys_in(etcd).await?, after);
     app.works().await?;
+    // The latest keys of a live tenant are its present ones, so this loses none of its writes.
+    assert_eq!(neighbour.restore("latest", json!({})).await?["put"], 0);
     ticker.finish_unhindered().await?;
     load.finish().await?.ensure_held_by(&etcd.root()).await?;
     assert!(app.events().await?.iter().all(|event| !event.warning), "{:?}", app.events().await?);
@@ -341,5 +343,23 @@ async fn a_tenants_history_follows_it_and_a_move_and_a_restore_take_turns() -> R
     hub.gone().await?;
     app.restore("retired", json!({"revision": revision})).await?;
     assert_eq!(app.keys_in(&target).await?, data([("key", "1")]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn keys_that_were_retained_elsewhere_do_not_stand_in_for_a_time_with_no_backup() -> Result<()>
+{
+    let backed_up = BackedUp::start().await?;
+    let (old, _) = backed_up.app("app", &[("key", "old")]).await?;
+    let (witness, _) = backed_up.app("witness", &[]).await?;
+    old.delete().await?;
+    old.gone().await?;
+    let etcd = Etcd::builder().start().await?;
+    let spare = backed_up.apply_cluster("spare", &etcd.root(), json!({})).await?;
+    let app = backed_up.tenant(&spare, "app", json!({})).await?;
+    app.access().await?.put(&app.key("key"), "new").await?;
+    let time = witness.moment().await?;
+    app.apply_restore("back", json!({"time": time})).await?.not_ready("NotRecoverable").await?;
+    assert_eq!(app.keys_in(&etcd).await?, data([("key", "new")]));
     Ok(())
 }

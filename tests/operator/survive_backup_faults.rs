@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use testbed::Faults;
 
 use crate::support::*;
 
@@ -202,12 +201,20 @@ async fn a_tenant_gets_back_what_a_restored_or_a_replaced_etcd_has_lost() -> Res
     let has_two_windows = async || hub.text("/status/backup/earlierWindows/0/until").await;
     hub.eventually("an earlier window", has_two_windows).await?;
 
+    backed_up.saved().await?;
+    let first_id = hub.text("/status/storeId").await?;
     etcd.wipe().await?;
     hub.wait_condition("BackedUp", "False").await?;
     follow_advice(hub, "StoreChanged", ACCEPT_STORE).await?;
     app.restore("replaced", json!({"time": time})).await?;
     assert_eq!(app.works().await?.list(&app.prefix()).await?.len(), 2);
     assert_eq!(app.keys_in(etcd).await?, whole);
+    // The newest backup is now that of an etcd that started empty.
+    let plain = Etcd::builder().auth_off().start().await?;
+    let latest = backed_up.vault.restore_into(hub, &plain.root(), &[]).await;
+    assert!(latest.is_err_and(|error| error.to_string().contains("choose the store ID")));
+    backed_up.vault.restore_into(hub, &plain.root(), &["--store-id", &first_id]).await?;
+    assert_eq!(app.keys_in(&plain).await?, whole);
     backed_up.vault.command("verify", &[]).await.map(drop)
 }
 
@@ -270,133 +277,38 @@ async fn damage_or_a_wrong_key_stops_a_restore_before_it_writes() -> Result<()> 
     Ok(())
 }
 
-/// A cluster that the operator reaches through a proxy, and a tenant that has lost three keys and gained one.
-async fn tapped() -> Result<(BackedUp, Faults, testbed::Proxy, Tenant, Value)> {
-    let (backed_up, faults) = (BackedUp::start().await?, Faults::new());
-    let proxy = faults.before_etcd(&backed_up.etcd).await?;
-    backed_up.hub.patch_spec(json!({"endpoints": [proxy.url()]})).await?;
-    backed_up.hub.ready().await?;
-    let (app, _) = backed_up.app("app", &[("a", "1"), ("b", "1"), ("c", "1")]).await?;
-    let spec = json!({"revision": backed_up.saved().await?});
-    Ok((backed_up, faults, proxy, app, spec))
-}
-
-async fn spoil(app: &Tenant, etcd: &Etcd) -> Result<()> {
-    delete_prefix(&etcd.root(), &app.prefix()).await?;
-    etcd.root().put(&app.key("wrong"), "1").await
-}
-
 #[tokio::test]
-async fn a_restore_that_is_killed_after_any_write_goes_on_and_the_tenant_is_never_open_half_way()
+async fn a_full_store_is_freed_by_retention_and_one_that_cannot_delete_still_gets_bases()
 -> Result<()> {
-    let (backed_up, faults, _proxy, app, spec) = tapped().await?;
-    let (etcd, operator, whole) =
-        (&backed_up.etcd, &backed_up.operator, app.keys_in(&backed_up.etcd).await?);
-    let spoilt = data([("wrong", "1")]);
-    // The record three times, the fence, four keys, the record, and the grant.
-    for write in 1..=10 {
-        spoil(&app, etcd).await?;
-        faults.arm(testbed::Fault::Kill, write, operator);
-        let restore = app.apply_restore(&format!("back-{write}"), spec.clone()).await?;
-        let struck =
-            restore.eventually("the kill", async || faults.struck().context("not yet")).await?;
-        let keys = app.keys_in(etcd).await?;
-        let is_fenced = etcd.grants_of(&app.identity()).await? == [Grant::read_only(&app.prefix())];
-        assert!(is_fenced || keys == whole || keys == spoilt, "after {struck}: {keys:?}");
-        operator.restart()?;
-        restore.ready().await?;
-        assert_eq!(counts(&restore.field("/status").await?), json!([3, 1, 0, 0]), "after {struck}");
-        assert_eq!(app.keys_in(etcd).await?, whole);
-        let undo =
-            json!({"revision": restore.field("/status/undoRevision").await?, "dryRun": true});
-        assert_eq!(
-            counts(&app.restore(&format!("undo-{write}"), undo).await?),
-            json!([1, 3, 0, 0])
-        );
-        let is_open = async || {
-            ensure!(
-                app.is_ready().await?
-                    && etcd.grants_of(&app.identity()).await? == [Grant::read_write(&app.prefix())]
-            );
-            Ok(())
-        };
-        app.eventually("the fence to be lifted", is_open).await?;
-    }
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_half_restored_tenant_stays_read_only_until_a_person_decides() -> Result<()> {
-    let (backed_up, faults, _proxy, app, spec) = tapped().await?;
-    let (etcd, operator) = (&backed_up.etcd, &backed_up.operator);
-    let (access, whole) = (app.access().await?.at(etcd.endpoints()), app.keys_in(etcd).await?);
-    let interrupt = async |name: &str, write: usize| {
-        spoil(&app, etcd).await?;
-        faults.arm(testbed::Fault::Kill, write, operator);
-        let restore = app.apply_restore(name, spec.clone()).await?;
-        restore.eventually("the kill", async || faults.struck().context("not yet")).await?;
-        anyhow::Ok(restore)
-    };
-    let lose = async |restore: Object| {
-        lose_objects(&[&restore]).await?;
-        operator.restart()
-    };
-    lose(interrupt("unwritten", 2).await?).await?;
-    app.works().await?;
-
-    lose(interrupt("lost", 5).await?).await?;
-    app.not_ready_saying("Restoring", &["half way", "revision"]).await?;
-    access.ensure_write_denied(&app.key("key")).await?;
-    let spare = Etcd::builder().start().await?;
-    let spare = (backed_up.apply_cluster("spare", &spare.root(), json!({})).await?, spare);
-    let migration =
-        migrate(&app, &format!("{}-move", app.namespace), &backed_up.hub, &spare.0, json!({}))
-            .await?;
-    migration.not_ready("TenantBusy").await?;
-    migration.delete().await?;
-    migration.gone().await?;
-    app.restore("another", spec.clone()).await?;
-    app.works().await?;
-    assert_eq!(app.keys_in(etcd).await?, whole);
-
-    lose(interrupt("accepted", 5).await?).await?;
-    follow_advice(&app, "Restoring", ACCEPT_DATA_LOSS).await?;
-    app.works().await?;
-
-    // Deleting it is not enough to stop it half way.
-    let restore = interrupt("deleted", 5).await?;
-    restore.delete().await?;
-    operator.restart()?;
-    restore.gone().await?;
-    assert_eq!(app.keys_in(etcd).await?, whole);
-    app.works().await.map(drop)
-}
-
-#[tokio::test]
-async fn a_lock_outlasts_a_restore_that_takes_longer_than_its_lease() -> Result<()> {
     let (backed_up, proxy) = BackedUp::in_bucket(json!({})).await?;
-    let (app, access) = backed_up.app("app", &[("key", "1")]).await?;
-    let revision = backed_up.saved().await?;
-    let mut client = access.connect().await?;
-    let lease = client.lease_grant(5, None).await?.id();
-    client
-        .put(app.key("lock"), "held", Some(etcd_client::PutOptions::new().with_lease(lease)))
-        .await?;
-    proxy.set(S3Fault::Slow(Duration::from_millis(100)));
-    let restore = app.apply_restore("back", json!({"revision": revision})).await?;
-    // The holder renews for as long as it may.
-    let is_fenced = async || {
-        let _ = client.lease_keep_alive(lease).await;
-        ensure!(
-            backed_up.etcd.grants_of(&app.identity()).await? == [Grant::read_only(&app.prefix())]
-        );
-        proxy.set(S3Fault::Stalled);
-        Ok(())
+    let (hub, root) = (&backed_up.hub, backed_up.etcd.root());
+    let retain =
+        async |retention: &str| hub.patch_spec(json!({"backup": {"retention": retention}})).await;
+    backed_up.take_base().await?;
+    proxy.reset();
+    proxy.set(S3Fault::Full);
+    root.put("/key", "1").await?;
+    retain("1s").await?;
+    let has_deleted = async || {
+        proxy
+            .writes()
+            .into_iter()
+            .find(|it| it.starts_with("DELETE") && it.contains("/base/"))
+            .context("no")
     };
-    restore.eventually("the fence", is_fenced).await?;
-    app.not_ready_saying("Restoring", &["read-only"]).await?;
-    let is_held = async || access.get(&app.key("lock")).await?.map(drop).context("it has expired");
-    restore.throughout(Duration::from_secs(7), "the lock is held", is_held).await?;
+    hub.eventually("an old base to be deleted", has_deleted).await?;
+
+    proxy.set(S3Fault::DenyDeletes);
+    let listener = Listener::of(&backed_up.operator).await?;
+    let series = format!(
+        "cluster_backup_maintenance_failing{{namespace=\"{}\",name=\"hub\"}}",
+        hub.namespace
+    );
+    listener.wait_metric(&series, |failing| failing == 1.0).await?;
+    backed_up.take_base().await?;
     proxy.set(S3Fault::None);
-    restore.ready().await.map(drop)
+    retain("1h").await?;
+    listener.wait_metric(&series, |failing| failing == 0.0).await?;
+    assert!(hub.events().await?.iter().all(|event| event.reason != "BackupDamaged"));
+    ensure_whole(&backed_up, backed_up.saved().await?).await
 }

@@ -12,7 +12,9 @@ fn learner_first(etcd: &Etcd) -> Vec<String> {
 
 async fn serves_tenants(version: Version, members: usize) -> Result<()> {
     let etcd = Etcd::builder().version(version).clients(Clients::MutualTls).members(members);
-    let (scene, etcd) = (Scene::start().await?, etcd.with_learner().start().await?);
+    let folder = testbed::sandbox::Folder::new("backups")?;
+    let scene = Scene::with(|operator| operator.set("--backup-dir", &folder.file(""))).await?;
+    let (etcd, vault) = (etcd.with_learner().start().await?, Vault::folder(folder.path()));
     let learner = etcd.learner.as_ref().context("no learner")?;
     let spec = scene.issuer("hub-ca", &etcd.client_ca).await?;
     let hub = scene.apply_cluster("hub", &etcd.root().at([learner.endpoint.clone()]), spec).await?;
@@ -40,6 +42,9 @@ async fn serves_tenants(version: Version, members: usize) -> Result<()> {
         rotates_and_repairs(&etcd, tenants[1])
     )?;
     holds_to_a_quota(&hub, &by_password).await?;
+    scene.apply_store(&vault).await?;
+    backs_up_and_restores(&etcd, &hub, &by_password).await?;
+    vault.command("verify", &[]).await?;
     compacts_and_defragments(&etcd, &hub, &by_certificate).await?;
 
     for (tenant, access) in tenants.into_iter().zip([first, second]) {
@@ -89,6 +94,18 @@ async fn holds_to_a_quota(hub: &Cluster, tenant: &Tenant) -> Result<()> {
     assert!(access.get(&key).await?.is_some());
     hub.patch_spec(json!({"tenantQuota": null})).await?;
     tenant.works().await.map(drop)
+}
+
+async fn backs_up_and_restores(etcd: &Etcd, hub: &Cluster, tenant: &Tenant) -> Result<()> {
+    hub.patch_spec(backup_spec(json!({}))).await?;
+    hub.wait_condition("BackedUp", "True").await?;
+    let access = tenant.works().await?;
+    access.put(&tenant.key("logged"), "1").await?;
+    let (revision, keys) = (etcd.revision().await?, tenant.keys_in(etcd).await?);
+    delete_prefix(&access, &tenant.prefix()).await?;
+    tenant.restore("back", json!({"revision": revision})).await?;
+    assert_eq!(tenant.keys_in(etcd).await?, keys);
+    hub.patch_spec(json!({"backup": null})).await
 }
 
 async fn compacts_and_defragments(etcd: &Etcd, hub: &Cluster, tenant: &Tenant) -> Result<()> {

@@ -12,7 +12,7 @@ Usage: cargo xtask COMMAND [--tools DIR]
 
 Commands:
   demo                Run the operator with a local kube-apiserver and two etcds until Ctrl-C,
-                      and show two tenants and a move
+                      and show two tenants, a restore and a move
     [--once]          Exit after showing them
     [--empty]         Show nothing, for doc/tutorial.md
   test [ARG...]       Run every test; each ARG goes to the test binaries (a filter, --nocapture).

@@ -207,8 +207,8 @@ spec:
                             type: integer
                           storeId:
                             description: >-
-                              The storeId of the etcd that was backed up. It is needed only if two were
-                              backed up under one name at the same time.
+                              The storeId of the etcd that was backed up. It is needed only where the store
+                              has backups of several etcds of this name, and the choice is not clear.
                             maxLength: 64
                             minLength: 1
                             nullable: true
@@ -3737,6 +3737,13 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              startTime:
+                description: >-
+                  When the operator first saw the restore, or dryRun turned off. It fails if it
+                  has not begun to write an hour later.
+                format: date-time
+                nullable: true
+                type: string
               unchanged:
                 description: The number of keys that are as in the backup already.
                 format: int64

@@ -92,7 +92,7 @@ pub struct BackupSource {
     #[schemars(range(min = 1))]
     pub revision: Option<i64>,
 
-    /// The storeId of the etcd that was backed up. It is needed only if two were backed up under one name at the same time.
+    /// The storeId of the etcd that was backed up. It is needed only where the store has backups of several etcds of this name, and the choice is not clear.
     #[schemars(length(min = 1, max = 64))]
     pub store_id: Option<String>,
 }

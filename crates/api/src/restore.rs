@@ -127,6 +127,9 @@ pub struct RestoreStatus {
     /// The revision before the first write. A restore to it undoes this one. It is absent if the tenant's cluster has no backup.
     pub undo_revision: Option<i64>,
 
+    /// When the operator first saw the restore, or dryRun turned off. It fails if it has not begun to write an hour later.
+    pub start_time: Option<Time>,
+
     /// When the restore was completed.
     pub completion_time: Option<Time>,
 }

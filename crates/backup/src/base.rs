@@ -9,9 +9,9 @@ use futures::future::BoxFuture;
 
 use crate::clock::now;
 use crate::error::spawned;
-use crate::format::{Base, Empty, Entry, Fingerprint, Index, KeySpan, Part};
+use crate::format::{Base, Empty, Entry, Index, KeySpan, Part};
 use crate::layout::{BaseId, Folder, Name};
-use crate::{Result, Store, object};
+use crate::{Chain, Result, Store, object};
 
 const PART_BYTES: usize = 4 << 20;
 /// The scan goes on while this many parts are being written.
@@ -44,70 +44,65 @@ impl LeaseTtls {
     }
 }
 
-/// Returns a base at etcd's current revision, which no chain lists yet, and that revision's puts.
+/// Returns a base at etcd's current revision, which `chain` does not list yet.
 ///
+/// `chain` was stored before this call, so its log ends at or below that revision.
 /// `pin` is told the revision, which must not be compacted meanwhile.
 pub(crate) async fn take(
     store: &Store,
-    folder: &Folder,
+    chain: &Chain,
     (connection, timeline): (&Connection, &Timeline),
     pin: impl Fn(i64),
-) -> Result<(Base, Fingerprint)> {
+) -> Result<Base> {
     let revision = connection.confirmed_revision(timeline).await?;
     pin(revision);
     let id = BaseId { revision, random: uuid::Uuid::new_v4().as_fields().0 };
-    let mut writer =
-        PartWriter { store, folder, id, index: Index::default(), running: VecDeque::new() };
+    let (folder, time) = (&chain.folder, now() + 1);
+    let index = Index { origin: chain.origin.clone(), revision, time, parts: Vec::new() };
+    let mut writer = PartWriter { store, folder, id, index, running: VecDeque::new() };
     let mut base = Base {
         id,
-        time: now() + 1,
+        time,
         keys: 0,
         bytes: 0,
         parts: 0,
         digest: Default::default(),
-        first_segment: 0,
+        first_segment: chain.sequence + 1,
         added_at: 0,
-        log_bytes: 0,
+        log_bytes: chain.last.log_bytes,
         verified: None,
         fault: None,
     };
     let scanned = async {
-        let fingerprint = scan(connection, &mut writer, &mut base).await?;
+        scan(connection, &mut writer, &mut base).await?;
         // An etcd that was restored meanwhile has other keys at the same revision.
         connection.confirm(timeline).await?;
         let name = Name::Index(id);
         let (content, digest) =
             object::encode(&store.keys, (folder, &name), &writer.index, Vec::new()).await?;
         store.create(&folder.path_of(&name), content).await?;
-        Ok((fingerprint, digest))
+        Ok(digest)
     };
     match scanned.await {
-        Ok((fingerprint, digest)) => Ok((Base { digest, ..base }, fingerprint)),
+        Ok(digest) => Ok(Base { digest, ..base }),
         Err(error) => {
             // Without this, each retry would take more of a store that may be failing because it is full.
-            let parts = (0..base.parts).map(|part| folder.path_of(&Name::Part(id, part)));
-            let _ = store.delete(parts.collect()).await;
+            let parts: Vec<Name> = (0..base.parts).map(|part| Name::Part(id, part)).collect();
+            let _ = store.delete_from(folder, &parts).await;
             Err(error)
         }
     }
 }
 
-async fn scan(
-    connection: &Connection,
-    writer: &mut PartWriter<'_>,
-    base: &mut Base,
-) -> Result<Fingerprint> {
+async fn scan(connection: &Connection, writer: &mut PartWriter<'_>, base: &mut Base) -> Result<()> {
     let revision = base.revision();
     let mut scan = Scan::of_range(connection, KeyRange::all(), Some(revision));
-    let (mut ttls, mut fingerprint) = (LeaseTtls::default(), Fingerprint::default());
+    let mut ttls = LeaseTtls::default();
     let (mut part, mut bytes) = (Vec::new(), 0);
     loop {
         let page = scan.next().await?;
         let is_last = page.is_none();
         for entry in page.into_iter().flatten().map(Entry::from) {
-            if entry.mod_revision == revision {
-                fingerprint.add(&entry);
-            }
             bytes += entry.weight();
             part.push(entry);
         }
@@ -120,7 +115,7 @@ async fn scan(
             writer.start(std::mem::take(&mut part));
         }
         if is_last {
-            return writer.wait(0).await.map(|()| fingerprint);
+            return writer.wait(0).await;
         }
     }
 }

@@ -4,16 +4,17 @@ use std::cmp::Reverse;
 
 use object_store::path::Path;
 
-use crate::chain::{Found, Listing};
+use crate::chain::Found;
 use crate::clock::{describe_windows, timestamp};
 use crate::format::Origin;
 use crate::layout::Folder;
+use crate::retention::is_own;
 use crate::{Chain, ClusterName, Error, Result, Snapshot, Store, Target};
 
 pub struct Catalog {
     pub store: Store,
     pub cluster: ClusterName,
-    /// The one that was written last comes first.
+    /// The newest first. Of one that is also `unreadable`, this is the part that can be read.
     pub chains: Vec<Chain>,
     pub unreadable: Vec<Unreadable>,
     pub(crate) starting: Vec<(Folder, Origin)>,
@@ -22,12 +23,16 @@ pub struct Catalog {
     pub(crate) folders: Vec<Folder>,
 }
 
-/// A chain whose state cannot be read.
+/// A chain whose end cannot be read.
 pub struct Unreadable {
-    pub name: String,
     pub error: Error,
-    /// When the store says that it was last written.
-    modified: i64,
+    pub(crate) folder: Folder,
+}
+
+impl Unreadable {
+    pub fn name(&self) -> &str {
+        &self.folder.chain
+    }
 }
 
 /// The clusters that have a folder in the store, in `namespace` or in any.
@@ -49,34 +54,43 @@ impl Catalog {
     pub async fn read(store: &Store, cluster: &ClusterName) -> Result<Self> {
         let (mut chains, mut unreadable) = (Vec::new(), Vec::new());
         let (mut starting, mut expired, mut folders) = (Vec::new(), Vec::new(), Vec::new());
-        for chain in store.folders(&cluster.folder()).await? {
-            let folder = Folder { cluster: cluster.clone(), chain };
-            if folder.number().is_none() {
-                continue;
-            }
+        let names = store.folders(&cluster.folder()).await?.into_iter();
+        let mut listed: Vec<Folder> =
+            names.map(|chain| Folder { cluster: cluster.clone(), chain }).collect();
+        listed.retain(|folder| folder.number().is_some());
+        listed.sort_by_key(|folder| Reverse(folder.number()));
+        for folder in listed {
             match Chain::load(store, &folder).await {
                 Ok(Found::Nothing) => continue,
                 Ok(Found::Chain(chain)) => chains.push(*chain),
                 Ok(Found::Starting(origin)) => starting.push((folder.clone(), origin)),
                 Ok(Found::Expired(origin)) => expired.push((folder.clone(), origin)),
                 Err(error @ Error::Damaged(_)) => {
-                    let listing = Listing::read(store, &folder).await?;
-                    let modified = listing.0.values().map(|stat| stat.modified).max().unwrap_or(0);
-                    unreadable.push(Unreadable { name: folder.chain.clone(), error, modified });
+                    chains.extend(Chain::salvage(store, &folder, &error).await?);
+                    unreadable.push(Unreadable { error, folder: folder.clone() });
+                }
+                // An old chain may have been archived, which must not stop the newer ones.
+                Err(error @ Error::AccessDenied(_)) if !folders.is_empty() => {
+                    let error = Error::damaged(folder.path(), &format!("cannot be read ({error})"));
+                    unreadable.push(Unreadable { error, folder: folder.clone() });
                 }
                 Err(error) => return Err(error),
             }
             folders.push(folder);
         }
-        chains.sort_by_key(|chain| Reverse((chain.written(), chain.summary.began)));
+        end_at_successors(&mut chains);
         let (store, cluster) = (store.clone(), cluster.clone());
         Ok(Self { store, cluster, chains, unreadable, starting, expired, folders })
     }
 
-    /// Fails if a chain that cannot be read may be newer than `chain`.
-    pub(crate) fn check_none_newer(&self, chain: &Chain) -> Result<()> {
-        let newer = self.unreadable.iter().find(|it| it.modified > chain.written());
-        newer.map_or(Ok(()), |it| Err(it.error.clone()))
+    /// Fails if what cannot be read may be newer than `chain`. If etcd is known to be on that
+    /// chain's timeline now, another timeline cannot be newer.
+    pub(crate) fn check_none_newer(&self, chain: &Chain, is_current: bool) -> Result<()> {
+        let may_be_newer = |it: &&Unreadable| {
+            it.folder.number() >= chain.folder.number()
+                && (!is_current || it.folder.has_timeline_of(&chain.folder))
+        };
+        self.unreadable.iter().find(may_be_newer).map_or(Ok(()), |it| Err(it.error.clone()))
     }
 
     /// The whole etcd at `target`. `store_id` chooses among several etcds that had this name.
@@ -93,7 +107,8 @@ impl Catalog {
             if let Some(other) = named.iter().find(|other| are_rivals(target, chain, other)) {
                 return Err(ambiguity(target, chain, other));
             } else if target == Target::Latest {
-                self.check_none_newer(chain)?;
+                self.check_none_newer(chain, false)?;
+                check_descent(chain, &named, &self.chains)?;
             }
             if let Some(snapshot) = Snapshot::open(&self.store, chain, target).await? {
                 return Ok(snapshot);
@@ -104,29 +119,67 @@ impl Catalog {
 
     /// A snapshot that was chosen earlier.
     pub async fn reopen(&self, name: &str, revision: i64) -> Result<Snapshot> {
-        if let Some(unreadable) = self.unreadable.iter().find(|it| it.name == name) {
-            return Err(unreadable.error.clone());
+        let (chain, target) =
+            (self.chains.iter().find(|it| it.name() == name), Target::Revision(revision));
+        if let Some(chain) = chain
+            && let Some(snapshot) = Snapshot::open(&self.store, chain, target).await?
+        {
+            return Ok(snapshot);
         }
-        let chain = self.chains.iter().find(|it| it.name() == name);
-        let chain = chain.ok_or_else(|| {
-            Error::NoBackup(format!("the store no longer has {}/{name}", self.cluster))
-        })?;
-        let target = Target::Revision(revision);
-        Snapshot::open(&self.store, chain, target)
-            .await?
-            .ok_or_else(|| not_recoverable(target, &[chain]))
+        Err(match (self.unreadable.iter().find(|it| it.name() == name), chain) {
+            (Some(unreadable), _) => unreadable.error.clone(),
+            (None, Some(chain)) => not_recoverable(target, &[chain]),
+            (None, None) => {
+                Error::NoBackup(format!("the store no longer has {}/{name}", self.cluster))
+            }
+        })
     }
 
     /// Why no chain has `target`.
     fn refusal(&self, target: Target) -> Error {
         match self.unreadable.first() {
             Some(unreadable) => unreadable.error.clone(),
-            None if self.chains.is_empty() => {
+            None if self.chains.iter().all(|chain| chain.bases().is_empty()) => {
                 Error::NoBackup(format!("the store has no backup of {}", self.cluster))
             }
             None => not_recoverable(target, &self.chains.iter().collect::<Vec<_>>()),
         }
     }
+}
+
+/// Ends each chain where a later one of the same store began. `chains` are the newest first.
+fn end_at_successors(chains: &mut [Chain]) {
+    let mut starts: Vec<(Origin, i64)> = Vec::new();
+    for chain in chains {
+        let later = starts.iter().filter(|(origin, _)| is_own(origin, &chain.origin));
+        chain.ended = later.map(|(_, began)| *began).fold(i64::MAX, i64::min);
+        starts.push((chain.origin.clone(), chain.summary.began));
+    }
+}
+
+/// Fails if `named` has a store that `newest` was not restored from. The newest may then be an
+/// empty etcd that took the name of a lost one.
+fn check_descent(newest: &Chain, named: &[&Chain], all: &[Chain]) -> Result<()> {
+    let mut line = vec![&newest.origin.store_id];
+    while let Some(source) = all
+        .iter()
+        .filter(|it| line.contains(&&it.origin.store_id))
+        .find_map(|it| it.origin.restored_from.as_ref().filter(|id| !line.contains(id)))
+    {
+        line.push(source);
+    }
+    let other =
+        named.iter().find(|it| !line.contains(&&it.origin.store_id) && !it.bases().is_empty());
+    let describe =
+        |chain: &Chain| format!("{} (until {})", chain.origin.store_id, timestamp(chain.written()));
+    other.map_or(Ok(()), |other| {
+        Err(Error::NotRecoverable(format!(
+            "more than one etcd was backed up as {}, and the newest may have started empty; give a time, or choose the store ID {} or {}",
+            newest.cluster(),
+            describe(newest),
+            describe(other)
+        )))
+    })
 }
 
 /// Whether `target` could mean either of two different histories.
@@ -174,7 +227,8 @@ pub(crate) fn not_recoverable(target: Target, chains: &[&Chain]) -> Error {
         Target::Revision(revision) => {
             let span =
                 |it: &&Chain| format!("{} to {}", it.revisions().start(), it.revisions().end());
-            let revisions: Vec<String> = chains.iter().take(10).rev().map(span).collect();
+            let usable = chains.iter().filter(|it| !it.bases().is_empty());
+            let revisions: Vec<String> = usable.take(10).map(span).collect();
             format!(
                 "no backup has the revision {revision}; choose one from {}, or a time in these windows: {}",
                 revisions.join(", "),
@@ -186,4 +240,34 @@ pub(crate) fn not_recoverable(target: Target, chains: &[&Chain]) -> Error {
             windows(None)
         ),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chain::tests::chain;
+
+    #[test]
+    fn marks_of_a_clock_that_was_ahead_end_where_the_next_chain_began() {
+        let mut chains = [chain(2, &[100], 200), chain(1, &[10], 90_000)];
+        end_at_successors(&mut chains);
+        assert_eq!(chains[1].windows()[0].until, 100);
+        assert!(
+            !Target::Time(150).may_be_in(&chains[1]) && Target::Time(150).may_be_in(&chains[0])
+        );
+    }
+
+    #[test]
+    fn the_latest_is_clear_only_if_each_store_was_restored_from_the_one_before() {
+        let store = |id: &str, from: Option<&str>| {
+            let mut chain = chain(1, &[10], 20);
+            (chain.origin.store_id, chain.origin.restored_from) = (id.into(), from.map(Into::into));
+            chain
+        };
+        let check = |all: &[Chain]| check_descent(&all[0], &Vec::from_iter(all), all).is_ok();
+        assert!(check(&[store("c", Some("b")), store("b", Some("a")), store("a", None)]));
+        assert!(check(&[store("a", None), store("a", None)]));
+        assert!(!check(&[store("b", None), store("a", None)]));
+        assert!(!check(&[store("c", Some("a")), store("b", None), store("a", None)]));
+    }
 }

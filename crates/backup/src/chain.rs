@@ -1,13 +1,10 @@
 //! The state of one chain, as its last segment gives it.
 
-use std::collections::HashMap;
-
-use futures::TryStreamExt;
-use object_store::ObjectMeta;
-
 use crate::clock::Window;
 use crate::format::{Base, Digest, Fault, Head, HeadState, Origin, Segment, Summary};
 use crate::layout::{Folder, Name};
+use crate::listing::Listing;
+use crate::object::Object;
 use crate::{ClusterName, Error, Result, Store};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -19,42 +16,26 @@ pub struct Chain {
     pub(crate) digest: Digest,
     pub(crate) last: Segment,
     pub(crate) summary: Summary,
+    /// Why its end cannot be read. It may then have had later segments.
+    pub(crate) damage: Option<Error>,
+    /// When the next chain of its store began. Any later mark comes from a clock that was ahead.
+    pub(crate) ended: i64,
 }
 
 /// What a chain's folder holds.
 pub(crate) enum Found {
     Chain(Box<Chain>),
-    /// Its first base is not complete.
+    /// It has only a head.
     Starting(Origin),
     Expired(Origin),
     Nothing,
-}
-
-/// The objects in a chain's folder that a backup has written.
-pub(crate) struct Listing(pub HashMap<Name, Stat>);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Stat {
-    pub size: u64,
-    pub modified: i64,
-}
-
-impl Listing {
-    pub async fn read(store: &Store, folder: &Folder) -> Result<Self> {
-        let add = |mut all: HashMap<Name, Stat>, object: ObjectMeta| {
-            let stat = Stat { size: object.size, modified: object.last_modified.timestamp() };
-            all.extend(folder.name_of(&object.location).map(|name| (name, stat)));
-            std::future::ready(Ok(all))
-        };
-        Ok(Self(store.list(&folder.path()).try_fold(HashMap::new(), add).await?))
-    }
 }
 
 impl Chain {
     pub(crate) async fn load(store: &Store, folder: &Folder) -> Result<Found> {
         let head = match store.find::<Head>(folder, Name::Head).await? {
             Some(head) => head,
-            None if Listing::read(store, folder).await?.0.is_empty() => return Ok(Found::Nothing),
+            None if Listing::read(store, folder).await?.count() == 0 => return Ok(Found::Nothing),
             // The head is written first, so it is there by now unless it is lost.
             None => store.get(folder, Name::Head, None).await?,
         };
@@ -78,17 +59,56 @@ impl Chain {
             }
             last = next;
         }
+        Ok(Found::Chain(Box::new(Self::ending_with(store, folder, sequence, last).await?)))
+    }
+
+    /// The longest start of a chain that can still be read, although `damage` hides its end.
+    pub(crate) async fn salvage(
+        store: &Store,
+        folder: &Folder,
+        damage: &Error,
+    ) -> Result<Option<Self>> {
+        // With a wrong key every segment fails, so only a few are tried.
+        const TRIES: usize = 8;
+        let mut segments = Listing::read(store, folder).await?.segments;
+        for _ in 0..TRIES {
+            let Some(sequence) = segments.pop() else { break };
+            let read = async {
+                let last = store.get::<Segment>(folder, Name::Segment(sequence), None).await?;
+                segments.retain(|earlier| *earlier < last.body.summary_at);
+                Self::ending_with(store, folder, sequence, last).await
+            };
+            match read.await {
+                Ok(chain) => return Ok(Some(Self { damage: Some(damage.clone()), ..chain })),
+                Err(Error::Damaged(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(None)
+    }
+
+    async fn ending_with(
+        store: &Store,
+        folder: &Folder,
+        sequence: u64,
+        last: Object<Segment>,
+    ) -> Result<Self> {
         let (digest, mut last) = (last.digest, last.body);
         let summary_at = Name::Segment(last.summary_at);
         let summary = match last.summary.take() {
             Some(summary) => Some(summary),
             None => store.get::<Segment>(folder, summary_at, None).await?.body.summary,
         };
-        let summary = summary.filter(|it| !it.bases.is_empty());
-        let summary =
-            summary.ok_or_else(|| Error::damaged(folder.path_of(&summary_at), "lists no base"))?;
-        let folder = folder.clone();
-        Ok(Found::Chain(Box::new(Self { origin, folder, sequence, digest, last, summary })))
+        let summary = summary
+            .ok_or_else(|| Error::damaged(folder.path_of(&summary_at), "has been replaced"))?;
+        Ok(Self { sequence, digest, last, ..Self::new(folder.clone(), summary) })
+    }
+
+    /// A chain that has no segment yet.
+    pub(crate) fn new(folder: Folder, summary: Summary) -> Self {
+        let (origin, digest, last) =
+            (summary.origin.clone(), Digest::default(), Segment::default());
+        Self { origin, folder, sequence: 0, digest, last, summary, damage: None, ended: i64::MAX }
     }
 
     pub fn cluster(&self) -> &ClusterName {
@@ -112,7 +132,7 @@ impl Chain {
     /// From its first to its last second, with any gaps.
     pub(crate) fn seconds(&self) -> std::ops::RangeInclusive<i64> {
         let first = self.bases().first().map_or(i64::MAX, |base| base.time);
-        first..=self.last.last_mark.map_or(0, |mark| mark.until)
+        first..=self.last.last_mark.map_or(0, |mark| mark.until).min(self.ended)
     }
 
     /// When it was last written.
@@ -130,7 +150,7 @@ impl Chain {
                 self.bases().iter().enumerate().filter(|(_, it)| it.fault.is_none())
             {
                 let end = self.bases().get(index + 1).map_or(i64::MAX, |next| next.time - 1);
-                let (from, until) = (span.from.max(base.time), span.until.min(end));
+                let (from, until) = (span.from.max(base.time), span.until.min(end).min(self.ended));
                 match windows.last_mut() {
                     _ if from > until => {}
                     Some(last) if last.until + 1 == from => last.until = until,
@@ -155,7 +175,7 @@ impl Chain {
             let base = &mut self.summary.bases[index];
             let parts = (0..base.parts).map(|part| Name::Part(base.id, part));
             let mut needed = parts.chain([Name::Index(base.id)]).chain(segments);
-            let missing = needed.find(|name| !listing.0.contains_key(name));
+            let missing = needed.find(|name| !listing.contains(name));
             if let Some(name) = missing.filter(|_| base.fault.is_none()) {
                 base.fault = Some(Fault::Damaged);
                 first.get_or_insert(Error::damaged(self.folder.path_of(&name), "is missing"));
@@ -167,7 +187,7 @@ impl Chain {
     /// Lists the chain's objects, drops the windows that lack one, and returns their size and the first missing one.
     pub async fn survey(&mut self, store: &Store) -> Result<(u64, Option<Error>)> {
         let listing = Listing::read(store, &self.folder).await?;
-        Ok((listing.0.values().map(|stat| stat.size).sum(), self.mark_missing(&listing)))
+        Ok((listing.bytes, self.mark_missing(&listing)))
     }
 }
 
@@ -192,14 +212,13 @@ pub(crate) mod tests {
             verified: Some(time),
             fault: None,
         };
-        let (store_id, timeline, owner_id) = ("s".to_owned(), "t".to_owned(), "o".to_owned());
+        let cluster = ClusterName { namespace: "n".into(), name: "c".into() };
+        let summary = Summary {
+            began: times[0],
+            bases: times.iter().map(base).collect(),
+            ..Summary::default()
+        };
         Chain {
-            origin: Origin { store_id, timeline, owner_id, key_id: None },
-            folder: Folder::new(
-                &ClusterName { namespace: "n".into(), name: "c".into() },
-                "t",
-                number,
-            ),
             sequence: until as u64,
             digest: Digest::default(),
             last: Segment {
@@ -209,18 +228,14 @@ pub(crate) mod tests {
                 last_mark: Some(Mark { from: until, until, revision: until }),
                 ..Segment::default()
             },
-            summary: Summary {
-                began: times[0],
-                bases: times.iter().map(base).collect(),
-                ..Summary::default()
-            },
+            ..Chain::new(Folder::new(&cluster, "t", number), summary)
         }
     }
 
     pub fn listing(chain: &Chain) -> Listing {
         let bases = chain.bases().iter().flat_map(|it| [Name::Index(it.id), Name::Part(it.id, 0)]);
-        let names = (0..=chain.sequence).map(Name::Segment).chain(bases).chain([Name::Head]);
-        Listing(names.map(|name| (name, Stat { size: 1, modified: 0 })).collect())
+        let others = bases.chain([Name::Head]).map(|name| (name, 0)).collect();
+        Listing { segments: (0..=chain.sequence).collect(), others, bytes: 0 }
     }
 
     #[test]
@@ -235,7 +250,7 @@ pub(crate) mod tests {
 
         let mut listing = listing(&chain);
         assert_eq!(chain.mark_missing(&listing), None);
-        listing.0.remove(&Name::Segment(25));
+        listing.segments.retain(|sequence| *sequence != 25);
         assert!(chain.mark_missing(&listing).is_some());
         assert_eq!(spans(&chain), [(10, 12), (15, 19), (30, 40)]);
     }

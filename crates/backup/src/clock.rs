@@ -102,6 +102,11 @@ impl Clock {
         self.0.drain(..self.0.partition_point(|mark| mark.until < second));
     }
 
+    /// Drops the marks that end after `second`. They come from a clock that was ahead.
+    pub fn forget_after(&mut self, second: i64) {
+        self.0.truncate(self.0.partition_point(|mark| mark.until <= second));
+    }
+
     /// The last mark that has no revision above `revision`.
     pub fn last_within(&self, revision: i64) -> Option<Mark> {
         let count = self.0.partition_point(|mark| mark.revision <= revision);

@@ -60,7 +60,7 @@ impl Entry {
     }
 }
 
-/// Entries in the order of their keys, and then of their revisions.
+/// Entries in the order of their keys. The changes of one key are in etcd's order, also within a revision.
 #[derive(prost::Message)]
 pub(crate) struct Block {
     #[prost(message, repeated, tag = "1")]
@@ -85,23 +85,21 @@ impl Digest {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Fingerprint {
     pub puts: Digest,
-    /// Absent if it comes from a base, which does not show deletes.
-    pub deletes: Option<Digest>,
+    pub deletes: Digest,
 }
 
 impl Fingerprint {
-    pub fn of<'a>(changes: impl IntoIterator<Item = &'a Entry>) -> Self {
-        let mut fingerprint = Self { deletes: Some(Digest::default()), ..Self::default() };
-        changes.into_iter().for_each(|change| fingerprint.add(change));
-        fingerprint
-    }
-
-    pub fn add(&mut self, change: &Entry) {
-        let length = (change.key.len() as u64).to_be_bytes();
-        let digest = Digest::of(&[&length, &change.key, &change.value]);
-        let sum =
-            if change.is_delete() { self.deletes.get_or_insert_default() } else { &mut self.puts };
-        sum.0.iter_mut().zip(digest.0).for_each(|(sum, byte)| *sum ^= byte);
+    /// `None` if there is no change.
+    pub fn of(changes: &[Entry]) -> Option<Self> {
+        let mut fingerprint = Self::default();
+        for change in changes {
+            let length = (change.key.len() as u64).to_be_bytes();
+            let digest = Digest::of(&[&length, &change.key, &change.value]);
+            let sum =
+                if change.is_delete() { &mut fingerprint.deletes } else { &mut fingerprint.puts };
+            sum.0.iter_mut().zip(digest.0).for_each(|(sum, byte)| *sum ^= byte);
+        }
+        (!changes.is_empty()).then_some(fingerprint)
     }
 }
 
@@ -133,7 +131,7 @@ impl KeySpan {
 
 /// Whose chain it is. None of this changes.
 #[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Origin {
     pub store_id: String,
@@ -142,6 +140,8 @@ pub struct Origin {
     pub owner_id: String,
     /// A digest of the age public key that it is encrypted to.
     pub key_id: Option<String>,
+    /// The store whose backup this one was loaded from.
+    pub restored_from: Option<String>,
 }
 
 /// The only object that is overwritten. Without it, the loss of the last segments would not show.
@@ -155,7 +155,7 @@ pub(crate) struct Head {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "state")]
 pub(crate) enum HeadState {
-    /// The first base is being written.
+    /// The first segment is about to be written.
     Starting,
     /// The log has this segment, and may have later ones.
     Recording { sequence: u64, digest: Digest },
@@ -174,8 +174,8 @@ pub(crate) struct Segment {
     /// It holds every change above `after`, up to and including `revision`.
     pub after: i64,
     pub revision: i64,
-    /// The changes of `revision`.
-    pub fingerprint: Fingerprint,
+    /// The changes of `revision`, once they have been seen.
+    pub fingerprint: Option<Fingerprint>,
     /// The size of the log's entries since the chain began.
     pub log_bytes: u64,
     /// The seconds that it adds to the log.
@@ -196,8 +196,10 @@ pub(crate) struct Segment {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Summary {
+    /// As in the head, which may be lost.
+    pub origin: Origin,
     pub began: i64,
-    /// The oldest first.
+    /// The oldest first. The log begins before the first base, so there may be none yet.
     pub bases: Vec<Base>,
     /// The earlier spans in which every second has a mark.
     pub spans: Vec<Window>,
@@ -245,9 +247,12 @@ pub(crate) enum Fault {
     Diverged,
 }
 
-/// The header of a base's index.
+/// The header of a base's index. It describes the base fully, in case the log is lost.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Index {
+    pub origin: Origin,
+    pub revision: i64,
+    pub time: i64,
     pub parts: Vec<Part>,
 }
 

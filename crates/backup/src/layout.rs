@@ -38,10 +38,15 @@ impl Folder {
         Self { cluster: cluster.clone(), chain: format!("{plain}.{number}") }
     }
 
-    /// The chain's number within its timeline. `None` if the folder is not a chain's.
+    /// The chain's place among all of its cluster's. It does not depend on a clock.
+    /// `None` if the folder is not a chain's.
     pub fn number(&self) -> Option<u32> {
         let (timeline, number) = self.chain.split_once('.')?;
         number.parse().ok().filter(|it| *self == Self::new(&self.cluster, timeline, *it))
+    }
+
+    pub fn has_timeline_of(&self, other: &Self) -> bool {
+        self.chain.split('.').next() == other.chain.split('.').next()
     }
 
     pub fn path(&self) -> Path {

@@ -13,6 +13,7 @@ mod error;
 mod fold;
 mod format;
 mod layout;
+mod listing;
 mod log;
 mod object;
 mod recorder;

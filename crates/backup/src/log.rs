@@ -4,7 +4,7 @@
 //! the other has to read the chain again.
 
 use crate::clock::{Mark, Window, longest_windows, now};
-use crate::format::{Base, Entry, Fingerprint, Head, HeadState, Origin, Segment, Summary};
+use crate::format::{Entry, Fingerprint, Head, HeadState, Origin, Segment, Summary};
 use crate::layout::{Folder, Name};
 use crate::{Chain, Error, Result, Store, object};
 
@@ -16,6 +16,8 @@ const MAX_SPANS: usize = 256;
 pub(crate) struct Addition {
     /// All changes of the next revisions, in order.
     pub changes: Vec<Entry>,
+    /// The changes of the last revision so far, if they are known.
+    pub fingerprint: Option<Fingerprint>,
     pub marks: Vec<Mark>,
     pub summary: Option<Summary>,
 }
@@ -32,19 +34,16 @@ pub(crate) async fn set_head(store: &Store, folder: &Folder, head: Head) -> Resu
     store.overwrite(&folder.path_of(&Name::Head), content).await
 }
 
-/// Writes the first segment, which makes the chain exist.
+/// Writes the first segment. The log goes on from `revision`, and has no base yet.
 pub(crate) async fn begin(
     store: &Store,
-    (folder, origin): (Folder, Origin),
-    (base, fingerprint): (Base, Fingerprint),
-    request: Option<String>,
+    folder: Folder,
+    origin: Origin,
+    revision: i64,
 ) -> Result<Chain> {
-    let revision = base.revision();
-    let summary = Summary { began: base.time, bases: vec![base], spans: Vec::new(), request };
-    let last =
-        Segment { time: now(), after: revision, revision, fingerprint, ..Segment::default() };
-    let chain = Chain { origin, folder, sequence: 0, digest: Default::default(), last, summary };
-    write(store, chain, Vec::new()).await
+    let summary = Summary { origin, began: now(), ..Summary::default() };
+    let last = Segment { time: now(), after: revision, revision, ..Segment::default() };
+    write(store, Chain { last, ..Chain::new(folder, summary) }, Vec::new()).await
 }
 
 /// After a failure the segment may exist or not, so the chain has to be read again.
@@ -57,9 +56,11 @@ pub(crate) async fn append(store: &Store, chain: &Chain, addition: Addition) -> 
         HeadState::Expired => return Err(Error::Conflict),
         HeadState::Starting | HeadState::Recording { .. } => {}
     }
-    let Addition { mut changes, marks, summary } = addition;
-    let next = advance(chain, &changes, marks, summary);
-    changes.sort_unstable_by(|a, b| (&a.key, a.mod_revision).cmp(&(&b.key, b.mod_revision)));
+    let Addition { mut changes, fingerprint, marks, summary } = addition;
+    let mut next = advance(chain, &changes, marks, summary);
+    next.last.fingerprint = fingerprint.or(chain.last.fingerprint.filter(|_| changes.is_empty()));
+    // Stable, since nested transactions can change one key twice in one revision.
+    changes.sort_by(|a, b| a.key.cmp(&b.key));
     write(store, next, changes).await
 }
 
@@ -76,8 +77,6 @@ fn advance(chain: &Chain, changes: &[Entry], marks: Vec<Mark>, summary: Option<S
     };
     if let Some(latest) = changes.last() {
         last.revision = latest.mod_revision;
-        let own = changes.iter().rev().take_while(|it| it.mod_revision == latest.mod_revision);
-        last.fingerprint = Fingerprint::of(own);
         last.log_bytes += changes.iter().map(|it| it.weight() as u64).sum::<u64>();
     }
     for mark in &marks {

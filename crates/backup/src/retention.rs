@@ -1,9 +1,10 @@
 //! Decides what is no longer needed. Pure. `cutoff` is the oldest second that has to stay recoverable.
 
 use crate::Chain;
-use crate::chain::Listing;
+
 use crate::format::{Base, Origin, Summary};
 use crate::layout::Name;
+use crate::listing::Listing;
 
 /// No base takes this long, so one that no chain lists by then was given up.
 const ABANDONED_AFTER: i64 = 24 * 3600;
@@ -29,16 +30,19 @@ pub(crate) fn garbage(chain: &Chain, listing: &Listing, now: i64) -> Vec<Name> {
     let (Some(oldest), Some(newest)) = (chain.bases().first(), chain.bases().last()) else {
         return Vec::new();
     };
-    let unneeded = listing.0.iter().filter(|(name, stat)| match name {
-        Name::Head => false,
-        Name::Segment(sequence) => *sequence < oldest.first_segment.min(chain.last.summary_at),
+    let first_needed = oldest.first_segment.min(chain.last.summary_at);
+    let segments =
+        listing.segments.iter().take_while(|it| **it < first_needed).map(|it| Name::Segment(*it));
+    let is_unneeded = |name: &Name, modified: i64| match name {
+        Name::Head | Name::Segment(_) => false,
         // A base that is not listed may be one that another process is about to add.
         Name::Index(id) | Name::Part(id, _) => {
             chain.bases().iter().all(|base| base.id != *id)
-                && (id.revision < newest.revision() || stat.modified < now - ABANDONED_AFTER)
+                && (id.revision < newest.revision() || modified < now - ABANDONED_AFTER)
         }
-    });
-    unneeded.map(|(name, _)| *name).collect()
+    };
+    let others = listing.others.iter().filter(|(name, modified)| is_unneeded(name, **modified));
+    segments.chain(others.map(|(name, _)| *name)).collect()
 }
 
 /// Whether both are backups of one store by one operator.
@@ -51,10 +55,11 @@ pub(crate) fn is_expired(old: &Chain, current: &Chain, all: &[Chain], cutoff: i6
     // A chain of an idle etcd is not written, and still serves until the next one begins.
     let is_successor = |chain: &Chain| {
         is_own(&current.origin, &chain.origin)
-            && (old.written()..=cutoff).contains(&chain.summary.began)
-            && chain.folder != old.folder
+            && chain.folder.number() > old.folder.number()
+            && chain.summary.began <= cutoff
     };
-    old.folder != current.folder
+    old.folder.number() < current.folder.number()
+        && old.written() <= cutoff
         && is_own(&current.origin, &old.origin)
         && current.bases().last().is_some_and(is_good)
         && all.iter().any(is_successor)
@@ -106,7 +111,8 @@ mod tests {
             let mut listing = listing(&before);
             let mut after = Chain { summary: trimmed(&before.summary, cutoff), ..before.clone() };
             for name in garbage(&after, &listing, i64::MAX) {
-                listing.0.remove(&name);
+                listing.others.remove(&name);
+                listing.segments.retain(|it| Name::Segment(*it) != name);
             }
             prop_assert_eq!(after.mark_missing(&listing), None);
             let has = |chain: &Chain, second| chain.windows().iter().any(|it| (it.from..=it.until).contains(&second));

@@ -29,7 +29,7 @@ impl Target {
     /// A time may still fall into one of the chain's gaps.
     pub fn may_be_in(self, chain: &Chain) -> bool {
         match self {
-            Self::Latest => true,
+            Self::Latest => !chain.bases().is_empty(),
             Self::Time(second) => chain.seconds().contains(&second),
             Self::Revision(revision) => chain.revisions().contains(&revision),
         }
@@ -57,9 +57,14 @@ impl Snapshot {
             Target::Revision(revision) => base.revision() <= revision,
             Target::Latest => true,
         };
-        match chain.bases().iter().rposition(serves).filter(|_| target.may_be_in(chain)) {
-            Some(index) => Self::from_base(store, chain, index, target).await,
-            None => Ok(None),
+        let newest = chain.bases().iter().rposition(serves).filter(|_| target.may_be_in(chain));
+        let Some(index) = newest else { return Ok(None) };
+        match Self::from_base(store, chain, index, target).await? {
+            // If the clock was set back, a second may come before the base that seems to serve it.
+            None if index > 0 && chain.windows().iter().any(|it| matches!(target, Target::Time(second) if (it.from..=it.until).contains(&second))) => {
+                Self::from_base(store, chain, index - 1, target).await
+            }
+            found => Ok(found),
         }
     }
 

@@ -65,7 +65,8 @@ impl KeepAlive {
 
     /// Renews and tracks the leases of the prefix's keys that `wanted` picks.
     pub async fn adopt(&self, prefix: &Prefix, wanted: impl Fn(i64) -> bool) -> Result<()> {
-        let ids = self.target.leases_in_use(prefix).await?.into_keys().filter(|id| wanted(*id));
+        let ids = self.target.leases_in_use(prefix).await?.into_keys();
+        let ids = ids.filter(|id| wanted(*id) && !self.tracked.lock().contains_key(id));
         let adopt = |id| async move {
             let Some(ttl) = self.target.granted_ttl(id).await? else { return Ok(()) };
             let tracked = TrackedLease { source_ttl: Some(ttl), renewed: Instant::now() };

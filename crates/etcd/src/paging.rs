@@ -132,6 +132,23 @@ mod tests {
         );
     }
 
+    #[test]
+    fn a_scan_with_no_end_reads_the_lowest_and_the_highest_keys() {
+        let stems = [vec![0], vec![b'/'], vec![0xff; 40]];
+        let key = |n: usize| [&stems[n % 3][..], &n.to_be_bytes()[6..]].concat();
+        let mut keys: Vec<_> = (0..9000).map(key).chain(stems.clone()).collect();
+        keys.sort();
+        let (mut pager, mut seen) = (Pager::new(vec![0], vec![0]), 0);
+        while let Some((start, end)) = pager.range() {
+            assert_eq!(keys.partition_point(|key| &key[..] < start), seen);
+            let to = keys.partition_point(|key| is_before(key, end));
+            let page: Vec<&[u8]> = keys[seen..to].iter().take(64).map(Vec::as_slice).collect();
+            pager.advance(&page, seen + page.len() < to, (to - seen) as i64);
+            seen += page.len();
+        }
+        assert_eq!(seen, keys.len());
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(24))]
 

@@ -67,7 +67,7 @@ pub struct RestoreArguments {
     #[arg(long, conflicts_with = "time", value_parser = clap::value_parser!(i64).range(1..))]
     pub(super) revision: Option<i64>,
 
-    /// The store ID, if two etcds were backed up under one name at the same time
+    /// The store ID, if several etcds were backed up under this name
     #[arg(long, value_name = "ID")]
     pub(super) store_id: Option<String>,
 
@@ -136,22 +136,21 @@ impl StoreArguments {
     }
 
     fn s3_options(&self) -> Result<S3Options, Error> {
-        let credentials = match variable(&["AWS_ACCESS_KEY_ID"])
-            .zip(variable(&["AWS_SECRET_ACCESS_KEY"]))
-        {
-            _ if self.ambient_credentials => Credentials::Ambient,
-            Some((id, secret)) => Credentials::Keys {
-                id,
-                secret: secret.into(),
-                token: variable(&["AWS_SESSION_TOKEN"]).map(Into::into),
-            },
-            None => {
-                return Err(Error(
+        let credentials =
+            match variable(&["AWS_ACCESS_KEY_ID"]).zip(variable(&["AWS_SECRET_ACCESS_KEY"])) {
+                _ if self.ambient_credentials => Credentials::Ambient,
+                Some((id, secret)) => Credentials::Keys {
+                    id,
+                    secret: secret.into(),
+                    token: variable(&["AWS_SESSION_TOKEN"]).map(Into::into),
+                },
+                None => {
+                    return Err(Error(
                     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or add --ambient-credentials"
                         .to_owned(),
                 ));
-            }
-        };
+                }
+            };
         Ok(S3Options {
             endpoint: variable(&["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]),
             region: variable(&["AWS_REGION", "AWS_DEFAULT_REGION"])

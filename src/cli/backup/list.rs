@@ -14,7 +14,7 @@ pub async fn run(selection: &Selection) -> Result<(), Error> {
     let bar = progress("Listing", "backups", None);
     for catalog in catalogs(&store, selection.cluster.as_ref()).await? {
         damage.extend(catalog.unreadable.iter().map(|it| it.error.to_string()));
-        for mut chain in catalog.chains.into_iter().rev() {
+        for mut chain in catalog.chains.into_iter().rev().filter(|it| !it.bases().is_empty()) {
             let (size, missing) = chain.survey(&store).await?;
             damage.extend(missing.map(|error| error.to_string()));
             let revisions = format!("{}-{}", chain.revisions().start(), chain.revisions().end());

@@ -42,7 +42,9 @@ async fn catalogs(store: &Store, cluster: Option<&ClusterName>) -> Result<Vec<Ca
     for name in &names {
         catalogs.push(Catalog::read(store, name).await?);
     }
-    catalogs.retain(|it| !it.chains.is_empty() || !it.unreadable.is_empty());
+    catalogs.retain(|it| {
+        it.chains.iter().any(|chain| !chain.bases().is_empty()) || !it.unreadable.is_empty()
+    });
     if catalogs.is_empty() {
         let of = cluster.map(|it| format!(" of {it}")).unwrap_or_default();
         return Err(Error(format!(
@@ -62,6 +64,7 @@ fn progress(activity: &str, unit: &str, total: Option<u64>) -> ProgressBar {
         ProgressStyle::with_template(&template).unwrap_or_else(|_| ProgressStyle::default_bar());
     let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style);
     let bar = bar.with_message(activity.to_owned()).with_finish(ProgressFinish::AndClear);
+    bar.tick();
     bar.enable_steady_tick(Duration::from_millis(200));
     bar
 }

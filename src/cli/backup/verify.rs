@@ -16,11 +16,11 @@ pub async fn run(selection: &Selection) -> Result<(), Error> {
     for catalog in catalogs(&store, selection.cluster.as_ref()).await? {
         for unreadable in &catalog.unreadable {
             report(
-                format!("{}/{}", catalog.cluster, unreadable.name),
+                format!("{}/{}", catalog.cluster, unreadable.name()),
                 std::slice::from_ref(&unreadable.error),
             )?;
         }
-        for chain in catalog.chains.iter().rev() {
+        for chain in catalog.chains.iter().rev().filter(|it| !it.bases().is_empty()) {
             let bar = progress(
                 &format!("Verifying {}", catalog.cluster),
                 "bases",
@@ -28,7 +28,9 @@ pub async fn run(selection: &Selection) -> Result<(), Error> {
             );
             let damage = backup::verify_chain(&store, chain, || bar.inc(1)).await?;
             drop(bar);
-            report(format!("{}/{}", catalog.cluster, chain.name()), &damage)?;
+            if !damage.is_empty() || catalog.unreadable.iter().all(|it| it.name() != chain.name()) {
+                report(format!("{}/{}", catalog.cluster, chain.name()), &damage)?;
+            }
         }
     }
     match damaged {

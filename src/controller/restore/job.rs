@@ -5,12 +5,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use api::{EtcdTenant, EtcdTenantRestore, Usage};
+use api::{EtcdTenant, EtcdTenantRestore, ObjectKey, Usage};
 use backup::Target;
-use backup::restore::{InPlace, TenantSnapshot};
-use etcd::KeepAlive;
-use etcd::auth::Access;
-use etcd::record::{BackupRef, Record, Restore};
+use backup::restore::{Differences, InPlace, KeyCache, TenantSnapshot};
+use etcd::{KeepAlive, Prefix};
+
+use etcd::record::{BackupRef, Counts, Record, Restore};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
@@ -67,27 +67,33 @@ impl Progress {
 
 impl Job {
     pub async fn run(self) -> Outcome<Done> {
+        let (id, is_dry_run) = (self.restore.id(), self.restore.spec.dry_run);
+        let own =
+            |record: &Record| record.restoring.clone().filter(|it| it.id == id && !is_dry_run);
+        // Before the wait for its turn, so that the reconciler renews the leases of a tenant that is held.
+        self.progress.set_held(own(&self.read().await?.1));
         let lock = self.context.backups.restore_lock(&self.store.cluster);
         let _turn = lock.lock().await;
-        let (id, is_dry_run) = (self.restore.id(), self.restore.spec.dry_run);
         let (_, record) = self.read().await?;
         if let Some(restore) = record.restores.iter().find(|it| it.id == id).filter(|_| !is_dry_run)
         {
             return Ok(Done { restore: restore.clone(), is_repeat: true });
         }
-        let resumed = record.restoring.clone().filter(|it| it.id == id && !is_dry_run);
-        self.progress.set_held(resumed.clone());
+        let resumed = own(&record);
         if !is_dry_run {
             self.check_free(&record)?;
             self.store.check_writable()?;
         }
         let leases = KeepAlive::new(Arc::clone(&self.store.connection));
         let work = async {
-            if resumed.is_some() {
-                InPlace::adopt_leases(&leases, &record.prefix).await.map_err(failed)?;
+            self.check_wanted(resumed.as_ref())?;
+            match self.prepare(&record, resumed).await? {
+                (_, restore) if is_dry_run => Ok(restore),
+                (Some(writer), restore) => {
+                    self.write(&writer, restore, (&leases, &record.prefix)).await
+                }
+                (None, restore) => self.complete(restore).await,
             }
-            let (writer, restore) = self.prepare(&record, resumed).await?;
-            if is_dry_run { Ok(restore) } else { self.write(&writer, restore, &leases).await }
         };
         let outcome = tokio::select! {
             outcome = work => outcome,
@@ -121,30 +127,56 @@ impl Job {
     fn check_free(&self, record: &Record) -> Outcome<()> {
         let is_running =
             |other: &Restore| self.context.index.is_restoring(&self.restore.tenant(), other);
-        Ok(plan::check_free(record, &self.restore.id(), is_running)?)
+        Ok(plan::check_free(
+            record,
+            (&self.restore.id(), self.restore.spec.key_prefix.is_some()),
+            is_running,
+        )?)
+    }
+
+    /// Fails if the restore is being deleted, unless `held` says that it has begun to write.
+    fn check_wanted(&self, held: Option<&Restore>) -> Outcome<()> {
+        let is_deleted = self.context.index.restores.live(&ObjectKey::of(&*self.restore)).is_none();
+        if is_deleted && held.is_none_or(|it| !it.is_partial) {
+            Err(ReconcileError::Stale)
+        } else {
+            Ok(())
+        }
     }
 
     /// Chooses the backup, and reads all that is needed of it. Damage shows here, before any write.
+    /// There is no writer if the keys that are asked for are the present ones.
     async fn prepare(
         &self,
         record: &Record,
         resumed: Option<Restore>,
-    ) -> Outcome<(InPlace, Restore)> {
+    ) -> Outcome<(Option<InPlace>, Restore)> {
         let (spec, key, connection) =
             (&self.restore.spec, self.restore.tenant(), &self.store.connection);
         let tenant = spec.from.as_ref().map_or(key.clone(), |from| key.sibling(&from.name));
         let is_clone = tenant != key;
         let finder = Finder { context: &self.context, store: &self.store, tenant };
-        let TenantSnapshot { snapshot, prefix } =
-            match resumed.as_ref().and_then(|it| it.from.as_ref()) {
-                Some(from) => finder.reopen(from).await?,
-                None => {
-                    let target = backups::target("spec", spec.time.as_ref(), spec.revision)?;
+        let mut is_present = false;
+        let TenantSnapshot { snapshot, prefix } = match resumed
+            .as_ref()
+            .and_then(|it| it.from.as_ref())
+        {
+            Some(from) => finder.reopen(from).await?,
+            None => {
+                let target = backups::target("spec", spec.time.as_ref(), spec.revision)?;
+                let is_current =
                     source::flush(&self.context, &self.store, connection.revision().await?, target)
                         .await?;
-                    finder.find(target).await?
-                }
-            };
+                let found = finder.find(target).await?;
+                // Writing that snapshot would undo whatever the tenant has written since the flush.
+                is_present = target == Target::Latest
+                    && is_current
+                    && !is_clone
+                    && record.restoring.is_none()
+                    && found.snapshot.chain.origin.timeline == self.store.timeline.id;
+                found
+            }
+        };
         let (from, to) = plan::prefixes(spec.key_prefix.as_deref(), &prefix, &record.prefix)?;
         let (cluster, chain) = (snapshot.chain.cluster().clone(), snapshot.chain.name().to_owned());
         let source = BackupRef {
@@ -157,8 +189,16 @@ impl Job {
             (Arc::clone(&self.progress.written), self.context.history_pins.pin(&self.store.id));
         // With the tenant's name, since two tenants' restores may have one ID.
         let id = format!("{key}/{}", self.restore.id());
-        let writer = InPlace { snapshot, from, to, is_clone, id, written, pin };
-        let found = writer.compare(connection).await.map_err(failed)?;
+        let writer =
+            InPlace { snapshot, from, to, is_clone, id, written, pin, cache: KeyCache::default() };
+        let mut found = writer.compare(connection).await.map_err(failed)?;
+        if is_present {
+            let unchanged = found.counts.put + found.counts.unchanged;
+            found = Differences {
+                counts: Counts { unchanged, ..Counts::default() },
+                ..Differences::default()
+            };
+        }
 
         let quota = self.store.policy.quota_for(&key);
         let size = if quota.is_some() {
@@ -181,23 +221,27 @@ impl Job {
             undo_revision: None,
             counts: found.counts,
         };
-        Ok((writer, resumed.unwrap_or(fresh)))
+        Ok((Some(writer).filter(|_| !is_present), resumed.unwrap_or(fresh)))
     }
 
     async fn write(
         &self,
         writer: &InPlace,
-        mut restore: Restore,
-        leases: &KeepAlive,
+        restore: Restore,
+        (leases, prefix): (&KeepAlive, &Prefix),
     ) -> Outcome<Restore> {
         let is_first_try = !restore.is_partial;
+        // Reading a large tenant takes longer than a short lease lasts, so most are found before the fence.
+        InPlace::adopt_leases(leases, prefix).await.map_err(failed)?;
         let mut tenancy = self.update(|record| plan::held(record, restore.clone())).await?;
+        let mut restore =
+            tenancy.own_record().and_then(|it| it.restoring.clone()).unwrap_or(restore);
         let fenced_at = tenancy.fence().await?;
-        let record = tenancy.own_record().cloned().ok_or(ReconcileError::Stale)?;
-        InPlace::adopt_leases(leases, &record.prefix).await.map_err(failed)?;
-        if is_first_try {
+        InPlace::adopt_leases(leases, prefix).await.map_err(failed)?;
+        if !restore.is_partial {
             let can_undo =
                 source::flush(&self.context, &self.store, fenced_at, Target::Latest).await?;
+            self.check_wanted(Some(&restore))?;
             restore = Restore {
                 is_partial: true,
                 undo_revision: can_undo.then_some(fenced_at),
@@ -219,6 +263,10 @@ impl Job {
         if is_first_try {
             restore.counts = counts;
         }
+        self.complete(restore).await
+    }
+
+    async fn complete(&self, restore: Restore) -> Outcome<Restore> {
         self.update(|record| plan::completed(record, restore.clone())).await.map(|_| restore)
     }
 
@@ -231,6 +279,7 @@ impl Job {
                 ..record.clone()
             })
             .await?;
+            self.progress.set_held(None);
         }
         Ok(())
     }
@@ -254,7 +303,7 @@ impl Job {
         if held.is_some() {
             self.progress.set_held(held);
         } else {
-            let access: Access = allowed_access(&tenancy, &*self.tenant()?);
+            let access = allowed_access(&tenancy, &*self.tenant()?);
             tenancy.grant(access).await?;
         }
         Ok(tenancy)

@@ -4,6 +4,7 @@
 //! reads, and which restores have run. A `Job` does the work in the background, and can start over at any point.
 
 mod job;
+mod leases;
 mod plan;
 mod source;
 
@@ -15,16 +16,19 @@ use api::{
     RestorePhase, names,
 };
 use etcd::record::Restore;
+use jiff::SignedDuration;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::job::{Done, Job, Progress};
+use self::leases::LeaseRenewer;
 use crate::runtime::{
-    BackgroundTask, Backoff, Outcome, PendingEvent, ReconcileError, Reconciler, Scope, Topic,
-    is_abandoned, is_paused, is_terminating,
+    BackgroundTask, Backoff, Outcome, ReconcileError, Reconciler, Scope, Topic, is_abandoned,
+    is_paused, is_terminating,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const START_DEADLINE: SignedDuration = SignedDuration::from_hours(1);
 const RETRY: Backoff =
     Backoff { first: Duration::from_millis(200), longest: Duration::from_secs(15) };
 
@@ -33,6 +37,7 @@ type RestoreScope<'a> = Scope<'a, EtcdTenantRestore>;
 #[derive(Default)]
 pub struct RestoreReconciler {
     running: Option<Running>,
+    leases: LeaseRenewer,
     failures: u32,
     /// Why the last job stopped, and when to start the next.
     retry: Option<(Option<Problem>, Instant)>,
@@ -58,16 +63,20 @@ impl Reconciler for RestoreReconciler {
                 ..Default::default()
             };
         }
-        if is_terminating(&*restore) {
-            return self.finalize(scope).await;
-        }
-        scope.add_finalizer().await?;
-        if restore.is_finished() { final_result(scope) } else { self.advance(scope).await }
+        scope.status.start_time.get_or_insert_with(api::now);
+        let outcome = if is_terminating(&*restore) {
+            self.finalize(scope).await
+        } else {
+            scope.add_finalizer().await?;
+            if restore.is_finished() { final_result(scope) } else { self.advance(scope) }
+        };
+        self.leases.reconcile(scope);
+        outcome
     }
 
     /// A tenant that is half restored stays read-only.
     async fn while_paused(&mut self, _: &mut RestoreScope<'_>) -> Outcome<()> {
-        self.running = None;
+        (self.running, self.leases) = (None, LeaseRenewer::default());
         Ok(())
     }
 }
@@ -81,7 +90,7 @@ impl RestoreReconciler {
             && has_tenant
             && !is_abandoned(&*scope.object)
         {
-            let outcome = self.advance(scope).await;
+            let outcome = self.advance(scope);
             if scope.status.phase == RestorePhase::Restoring {
                 let Some(problem) = outcome.as_ref().err().and_then(ReconcileError::problem) else {
                     return outcome;
@@ -97,7 +106,25 @@ impl RestoreReconciler {
         scope.remove_finalizer().await.map(|()| String::new())
     }
 
-    async fn advance(&mut self, scope: &mut RestoreScope<'_>) -> Outcome<String> {
+    /// A restore that has waited too long fails, or it would overwrite keys when nobody expects it.
+    fn advance(&mut self, scope: &mut RestoreScope<'_>) -> Outcome<String> {
+        let start = scope.status.start_time.as_ref().map_or(api::now().0, |it| it.0);
+        let is_late = api::now().0.duration_since(start) >= START_DEADLINE && !scope.status.dry_run;
+        let ready = scope.status.conditions.get(ConditionType::Ready).cloned();
+        let waited_for =
+            ready.and_then(|it| Some(it.reason.parse::<Reason>().ok()?.because(it.message)));
+        match waited_for.filter(|_| {
+            is_late && scope.status.phase == RestorePhase::Pending && self.running.is_none()
+        }) {
+            Some(Problem { reason, message }) => {
+                scope.status.phase = RestorePhase::Failed;
+                Err(reason.because(format!("it has not begun within an hour, so delete it and apply it again. It last said: {message}")).into())
+            }
+            None => self.step(scope),
+        }
+    }
+
+    fn step(&mut self, scope: &mut RestoreScope<'_>) -> Outcome<String> {
         let key = scope.object.tenant();
         scope.follow(Topic::object::<EtcdTenant>(&key));
         self.running.take_if(|it| it.is_dry_run != scope.object.spec.dry_run);
@@ -120,7 +147,14 @@ impl RestoreReconciler {
                 }
             }
         }
-        let tenant = live_tenant(scope, &key).inspect_err(|_| self.running = None)?;
+        let tenant = live_tenant(scope, &key).inspect_err(|_| self.running = None);
+        if tenant.is_err() && scope.status.phase == RestorePhase::Restoring {
+            scope.status.phase = RestorePhase::Failed;
+            return Err(Reason::TenantNotFound
+                .because(format!("the EtcdTenant {key} was deleted during the restore"))
+                .into());
+        }
+        let tenant = tenant?;
         let not_ready = || in_progress("waiting for the tenant to be Ready");
         let cluster = tenant.current_cluster().ok_or_else(not_ready)?;
         // A pause waits a little for a restore that has begun to write, since the tenant is read-only until then.
@@ -204,10 +238,7 @@ fn complete(scope: &mut RestoreScope<'_>, done: &Done) -> String {
     describe(scope, &done.restore);
     (scope.status.phase, scope.status.completion_time) =
         (RestorePhase::Completed, Some(api::now()));
-    let message =
-        plan::summary(&done.restore, scope.status.dry_run, done.is_repeat && !was_running);
-    scope.emit(PendingEvent::normal("Completed", &message));
-    message
+    plan::summary(&done.restore, scope.status.dry_run, done.is_repeat && !was_running)
 }
 
 /// The result of a restore that has ended, which is kept in its condition.

@@ -21,28 +21,33 @@ pub fn is_final(reason: Reason) -> bool {
     )
 }
 
-/// Fails while a move or another restore holds the tenant. A restore that no longer runs is taken over.
+/// Fails while a move or another restore holds the tenant. A restore that no longer runs is taken
+/// over, but one that `is_limited` to a key prefix cannot make half restored keys whole.
 pub fn check_free(
     record: &Record,
-    id: &str,
+    (id, is_limited): (&str, bool),
     is_running: impl Fn(&Restore) -> bool,
 ) -> Result<(), Problem> {
-    let holder = match (&record.state, &record.restoring) {
-        (State::Leaving { migration } | State::Fenced { migration }, _) => {
-            format!("EtcdTenantMigration {}", migration.name)
-        }
-        (_, Some(other)) if other.id != id && is_running(other) => {
-            format!("EtcdTenantRestore {}", other.name)
-        }
-        _ => return Ok(()),
+    let holds = |holder: String| {
+        format!("the {holder} holds this tenant; the restore starts when that has ended")
     };
-    Err(Reason::TenantBusy
-        .because(format!("the {holder} holds this tenant; the restore starts when that has ended")))
+    Err(Reason::TenantBusy.because(match (&record.state, record.restoring.as_ref().filter(|it| it.id != id)) {
+        (State::Leaving { migration } | State::Fenced { migration }, _) => holds(format!("EtcdTenantMigration {}", migration.name)),
+        (_, Some(other)) if is_running(other) => holds(format!("EtcdTenantRestore {}", other.name)),
+        (_, Some(other)) if other.is_partial && is_limited => format!(
+            "the EtcdTenantRestore {} stopped half way; restore without keyPrefix, or first accept the keys as the tenant's message says",
+            other.name
+        ),
+        _ => return Ok(()),
+    }))
 }
 
-/// The record in which `restore` holds the tenant. Keys that an earlier restore left half done stay marked so.
+/// The record in which `restore` holds the tenant. If an earlier one has stopped half way, the keys
+/// stay marked so, and the state to go back to is still the one before that.
 pub fn held(record: &Record, mut restore: Restore) -> Record {
-    restore.is_partial |= record.restoring.as_ref().is_some_and(|earlier| earlier.is_partial);
+    if let Some(earlier) = record.restoring.as_ref().filter(|it| it.is_partial) {
+        (restore.is_partial, restore.undo_revision) = (true, earlier.undo_revision);
+    }
     Record { restoring: Some(restore), ..record.clone() }
 }
 
@@ -108,6 +113,9 @@ pub fn summary(restore: &Restore, is_dry_run: bool, is_repeat: bool) -> String {
             "this restore has run before, with {counts}; to run it again, give it another name"
         ),
         Some(revision) => format!("{counts}; to undo it, restore the revision {revision}"),
+        None if put + deleted == 0 => {
+            format!("{counts}; for earlier keys than the present ones, give a time")
+        }
         None => format!("{counts}; it cannot be undone, since the tenant's cluster has no backup"),
     }
 }
@@ -135,14 +143,20 @@ mod tests {
         let moving = free.in_state(State::Leaving { migration: MigrationId::default() });
         let taken = held(&free, restore("a", true));
         assert!(
-            check_free(&free, "b", |_| true).is_ok()
-                && check_free(&moving, "b", |_| false).is_err()
+            check_free(&free, ("b", false), |_| true).is_ok()
+                && check_free(&moving, ("b", false), |_| false).is_err()
         );
         assert!(
-            check_free(&taken, "a", |_| true).is_ok() && check_free(&taken, "b", |_| true).is_err()
+            check_free(&taken, ("a", true), |_| true).is_ok()
+                && check_free(&taken, ("b", false), |_| true).is_err()
         );
-        assert!(check_free(&taken, "b", |_| false).is_ok());
-        assert_eq!(held(&taken, restore("b", false)).restoring, Some(restore("b", true)));
+        assert!(check_free(&taken, ("b", false), |_| false).is_ok());
+        assert!(check_free(&taken, ("b", true), |_| false).is_err());
+        let undoable = |id| Restore { undo_revision: Some(7), ..restore(id, true) };
+        assert_eq!(
+            held(&held(&free, undoable("a")), restore("b", false)).restoring,
+            Some(undoable("b"))
+        );
 
         let many = (0..40)
             .fold(taken, |record, number| completed(&record, restore(&number.to_string(), true)));

@@ -52,7 +52,7 @@ pub async fn flush(
     };
     let behind = || {
         in_progress(format!(
-            "waiting for the backup of the EtcdCluster {cluster} to be current, so that this restore can be undone; see its condition BackedUp"
+            "waiting for the backup of the EtcdCluster {cluster} to be current, so that this restore has the latest keys and can be undone; see its condition BackedUp"
         ))
     };
     let recorder =
@@ -67,37 +67,22 @@ impl Finder<'_> {
     pub async fn find(&self, target: Target) -> Outcome<TenantSnapshot> {
         let tenant = self.context.index.tenants.get(&self.tenant);
         let mut history = History::new(&identity::role(&self.tenant), target);
-        // After a rollback, the latest keys are those from before it.
-        let has_lost_writes =
-            tenant.as_ref().and_then(|it| it.status.as_ref()).is_some_and(|it| it.writes_lost);
+        // A tenant of this name may have been deleted on more than one cluster.
+        let must_be_only = tenant.is_none() && target == Target::Latest;
         let (mut clusters, mut next) = (self.known_clusters(tenant.as_deref()), 0);
-        let mut has_listed = false;
+        let (mut has_listed, mut first) = (false, None::<TenantSnapshot>);
         while let Some(cluster) = clusters.get(next).cloned() {
             next += 1;
-            if self.may_read(&cluster) {
-                let live = self.context.registry.latest_store(&cluster);
-                if let Some(live) = live.as_deref().filter(|it| it.cluster != self.store.cluster)
-                    && let Ok(revision) = live.connection.revision().await
-                {
-                    let _ = flush(self.context, live, revision, target).await;
+            match (self.search(&mut history, &cluster, tenant.as_deref(), target).await?, &first) {
+                (Some(found), _) if !must_be_only => return Ok(found),
+                (Some(_), Some(other)) => {
+                    return Err(failed(Error::NotRecoverable(format!(
+                        "a tenant {} was deleted both on {} and on {cluster}; give a time",
+                        self.tenant,
+                        other.snapshot.chain.cluster()
+                    ))));
                 }
-                let timeline = live.as_ref().map(|it| it.timeline.id.as_str());
-                let is_usable = |chain: &Chain| {
-                    let is_after_loss = has_lost_writes
-                        && target == Target::Latest
-                        && Some(&*chain.origin.timeline) == timeline;
-                    self.is_own(chain) && !is_after_loss
-                };
-                for store in self.stores(&cluster)? {
-                    let catalog = Catalog::read(&store, &backups::cluster_name(&cluster))
-                        .await
-                        .map_err(failed)?;
-                    if let Some(found) =
-                        history.search(&catalog, is_usable, timeline).await.map_err(failed)?
-                    {
-                        return Ok(found);
-                    }
-                }
+                (found, _) => first = first.or(found),
             }
             if next == clusters.len() && !std::mem::replace(&mut has_listed, true) {
                 for neighbour in self.neighbours().await? {
@@ -105,7 +90,59 @@ impl Finder<'_> {
                 }
             }
         }
-        history.finish().map_err(failed)
+        first.map_or_else(|| history.finish().map_err(failed), Ok)
+    }
+
+    async fn search(
+        &self,
+        history: &mut History,
+        cluster: &ObjectKey,
+        tenant: Option<&EtcdTenant>,
+        target: Target,
+    ) -> Outcome<Option<TenantSnapshot>> {
+        if !self.may_read(cluster) {
+            return Ok(None);
+        }
+        let live = self.context.registry.latest_store(cluster);
+        let is_its_cluster = tenant.and_then(EtcdTenant::current_cluster) == Some(cluster);
+        if let Some(live) = live.as_deref().filter(|it| it.cluster != self.store.cluster) {
+            let flushed = async {
+                flush(self.context, live, live.connection.revision().await?, target).await
+            };
+            match flushed.await {
+                // Its latest keys may not be in the backup.
+                Err(error) if is_its_cluster && target == Target::Latest => return Err(error),
+                _ => {}
+            }
+        }
+        let timeline = live.as_ref().map(|it| it.timeline.id.as_str());
+        // After a rollback, the latest keys are those from before it.
+        let has_lost_writes =
+            tenant.and_then(|it| it.status.as_ref()).is_some_and(|it| it.writes_lost);
+        let is_refill = has_lost_writes && is_its_cluster && target == Target::Latest;
+        let is_usable = |chain: &Chain| {
+            self.is_own(chain) && !(is_refill && Some(&*chain.origin.timeline) == timeline)
+        };
+        for store in self.stores(cluster)? {
+            let catalog =
+                Catalog::read(&store, &backups::cluster_name(cluster)).await.map_err(failed)?;
+            let Some(found) =
+                history.search(&catalog, is_usable, timeline).await.map_err(failed)?
+            else {
+                continue;
+            };
+            let rollback = live.as_ref().and_then(|it| it.rollback.as_ref()).filter(|_| is_refill);
+            if rollback
+                .is_some_and(|it| found.snapshot.revision < it.to_revision.min(it.from_revision))
+            {
+                return Err(failed(Error::NotRecoverable(format!(
+                    "the backup from before the rollback ends at {}, and may be older than what etcd has now; give a time",
+                    backup::timestamp(found.snapshot.chain.written())
+                ))));
+            }
+            return Ok(Some(found));
+        }
+        Ok(None)
     }
 
     /// Opens the backup that an earlier try has chosen.
@@ -118,6 +155,8 @@ impl Finder<'_> {
             let catalog =
                 Catalog::read(&store, &backups::cluster_name(&cluster)).await.map_err(failed)?;
             match catalog.reopen(&from.chain, from.revision).await {
+                // The record names it, and whoever owns the tenant's etcd can write that.
+                Ok(snapshot) if !self.may_read(&cluster) || !self.is_own(&snapshot.chain) => {}
                 Ok(snapshot) => {
                     let found = TenantSnapshot::of(snapshot, &identity::role(&self.tenant)).await;
                     return found.and_then(|it| it.ok_or(failure)).map_err(failed);

@@ -235,10 +235,7 @@ impl BackedUp {
                 )
             };
             let (base, verified) = (time("lastBase").await?, time("lastVerified").await?);
-            ensure!(
-                base > asked && verified.as_second() + 1 >= base.as_second(),
-                "{base}, {verified}"
-            );
+            ensure!(base > asked && verified >= base, "{base}, {verified}");
             Ok(())
         };
         self.hub.eventually("a new base", is_verified).await

@@ -1,17 +1,15 @@
-//! Takes and verifies bases, checks that the objects are still there, and deletes the old ones.
+//! Takes and verifies bases when they are due, and runs the audit in between.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::{FIRST_RETRY, LONGEST_BASE_RETRY, Recording, Settings, broken};
-use crate::chain::Listing;
 use crate::clock::now;
-use crate::format::{Base, Head, HeadState, Origin, Summary};
-use crate::layout::{Folder, Name};
+use crate::format::{Base, Summary};
 use crate::log::Addition;
-use crate::{Catalog, Chain, Error, Result, Store, base, log, retention, verify};
+use crate::{Chain, Error, Result, Schedule, base, verify};
 
 const POLL: Duration = Duration::from_secs(1);
 /// A restore reads the log since the last base, so a long log gets a base ahead of the schedule.
@@ -29,13 +27,18 @@ enum Step {
 }
 
 /// `checked` is when the newest base was last verified by this process.
-fn next_step(chain: &Chain, settings: &Settings, checked: i64, now: i64) -> Option<Step> {
-    let base = chain.bases().last()?;
-    let is_requested = settings.request.is_some() && settings.request != chain.summary.request;
+fn next_step(
+    chain: &Chain,
+    (schedule, request): (&Schedule, &Option<String>),
+    checked: i64,
+    now: i64,
+) -> Option<Step> {
+    let Some(base) = chain.bases().last() else { return Some(Step::TakeBase) };
+    let is_requested = request.is_some() && *request != chain.summary.request;
     let is_long = chain.sequence.saturating_sub(base.first_segment) > MAX_SEGMENTS
         || chain.last.log_bytes.saturating_sub(base.log_bytes)
             > (2 * base.bytes).max(MIN_LOG_BYTES);
-    let is_due = |last: i64| settings.schedule.next_after(last).is_some_and(|next| next <= now);
+    let is_due = |last: i64| schedule.next_after(last).is_some_and(|next| next <= now);
     // A base's time is the second after it began.
     let is_due = is_due((base.time - 1).max(checked));
     if base.fault.is_none() && base.verified.is_none() {
@@ -52,58 +55,59 @@ fn next_step(chain: &Chain, settings: &Settings, checked: i64, now: i64) -> Opti
 impl Recording<'_> {
     /// A failure here does not stop the log. It ends only if an append has failed.
     pub(super) async fn maintain(&self) -> Error {
-        let (mut checked, mut audit_at, mut retry) = (0, Instant::now(), FIRST_RETRY);
+        let (mut checked, mut audit_at, mut step_at) = (0, Instant::now(), Instant::now());
+        let (mut retry, mut audit_failure, mut step_failure) = (FIRST_RETRY, None, None);
         loop {
             let Ok(chain) = self.chain().await else { return broken() };
             let (settings, began) = (self.shared.settings(), now());
-            let outcome = match next_step(&chain, &settings, checked, began) {
-                _ if audit_at <= Instant::now() => {
-                    // A failed audit waits its turn, so that bases are still taken.
-                    audit_at = Instant::now() + retry.min(settings.audit_interval) + POLL;
-                    self.audit(&chain).await.map(|objects| {
-                        let intervals = (1 + objects / OBJECTS_PER_INTERVAL).min(1000) as u32;
-                        audit_at = Instant::now() + settings.audit_interval * intervals;
-                    })
-                }
-                Some(Step::Verify) => {
+            let step = next_step(&chain, (&settings.schedule, &settings.request), checked, began);
+            if audit_at <= Instant::now() {
+                let audited = self.audit(&chain).await;
+                audit_at = Instant::now()
+                    + match &audited {
+                        Ok(objects) => {
+                            settings.audit_interval
+                                * (1 + objects / OBJECTS_PER_INTERVAL).min(1000) as u32
+                        }
+                        Err(_) => settings.audit_interval.min(LONGEST_BASE_RETRY),
+                    };
+                audit_failure = audited.err();
+            } else if let Some(step) = step.filter(|_| step_at <= Instant::now()) {
+                step_failure = self.take_step(step, &chain, settings).await.err();
+                if step_failure.is_some() {
+                    (step_at, retry) =
+                        (Instant::now() + retry, (retry * 2).min(LONGEST_BASE_RETRY));
+                } else if step == Step::Verify {
                     let is_repeat = chain.bases().last().is_some_and(|it| it.verified.is_some());
-                    self.verify(&chain).await.map(|()| {
-                        (checked, audit_at) =
-                            (if is_repeat { began } else { checked }, Instant::now());
-                    })
+                    checked = if is_repeat { began } else { checked };
+                    (audit_at, retry) = (Instant::now(), FIRST_RETRY);
                 }
-                Some(Step::TakeBase) => {
-                    let taken =
-                        timeout(BASE_TIMEOUT, Box::pin(self.take_base(&chain, settings))).await;
-                    self.shared.source.base_pin.store(i64::MAX, Ordering::Relaxed);
-                    taken.unwrap_or_else(|_| {
-                        Err(Error::Unreachable("a base took over an hour".into()))
-                    })
-                }
-                None => {
-                    self.shared.pause(POLL).await;
-                    continue;
-                }
-            };
-            match outcome {
-                Ok(()) => {
-                    retry = FIRST_RETRY;
-                    self.shared.report(|progress| progress.maintenance_failure = None);
-                }
-                Err(error) if self.chain().await.is_err() => return error,
-                Err(error) => {
-                    self.shared.report(|progress| progress.maintenance_failure = Some(error));
-                    if !self.shared.pause(retry).await {
-                        sleep(POLL).await;
-                    }
-                    retry = (retry * 2).min(LONGEST_BASE_RETRY);
-                }
+            } else {
+                self.shared.pause(POLL).await;
+                continue;
             }
+            let failure = step_failure.clone().or(audit_failure.clone());
+            if self.chain().await.is_err() {
+                return failure.unwrap_or_else(broken);
+            }
+            self.shared.report(|progress| progress.maintenance_failure = failure);
         }
     }
 
+    async fn take_step(&self, step: Step, chain: &Chain, settings: Settings) -> Result<()> {
+        if step == Step::Verify {
+            return self.verify(chain).await;
+        }
+        let taken = timeout(BASE_TIMEOUT, Box::pin(self.take_base(chain, settings))).await;
+        self.shared.source.base_pin.store(i64::MAX, Ordering::Relaxed);
+        taken.unwrap_or_else(|_| Err(Error::Unreachable("a base took over an hour".into())))
+    }
+
     /// Stores the summary as `edit` leaves it, if that changes it.
-    async fn edit(&self, edit: impl FnOnce(&mut Summary, &Chain)) -> Result<std::sync::Arc<Chain>> {
+    pub(super) async fn edit(
+        &self,
+        edit: impl FnOnce(&mut Summary, &Chain),
+    ) -> Result<std::sync::Arc<Chain>> {
         let addition = |chain: &Chain| {
             let mut summary = chain.summary.clone();
             edit(&mut summary, chain);
@@ -113,20 +117,19 @@ impl Recording<'_> {
         self.append(addition).await
     }
 
-    /// `before` was stored before the base's revision is chosen, so its log ends at or below that.
     async fn take_base(&self, before: &Chain, settings: Settings) -> Result<()> {
         let source = &self.shared.source;
         let pin = |revision| source.base_pin.store(revision, Ordering::Relaxed);
         let etcd = (&*settings.connection, &*source.timeline);
-        let (base, _) = base::take(&settings.store, &before.folder, etcd, pin).await?;
+        let base = base::take(&settings.store, before, etcd, pin).await?;
         source.base_pin.store(i64::MAX, Ordering::Relaxed);
         self.shared.flush(base.revision(), 0).await;
-        let (first_segment, log_bytes) = (before.sequence + 1, before.last.log_bytes);
+
         let add = |summary: &mut Summary, chain: &Chain| {
             // The clock may have been set back.
             let time = summary.bases.iter().map(|it| it.time).fold(base.time, i64::max);
             let added_at = chain.sequence + 1;
-            summary.bases.push(Base { time, first_segment, log_bytes, added_at, ..base });
+            summary.bases.push(Base { time, added_at, ..base });
             summary.request = settings.request.or(summary.request.take());
         };
         self.edit(add).await.map(drop)
@@ -136,7 +139,9 @@ impl Recording<'_> {
         let (store, newest) = (self.shared.settings().store, chain.bases().len().saturating_sub(1));
         let mut findings = verify::check_base(&store, chain, newest).await?;
         findings.extend(verify::check_log(&store, chain, newest).await?);
-        let verified = findings.iter().all(|it| it.base != newest).then(now);
+        // A base's time is the second after it began, and it must not look verified before that.
+        let time = chain.bases().last().map_or(0, |base| base.time).max(now());
+        let verified = findings.iter().all(|it| it.base != newest).then_some(time);
         let record = |summary: &mut Summary, _: &Chain| {
             for (index, base) in summary.bases.iter_mut().enumerate() {
                 base.fault =
@@ -151,69 +156,41 @@ impl Recording<'_> {
         });
         Ok(())
     }
-
-    /// Returns how many objects the chain has. `before` was stored before the listing, which has to show all of it.
-    async fn audit(&self, before: &Chain) -> Result<usize> {
-        let Settings { store, retention, .. } = self.shared.settings();
-        let listing = Listing::read(&store, &before.folder).await?;
-        let mut surveyed = before.clone();
-        if let Some(damage) = surveyed.mark_missing(&listing) {
-            // Reported first, since a store that has lost objects may not take the next one.
-            self.shared.report(|progress| {
-                progress.chain = Some(surveyed.clone().into());
-                progress.damage = Some(damage);
-            });
-        }
-        let may_delete = || !self.shared.settings().keeps_all;
-        let cutoff = now().saturating_sub_unsigned(retention.as_secs());
-        let record = |summary: &mut Summary, _: &Chain| {
-            summary.bases.clone_from(&surveyed.summary.bases);
-            if may_delete() {
-                *summary = retention::trimmed(summary, cutoff);
-            }
-        };
-        let chain = self.edit(record).await?;
-
-        let mut catalog = Catalog::read(&store, chain.cluster()).await?;
-        if !catalog
-            .chains
-            .iter()
-            .any(|it| it.folder == chain.folder && it.sequence >= chain.sequence)
-        {
-            let unreadable = catalog.unreadable.iter().find(|it| it.name == chain.name());
-            let damage = unreadable.map(|it| it.error.clone());
-            let damage = damage
-                .unwrap_or_else(|| Error::damaged(chain.folder.path_of(&Name::Head), "is missing"));
-            self.shared.report(|progress| progress.damage = Some(damage.clone()));
-            *self.chain.lock().await = None;
-            return Err(damage);
-        }
-        let all = catalog.chains.clone();
-        let is_expired =
-            |old: &mut Chain| may_delete() && retention::is_expired(old, &chain, &all, cutoff);
-        let expired: Vec<Chain> = catalog.chains.extract_if(.., is_expired).collect();
-        self.shared.report_earlier(&catalog, &chain.origin, Some(&chain.folder)).await?;
-        // The chain reads back, so an earlier failure is over even if etcd is idle.
-        self.shared
-            .report(|progress| drop(progress.failure.take_if(|_| self.buffer.lock().bytes == 0)));
-        if may_delete() {
-            let garbage = retention::garbage(&chain, &listing, now());
-            store.delete(garbage.iter().map(|name| chain.folder.path_of(name)).collect()).await?;
-            catalog.expired.retain(|(_, origin)| retention::is_own(&chain.origin, origin));
-            let expired = expired.into_iter().map(|old| (old.folder, old.origin));
-            for (folder, origin) in expired.chain(catalog.expired) {
-                delete_chain(&store, &folder, origin).await?;
-            }
-        }
-        Ok(listing.0.len())
-    }
 }
 
-/// The head is marked first and deleted last, so that a chain that is half deleted does not look damaged.
-async fn delete_chain(store: &Store, folder: &Folder, origin: Origin) -> Result<()> {
-    log::set_head(store, folder, Head { origin, state: HeadState::Expired }).await?;
-    let names =
-        Listing::read(store, folder).await?.0.into_keys().filter(|name| *name != Name::Head);
-    store.delete(names.map(|name| folder.path_of(&name)).collect()).await?;
-    store.delete(vec![folder.path_of(&Name::Head)]).await
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chain::tests::chain;
+    use crate::format::Fault;
+
+    #[test]
+    fn a_base_is_taken_when_due_unless_etcd_is_idle() {
+        let hourly = Schedule::parse("@hourly").unwrap();
+        let step = |chain: &Chain, checked, now| next_step(chain, (&hourly, &None), checked, now);
+        let (written, idle) = (chain(1, &[3601], 4000), chain(1, &[3601], 3601));
+        assert_eq!([step(&written, 0, 7199), step(&idle, 0, 7199)], [None, None]);
+        assert_eq!(step(&written, 0, 7200), Some(Step::TakeBase));
+        assert_eq!([step(&idle, 0, 7200), step(&idle, 7200, 7300)], [Some(Step::Verify), None]);
+    }
+
+    #[test]
+    fn a_request_damage_or_a_long_log_gets_a_base_ahead_of_the_schedule() {
+        let yearly = Schedule::parse("@yearly").unwrap();
+        let step = |edit: fn(&mut Chain), request: Option<&str>| {
+            let mut chain = chain(1, &[10], 20);
+            chain.summary.request = Some("done".into());
+            edit(&mut chain);
+            next_step(&chain, (&yearly, &request.map(Into::into)), 0, 30)
+        };
+        assert_eq!([step(|_| {}, None), step(|_| {}, Some("done"))], [None, None]);
+        assert_eq!(step(|it| it.summary.bases[0].verified = None, Some("new")), Some(Step::Verify));
+        let early = [
+            step(|_| {}, Some("new")),
+            step(|it| it.summary.bases[0].fault = Some(Fault::Damaged), None),
+            step(|it| it.sequence += MAX_SEGMENTS, None),
+            step(|it| it.last.log_bytes = MIN_LOG_BYTES + 1, None),
+        ];
+        assert_eq!(early, [Some(Step::TakeBase); 4]);
+    }
 }

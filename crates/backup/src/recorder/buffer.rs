@@ -12,7 +12,7 @@ pub struct Buffer {
     pub bytes: usize,
     /// The last revision that it has taken in, and that revision's changes.
     pub revision: i64,
-    pub fingerprint: Fingerprint,
+    pub fingerprint: Option<Fingerprint>,
     /// Set once no more changes will come.
     pub is_closed: bool,
 }

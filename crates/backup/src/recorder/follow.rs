@@ -14,7 +14,9 @@ use crate::{Error, Result};
 
 const RETRY: Duration = Duration::from_millis(250);
 /// A watch that is behind and sends nothing for this long is opened again, perhaps on another member.
-const WATCH_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time doubles with each try, since etcd takes a while to start on a long backlog.
+const WATCH_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_DOUBLINGS: u32 = 4;
 /// etcd reads its whole backlog for every thousand revisions that it sends. Past this, a base costs it less.
 const MAX_BACKLOG: i64 = 200_000;
 /// A segment ends only between revisions, so one has to fit in memory.
@@ -25,10 +27,10 @@ const TTL_LIFETIME: Duration = Duration::from_secs(60);
 impl Recording<'_> {
     /// Outlasts an outage of etcd. It ends only if the log cannot go on.
     pub(super) async fn follow(&self) -> Error {
-        let mut pause = RETRY;
+        let mut failures = 0;
         loop {
-            let began = Instant::now();
-            let Err(error) = self.watch().await;
+            let before = self.buffer.lock().revision;
+            let Err(error) = self.watch(WATCH_TIMEOUT * (1 << failures)).await;
             match error {
                 Error::Etcd(etcd::Error::Compacted) => {
                     return Error::Gap(
@@ -38,13 +40,13 @@ impl Recording<'_> {
                 Error::Etcd(error) => tracing::debug!(%error, "The backup's watch has ended"),
                 error => return error,
             }
-            pause =
-                if began.elapsed() > WATCH_TIMEOUT { RETRY } else { (pause * 2).min(RETRY * 4) };
-            sleep(pause).await;
+            let has_advanced = self.buffer.lock().revision > before;
+            failures = if has_advanced { 0 } else { (failures + 1).min(MAX_DOUBLINGS) };
+            sleep(RETRY * failures.max(1)).await;
         }
     }
 
-    async fn watch(&self) -> Result<std::convert::Infallible> {
+    async fn watch(&self, patience: Duration) -> Result<std::convert::Infallible> {
         let (connection, timeline) =
             (self.shared.settings().connection, &self.shared.source.timeline);
         let start = self.buffer.lock().revision;
@@ -61,21 +63,24 @@ impl Recording<'_> {
 
         let (mut changes, mut bytes, mut is_first) = (Vec::new(), 0, true);
         let (mut ttls, mut ttls_since) = (LeaseTtls::default(), Instant::now());
+        let mut behind_since: Option<Instant> = None;
         loop {
             while self.buffer.lock().bytes >= SEGMENT_BYTES {
                 self.shared.wakeup.notify_one();
                 sleep(RETRY / 10).await;
             }
-            let known = timeline.reached().revision;
-            let Ok(message) = timeout(WATCH_TIMEOUT, history.next()).await else {
+            let Ok(message) = timeout(RETRY * 2, history.next()).await else {
+                let is_behind = timeline.reached().revision > self.buffer.lock().revision;
+                behind_since = is_behind.then(|| behind_since.unwrap_or_else(Instant::now));
                 // Also when the connection was replaced, since its credentials may be about to expire.
-                if known > self.buffer.lock().revision
+                if behind_since.is_some_and(|it| it.elapsed() >= patience)
                     || self.shared.settings().connection != connection
                 {
                     return Err(etcd::Error::TimedOut.into());
                 }
                 continue;
             };
+            behind_since = None;
             let message = message?;
             for change in message.keys.into_iter().map(Entry::from) {
                 if changes
@@ -121,20 +126,21 @@ impl Recording<'_> {
         &self,
         connection: &Connection,
         revision: i64,
-        found: Fingerprint,
+        found: Option<Fingerprint>,
     ) -> Result<()> {
         let known = self.buffer.lock().fingerprint;
-        let has_same_deletes = known.deletes.is_none() || known.deletes == found.deletes;
-        if known.puts == found.puts && has_same_deletes {
+        if known == found {
             return Ok(());
         }
-        // A compaction at this very revision may have dropped its events, and later ones are not affected.
-        if !connection.has_revision(revision - 1).await? {
-            return if known.puts == found.puts {
-                Ok(())
-            } else {
-                Err(etcd::Error::Compacted.into())
-            };
+        // A compaction at this very revision may have dropped its deletes, and later ones are not affected.
+        let is_whole = connection.has_revision(revision - 1).await?;
+        let Some(known) = known else {
+            self.buffer.lock().fingerprint = found.filter(|_| is_whole);
+            return Ok(());
+        };
+        if !is_whole {
+            let has_same_puts = known.puts == found.unwrap_or_default().puts;
+            return if has_same_puts { Ok(()) } else { Err(etcd::Error::Compacted.into()) };
         }
         // Its marks are from the etcd that went back, and must not reach this log.
         *self.shared.clock.lock() = Default::default();

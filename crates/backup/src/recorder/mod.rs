@@ -4,12 +4,14 @@
 //! takes, verifies and deletes bases. After a failed append the recorder reads the chain again, and
 //! follows etcd from where the stored log ends. So it needs no state but the store's.
 
+mod audit;
 mod bases;
 mod buffer;
 mod follow;
 mod handle;
 mod upload;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
@@ -24,10 +26,10 @@ use tokio::time::{Instant, sleep, timeout};
 use self::buffer::Buffer;
 pub use self::handle::{Progress, RecorderHandle};
 use crate::clock::{Clock, now};
-use crate::format::Origin;
-use crate::layout::Folder;
+use crate::format::{Fault, Origin};
+use crate::layout::{BaseId, Folder};
 use crate::log::Addition;
-use crate::{Catalog, Chain, ClusterName, Error, Result, Schedule, Store, base, log};
+use crate::{Catalog, Chain, ClusterName, Error, Result, Schedule, Store, log, retention};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(10);
@@ -55,6 +57,8 @@ pub struct Settings {
 pub struct Source {
     pub cluster: ClusterName,
     pub owner_id: String,
+    /// The ID of the store whose backup this etcd was loaded from.
+    pub restored_from: Option<String>,
     pub timeline: Arc<Timeline>,
     /// The recorder stores the oldest revision that its log and its base need. Compaction must not pass them.
     pub log_pin: Arc<AtomicI64>,
@@ -78,6 +82,8 @@ impl Recorder {
         let shared = Arc::new(Shared {
             source,
             settings,
+            started: (now(), Instant::now()),
+            faults: Mutex::default(),
             clock: Mutex::default(),
             progress: watch::Sender::default(),
             wanted: Mutex::default(),
@@ -113,6 +119,10 @@ impl Recorder {
 struct Shared {
     source: Source,
     settings: watch::Receiver<Settings>,
+    /// When it started, by both clocks.
+    started: (i64, Instant),
+    /// The faults that it has found, and may not have been able to store.
+    faults: Mutex<HashMap<BaseId, Fault>>,
     clock: Mutex<Clock>,
     progress: watch::Sender<Progress>,
     /// The revision and the second that someone is waiting to see in the log.
@@ -161,7 +171,7 @@ impl Shared {
     }
 
     async fn record(&self) {
-        let (mut pause, mut abandoned) = (FIRST_RETRY, Vec::new());
+        let (mut pause, mut abandoned, mut room_made) = (FIRST_RETRY, Vec::new(), None::<Instant>);
         self.source.log_pin.store(0, Ordering::Relaxed);
         loop {
             let began = Instant::now();
@@ -169,7 +179,7 @@ impl Shared {
                 opened = self.open(&abandoned) => opened,
                 () = self.stopped() => return,
             };
-            let mut longest = LONGEST_RETRY;
+
             let ended = match opened {
                 Ok(chain) => {
                     let folder = chain.folder.clone();
@@ -184,12 +194,22 @@ impl Shared {
             let Err(error) = ended else { return };
             // A store that fails must not keep etcd from being compacted.
             self.source.log_pin.store(i64::MAX, Ordering::Relaxed);
-            if self.source.base_pin.swap(i64::MAX, Ordering::Relaxed) != i64::MAX {
-                longest = LONGEST_BASE_RETRY;
-            } else if began.elapsed() > LONGEST_BASE_RETRY {
+            self.source.base_pin.store(i64::MAX, Ordering::Relaxed);
+            if began.elapsed() > LONGEST_BASE_RETRY {
                 pause = FIRST_RETRY;
             }
+            let longest =
+                if matches!(error, Error::Gap(_)) { LONGEST_BASE_RETRY } else { LONGEST_RETRY };
+            let may_be_full = matches!(error, Error::Unreachable(_) | Error::AccessDenied(_))
+                && pause > FIRST_RETRY;
             self.report(|progress| progress.failure = Some(error));
+            if may_be_full
+                && room_made.is_none_or(|it| it.elapsed() >= self.settings().audit_interval)
+            {
+                room_made = Some(Instant::now());
+                // It fails too if the store is down and not full.
+                let _ = timeout(LONGEST_RETRY, Box::pin(self.make_room())).await;
+            }
             if !self.pause(pause.min(longest)).await {
                 return;
             }
@@ -197,42 +217,38 @@ impl Shared {
         }
     }
 
-    /// Returns the chain to go on with. If there is none, it takes the first base of a new one.
+    /// Returns the chain to go on with. If there is none, it begins one.
     async fn open(&self, abandoned: &[Folder]) -> Result<Chain> {
-        let Source { cluster, owner_id, timeline, log_pin, base_pin } = &self.source;
-        let Settings { store, connection, request, .. } = self.settings();
+        let Source { cluster, owner_id, restored_from, timeline, .. } = &self.source;
+        let Settings { store, connection, .. } = self.settings();
         let origin = Origin {
             store_id: timeline.store_id.clone(),
             timeline: timeline.id.clone(),
             owner_id: owner_id.clone(),
             key_id: store.keys.id(),
+            restored_from: restored_from.clone(),
         };
         let catalog = Catalog::read(&store, cluster).await?;
-        let own = catalog.chains.iter().filter(|it| it.origin == origin);
-        let newest = own.max_by_key(|it| it.folder.number());
-        if let Some(chain) = newest.filter(|it| !abandoned.contains(&it.folder)) {
+        let newest = catalog.chains.iter().find(|it| retention::is_own(&origin, &it.origin));
+        let can_go_on = |chain: &&Chain| {
+            (&chain.origin.timeline, &chain.origin.key_id) == (&origin.timeline, &origin.key_id)
+                && !abandoned.contains(&chain.folder)
+                && catalog.check_none_newer(chain, true).is_ok()
+        };
+        if let Some(chain) = newest.filter(can_go_on) {
             return Ok(chain.clone());
         }
         self.report(|progress| progress.chain = None);
         self.report_earlier(&catalog, &origin, None).await?;
 
-        let in_timeline = |folder: &Folder| {
-            folder.number().filter(|it| *folder == Folder::new(cluster, &timeline.id, *it))
-        };
-        let highest = catalog.folders.iter().filter_map(in_timeline).max().unwrap_or(0);
+        let highest = catalog.folders.iter().filter_map(Folder::number).max().unwrap_or(0);
         let mut folder = Folder::new(cluster, &timeline.id, highest);
         if !catalog.starting.contains(&(folder.clone(), origin.clone())) {
             folder = Folder::new(cluster, &timeline.id, highest.saturating_add(1));
             log::prepare(&store, &folder, &origin).await?;
         }
-        let pin = |revision: i64| {
-            log_pin.store(i64::MAX, Ordering::Relaxed);
-            base_pin.store(revision - 1, Ordering::Relaxed);
-        };
-        let base = base::take(&store, &folder, (&connection, timeline), pin).await?;
-        let chain = log::begin(&store, (folder, origin), base, request).await?;
-        log_pin.store(base_pin.swap(i64::MAX, Ordering::Relaxed), Ordering::Relaxed);
-        Ok(chain)
+        // The log begins before the first base, so that it need not catch up after a slow one.
+        log::begin(&store, folder, origin, connection.confirmed_revision(timeline).await?).await
     }
 
     /// Reports the windows of this store's chains other than `current`.
@@ -243,15 +259,44 @@ impl Shared {
         current: Option<&Folder>,
     ) -> Result<()> {
         let mut windows = Vec::new();
+        let is_own = |folder: &Folder| {
+            folder.has_timeline_of(&Folder::new(&catalog.cluster, &origin.timeline, 0))
+        };
+        let mut damage =
+            catalog.unreadable.iter().find(|it| is_own(&it.folder)).map(|it| it.error.clone());
         for chain in &catalog.chains {
-            if Some(&chain.folder) != current && crate::retention::is_own(origin, &chain.origin) {
+            if Some(&chain.folder) != current && retention::is_own(origin, &chain.origin) {
                 let mut chain = chain.clone();
-                chain.survey(&catalog.store).await?;
+                let (_, missing) = chain.survey(&catalog.store).await?;
+                damage = damage.or(missing).or(chain.damage.clone());
                 windows.extend(chain.windows());
             }
         }
-        self.report(|progress| progress.earlier_windows = Some(windows));
+        self.report(|progress| {
+            progress.earlier_windows = Some(windows);
+            progress.damage = progress.damage.take().or(damage);
+        });
         Ok(())
+    }
+
+    /// Keeps the faults of `chain` out of the windows from now on, even if they cannot be stored.
+    fn note_faults(&self, chain: &Chain, damage: Option<Error>) {
+        *self.faults.lock() =
+            chain.bases().iter().filter_map(|base| Some((base.id, base.fault?))).collect();
+        self.report(|progress| {
+            progress.chain = progress.chain.take().map(|it| self.with_faults(it));
+            progress.damage = damage.or(progress.damage.take());
+        });
+    }
+
+    fn with_faults(&self, mut chain: Arc<Chain>) -> Arc<Chain> {
+        let faults = self.faults.lock();
+        if chain.bases().iter().any(|base| base.fault.is_none() && faults.contains_key(&base.id)) {
+            for base in &mut Arc::make_mut(&mut chain).summary.bases {
+                base.fault = base.fault.or(faults.get(&base.id).copied());
+            }
+        }
+        chain
     }
 
     fn report(&self, change: impl FnOnce(&mut Progress)) {
@@ -272,7 +317,7 @@ impl<'a> Recording<'a> {
         let (chain, source) = (Arc::new(chain), &shared.source);
         source.timeline.saw_revision(chain.last.revision);
         source.log_pin.store(chain.last.revision - 1, Ordering::Relaxed);
-        shared.report(|progress| progress.chain = Some(Arc::clone(&chain)));
+        shared.report(|progress| progress.chain = Some(shared.with_faults(Arc::clone(&chain))));
         let buffer = Mutex::new(Buffer::after(&chain));
         Self { shared, chain: tokio::sync::Mutex::new(Some(chain)), buffer }
     }
@@ -312,7 +357,7 @@ impl<'a> Recording<'a> {
         self.shared.clock.lock().forget_before(new.last.last_mark.map_or(0, |mark| mark.until));
         self.shared.source.log_pin.store(new.last.revision - 1, Ordering::Relaxed);
         self.shared.report(|progress| {
-            progress.chain = Some(Arc::clone(&new));
+            progress.chain = Some(self.shared.with_faults(Arc::clone(&new)));
             progress.failure = None;
         });
         Ok(Arc::clone(current.insert(new)))

@@ -9,13 +9,15 @@ use super::Recording;
 use super::buffer::SEGMENT_BYTES;
 use crate::clock::{Mark, now};
 use crate::log::Addition;
-use crate::{Chain, Result};
+use crate::{Chain, Error, Result};
 
 const POLL: Duration = Duration::from_millis(200);
 /// While someone waits for a revision that etcd has not sent yet.
 const URGENT_POLL: Duration = Duration::from_millis(5);
 /// A store that stays this far behind no longer keeps etcd from being compacted.
 const MAX_PINNED_SECONDS: i64 = 300;
+/// A log whose last second is less far ahead just waits for the clock, as after a change of leader.
+const MAX_CLOCK_SKEW: i64 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Need {
@@ -65,6 +67,7 @@ impl Recording<'_> {
             let addition = |chain: &Chain| {
                 let (mut buffer, mut clock) = (self.buffer.lock(), shared.clock.lock());
                 clock.forget_before(chain.summary.began);
+                clock.forget_after(now() + MAX_CLOCK_SKEW);
                 let last_mark = clock.last_storable(chain.last.last_mark, buffer.revision);
                 let pending = Pending { revision: buffer.revision, bytes: buffer.bytes, last_mark };
                 let is_due = match need(chain, &pending, wanted) {
@@ -78,10 +81,18 @@ impl Recording<'_> {
                     // What arrives during this upload has begun to wait by now.
                     waiting_since = (pending.bytes > 0).then(Instant::now);
                     let marks = clock.storable(chain.last.last_mark, buffer.revision);
-                    Addition { changes: buffer.take(), marks, summary: None }
+                    Addition {
+                        changes: buffer.take(),
+                        fingerprint: buffer.fingerprint,
+                        marks,
+                        summary: None,
+                    }
                 })
             };
             let chain = self.append(addition).await?;
+            if *chain.seconds().end() > now() + MAX_CLOCK_SKEW {
+                return Err(Error::Gap("the clock has gone back".to_owned()));
+            }
             if is_closed {
                 return Ok(());
             } else if self.buffer.lock().bytes == 0

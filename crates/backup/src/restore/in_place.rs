@@ -4,8 +4,8 @@
 //! revision skips the rest of it.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use etcd::capacity::{space_for, space_to_delete};
 use etcd::mirror::{Fault, Write, Writer};
@@ -17,10 +17,11 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::mpsc;
 
 use crate::format::{Digest, Entry};
-use crate::{Error, Result, Snapshot};
+use crate::{Error, Fold, Result, Snapshot};
 
 const CONCURRENT_WRITES: usize = 64;
 const BYTES_IN_FLIGHT: usize = 8 << 20;
+const CACHE_BYTES: usize = 8 << 20;
 /// A lease that ends during a pass frees its keys for the next one.
 const MAX_PASSES: usize = 8;
 
@@ -37,6 +38,37 @@ pub struct InPlace {
     pub written: Arc<AtomicI64>,
     /// It is told the revision that is being read, which must not be compacted.
     pub pin: Arc<AtomicI64>,
+    pub cache: KeyCache,
+}
+
+/// The snapshot's keys after the first pass, if they are few. Later passes then read nothing from the store.
+#[derive(Default)]
+pub struct KeyCache(OnceLock<Vec<Entry>>);
+
+/// The snapshot's keys in order, for one pass.
+enum Reader<'a> {
+    Cached(std::slice::Iter<'a, Entry>),
+    /// With a copy of the keys so far, and their size, until that is too large.
+    Store(Box<Fold>, &'a KeyCache, Option<(Vec<Entry>, usize)>),
+}
+
+impl Reader<'_> {
+    async fn next(&mut self) -> Result<Option<Entry>> {
+        let (fold, cache, copy) = match self {
+            Self::Cached(entries) => return Ok(entries.next().cloned()),
+            Self::Store(fold, cache, copy) => (fold, cache, copy),
+        };
+        let next = fold.next().await?;
+        match (&next, copy.take()) {
+            (Some(entry), Some((mut entries, bytes))) if bytes < CACHE_BYTES => {
+                entries.push(entry.clone());
+                *copy = Some((entries, bytes + entry.weight()));
+            }
+            (None, Some((entries, _))) => drop(cache.0.set(entries)),
+            _ => {}
+        }
+        Ok(next)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -134,7 +166,13 @@ impl InPlace {
         connection: &Connection,
         changes: Option<mpsc::Sender<(Write, Option<i64>)>>,
     ) -> Result<Differences> {
-        let mut old = self.snapshot.read(KeyRange::under(&self.from)).await?;
+        let mut old = match self.cache.0.get() {
+            Some(entries) => Reader::Cached(entries.iter()),
+            None => {
+                let fold = self.snapshot.read(KeyRange::under(&self.from)).await?;
+                Reader::Store(Box::new(fold), &self.cache, Some(Default::default()))
+            }
+        };
         let rename = |entry: Entry| {
             let rest = entry.key.get(self.from.len()..).unwrap_or_default();
             Entry { key: [self.to.as_bytes(), rest].concat(), ..entry }

@@ -198,8 +198,10 @@ async fn write_leased(
 /// The records that say `Moved` in the last backup of the snapshot's store.
 async fn moved_since(catalog: &Catalog, snapshot: &Snapshot) -> Result<HashMap<Vec<u8>, Record>> {
     let mut moved = HashMap::new();
-    let newest =
-        catalog.chains.iter().find(|it| it.origin.store_id == snapshot.chain.origin.store_id);
+    let newest = catalog
+        .chains
+        .iter()
+        .find(|it| it.origin.store_id == snapshot.chain.origin.store_id && !it.bases().is_empty());
     let Some(newest) = newest else { return Ok(moved) };
     let Some(latest) = Snapshot::open(&catalog.store, newest, Target::Latest).await? else {
         return Ok(moved);

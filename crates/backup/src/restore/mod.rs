@@ -4,6 +4,6 @@ mod in_place;
 mod load;
 mod tenant;
 
-pub use in_place::{Differences, InPlace};
+pub use in_place::{Differences, InPlace, KeyCache};
 pub use load::{Load, Size};
 pub use tenant::{History, TenantSnapshot};

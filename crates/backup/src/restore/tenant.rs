@@ -5,7 +5,7 @@ use etcd::record::{Record, State, TENANTS};
 
 use crate::catalog::{ambiguity, not_recoverable};
 use crate::format::{Entry, Origin};
-use crate::{Catalog, Chain, Error, Result, Snapshot, Store, Target};
+use crate::{Catalog, Chain, ClusterName, Error, Result, Snapshot, Store, Target};
 
 /// A snapshot in which the tenant had `prefix`.
 #[derive(Clone)]
@@ -22,14 +22,16 @@ pub struct History {
     /// The keys that were retained for the tenant at `target`. They count only if it was live nowhere.
     retained: Option<TenantSnapshot>,
     searched: Vec<Chain>,
-    /// Whether a backup has `target`, with or without the tenant.
+    /// The first cluster that was searched, which is where the tenant is expected.
+    expected: Option<ClusterName>,
+    /// Whether its backups have `target`, with or without the tenant.
     is_covered: bool,
     damage: Option<Error>,
 }
 
 /// How a tenant's stay in a chain ends.
 enum LastSeen {
-    At(Snapshot),
+    At(Box<Snapshot>),
     /// It has moved on, so its keys here are not the latest.
     Moved,
     Never,
@@ -44,6 +46,7 @@ impl History {
             target,
             retained: None,
             searched: Vec::new(),
+            expected: None,
             is_covered: false,
             damage: None,
         }
@@ -61,22 +64,24 @@ impl History {
         let mut chains: Vec<&Chain> = catalog.chains.iter().filter(|it| is_usable(it)).collect();
         let is_current = |chain: &Chain| Some(&*chain.origin.timeline) == timeline;
         chains.sort_by_key(|chain| !is_current(chain));
-        self.searched.extend(chains.iter().copied().cloned());
+        self.searched.extend(chains.iter().copied().filter(|it| !it.bases().is_empty()).cloned());
+        let is_expected =
+            *self.expected.get_or_insert_with(|| catalog.cluster.clone()) == catalog.cluster;
         self.damage = self.damage.take().or(catalog.unreadable.first().map(|it| it.error.clone()));
         let (target, mut found) = (self.target, None::<TenantSnapshot>);
         for chain in chains.into_iter().filter(|chain| target.may_be_in(chain)) {
             let snapshot = match target {
                 Target::Latest => {
-                    catalog.check_none_newer(chain)?;
+                    catalog.check_none_newer(chain, is_current(chain))?;
                     match self.last_seen(&catalog.store, chain).await? {
-                        LastSeen::At(snapshot) => Some(snapshot),
+                        LastSeen::At(snapshot) => Some(*snapshot),
                         LastSeen::Moved => break,
                         LastSeen::Never => None,
                     }
                 }
                 _ => Snapshot::open(&catalog.store, chain, target).await?,
             };
-            self.is_covered |= snapshot.is_some() || target == Target::Latest;
+            self.is_covered |= is_expected && (snapshot.is_some() || target == Target::Latest);
             let Some(snapshot) = snapshot else { continue };
             let Some(record) =
                 snapshot.get(&self.key).await?.and_then(|it| own_record(&it, &chain.origin))
@@ -109,7 +114,8 @@ impl History {
         let role = &self.role;
         match (self.damage, self.retained) {
             (Some(damage), _) => Err(damage),
-            (None, Some(retained)) => Ok(retained),
+            // Without a backup of the expected cluster, the tenant may have been live there.
+            (None, Some(retained)) if self.is_covered => Ok(retained),
             _ if self.searched.is_empty() => {
                 Err(Error::NoBackup(format!("no store has a backup of a cluster of {role}")))
             }
@@ -142,7 +148,7 @@ impl History {
                 match own_record(change, &chain.origin) {
                     Some(record) if record.is_live() && record.restoring.is_none() => {
                         let at = Snapshot::open(store, chain, Target::Revision(end)).await?;
-                        return Ok(at.map_or(LastSeen::Never, LastSeen::At));
+                        return Ok(at.map(Box::new).map_or(LastSeen::Never, LastSeen::At));
                     }
                     Some(Record { state: State::Moved { .. }, .. }) => return Ok(LastSeen::Moved),
                     _ => end = (change.mod_revision - 1).max(base.revision()),
@@ -152,7 +158,7 @@ impl History {
         }
         // A tenant that was deleted before the first base may still have its retained keys there.
         let latest = Snapshot::open(store, chain, Target::Latest).await?;
-        Ok(latest.map_or(LastSeen::Never, LastSeen::At))
+        Ok(latest.map(Box::new).map_or(LastSeen::Never, LastSeen::At))
     }
 }
 
@@ -162,12 +168,12 @@ fn own_record(entry: &Entry, origin: &Origin) -> Option<Record> {
 }
 
 impl TenantSnapshot {
-    /// The tenant `role` in one snapshot, whoever owned it. It is for a person who holds the whole backup.
+    /// The tenant `role` in one snapshot, if it had keys of its own there.
     pub async fn of(snapshot: Snapshot, role: &str) -> Result<Option<Self>> {
-        let Some(entry) = snapshot.get(format!("{TENANTS}{role}").as_bytes()).await? else {
+        let entry = snapshot.get(format!("{TENANTS}{role}").as_bytes()).await?;
+        let Some(record) = entry.and_then(|it| own_record(&it, &snapshot.chain.origin)) else {
             return Ok(None);
         };
-        let record = Record::decode(&entry.key, &entry.value)?;
         let has_keys = record.is_live() || record.state == State::Released;
         Ok(has_keys.then_some(Self { snapshot, prefix: record.prefix }))
     }

@@ -15,6 +15,7 @@ use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 
 pub use self::location::{Credentials, Location, S3Options};
+use crate::layout::{Folder, Name};
 use crate::{Error, Keys, Result};
 
 /// No namespace has an underscore, so this is no cluster's folder.
@@ -28,6 +29,8 @@ pub struct Store {
     place: Arc<(Location, Option<String>)>,
     pub(crate) keys: Keys,
     has_failed: Arc<AtomicBool>,
+    /// Each probe uses one name, so that a store that refuses deletes does not fill up with them.
+    probe_id: uuid::Uuid,
 }
 
 /// Equal only to its clones.
@@ -48,7 +51,13 @@ impl Store {
             }
         };
         let place = Arc::new((location, s3.and_then(|it| it.endpoint.clone())));
-        Ok(Self { objects, place, keys, has_failed: Arc::default() })
+        Ok(Self {
+            objects,
+            place,
+            keys,
+            has_failed: Arc::default(),
+            probe_id: uuid::Uuid::new_v4(),
+        })
     }
 
     /// Whether a chain that was begun with `other` can go on with this store.
@@ -65,9 +74,9 @@ impl Store {
     pub async fn probe(&self) -> Result<()> {
         self.has_failed.store(false, Ordering::Relaxed);
         let folder = Path::from(PROBE_FOLDER);
-        let path = folder.clone().join(uuid::Uuid::new_v4().to_string());
+        let path = folder.clone().join(self.probe_id.to_string());
         let content = Bytes::from_static(b"etcdetcetc tries this store");
-        self.create(&path, content.clone().into()).await?;
+        self.overwrite(&path, content.clone().into()).await?;
         let tried = async {
             let lacks = |what: &str| Err(Error::Invalid(format!("the server {what}")));
             match self.create(&path, content.clone().into()).await {
@@ -148,7 +157,15 @@ impl Store {
         Ok(listed.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
     }
 
-    pub(crate) async fn delete(&self, paths: Vec<Path>) -> Result<()> {
+    pub(crate) async fn delete_from(&self, folder: &Folder, names: &[Name]) -> Result<()> {
+        const BATCH: usize = 1000;
+        for batch in names.chunks(BATCH) {
+            self.delete(batch.iter().map(|name| folder.path_of(name)).collect()).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, paths: Vec<Path>) -> Result<()> {
         let mut deletions = self.objects.delete_stream(stream::iter(paths).map(Ok).boxed());
         while let Some(outcome) = deletions.next().await {
             match outcome {

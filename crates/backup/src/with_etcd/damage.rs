@@ -31,6 +31,12 @@ async fn any_missing_cut_or_altered_object_and_a_wrong_key_are_found() -> Result
     work.join_all().await;
     let (store, files) = (&rig.settings.store, rig.files()?);
     assert!(files.len() >= 10 && rig.verify(store).await?.is_empty());
+    // The segments from before the first base are not needed.
+    let first = rig.catalog().await?.chains[0].bases()[0].first_segment;
+    let is_unneeded = |file: &PathBuf| {
+        (0..first).any(|it| file.ends_with(crate::layout::Name::Segment(it).to_string()))
+    };
+    let files = Vec::from_iter(files.into_iter().filter(|file| !is_unneeded(file)));
 
     let targets = [(Target::Revision(revisions[0]), revisions[0]), (Target::Latest, revisions[3])];
     for (index, file) in files.iter().enumerate() {
@@ -59,7 +65,12 @@ async fn any_missing_cut_or_altered_object_and_a_wrong_key_are_found() -> Result
                 };
                 match restored.await {
                     Ok(keys) => assert_eq!(keys, rig.keys_at(revision).await?, "{what}"),
-                    Err(error) => assert!(matches!(error, Error::Damaged(_)), "{what}: {error:?}"),
+                    Err(error) => {
+                        assert!(matches!(error, Error::Damaged(_)), "{what}: {error:?}");
+                        // The loss of the chain's end costs only the latest keys.
+                        let is_end = file.ends_with("head") || index + 1 == files.len();
+                        assert!(!is_end || target == Target::Latest, "{what}: {error:?}");
+                    }
                 }
             }
         }
@@ -146,7 +157,7 @@ async fn retention_deletes_old_bases_and_chains_and_nothing_that_is_not_its_own(
     let mut foreign = rig.files()?;
     foreign.retain(|file| !file.to_string_lossy().contains('#'));
     rig.saved(&rig.record()).await?;
-    let old = rig.folder.path().join(format!("platform/hub/{}.1", rig.timeline.id));
+    let old = rig.folder.path().join(format!("platform/hub/{}.2", rig.timeline.id));
 
     // Another key begins another chain, and the first stays readable.
     let keys = Keys::parse(new_identity().as_bytes())?;
@@ -154,7 +165,7 @@ async fn retention_deletes_old_bases_and_chains_and_nothing_that_is_not_its_own(
     (rig.settings.audit_interval, rig.settings.keeps_all) = (Duration::from_millis(100), true);
     rig.settings.retention = Duration::from_secs(1);
     let (running, revisions) = record_two_bases(&mut rig).await?;
-    let current = old.with_extension("2");
+    let current = old.with_extension("3");
     for file in
         [old.join("notes"), current.join("log/000000000001.bak"), current.join("base/README")]
     {
@@ -168,7 +179,7 @@ async fn retention_deletes_old_bases_and_chains_and_nothing_that_is_not_its_own(
         ensure!(
             bases == [1, 1]
                 && !old.join("head").exists()
-                && !current.join("log/000000000000").exists(),
+                && !current.join("log/000000000001").exists(),
             "{bases:?}"
         );
         Ok(catalog)

@@ -6,7 +6,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::clock::now;
+use crate::clock::{Mark, now};
+use crate::log::{self, Addition};
 
 /// A seeded writer. It notes when each write was sent and answered, and its revision.
 struct Writer {
@@ -212,5 +213,46 @@ async fn a_revision_that_etcd_sends_in_fragments_is_stored_whole() -> Result<()>
         assert!(read(&snapshot, KeyRange::all(), None).await? == rig.keys_at(revision).await?);
     }
     assert_eq!(catalog.chains.len(), 1);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_that_one_revision_puts_and_deletes_stays_deleted() -> Result<()> {
+    let mut rig = Rig::start(Keys::default()).await?;
+    rig.settings.flush_interval = Duration::from_secs(3600);
+    let running = rig.record();
+    rig.saved(&running).await?;
+    for number in 0..200 {
+        let key = format!("/{}", number * 37 % 200);
+        let nested = [TxnOp::put(&*key, "1", None), TxnOp::delete(&*key, None)]
+            .map(|it| TxnOp::txn(Txn::new().and_then([it])));
+        rig.client.txn(Txn::new().and_then(nested)).await?;
+    }
+    rig.saved(&running).await?;
+    let latest = rig.catalog().await?.snapshot(Target::Latest, None).await?;
+    assert_eq!(read(&latest, KeyRange::under("/"), None).await?, []);
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_log_whose_clock_was_ahead_ends_and_another_begins() -> Result<()> {
+    let mut rig = Rig::start(Keys::default()).await?;
+    let revision = rig.saved(&rig.record()).await?;
+    let chain = rig.catalog().await?.chains.remove(0);
+    let marks = vec![Mark { from: chain.seconds().end() + 1, until: now() + 86_400, revision }];
+    log::append(&rig.settings.store, &chain, Addition { marks, ..Addition::default() }).await?;
+
+    rig.client.put("key", "1", None).await?;
+    let running = rig.record();
+    let has_two = async || {
+        let catalog = rig.catalog().await?;
+        ensure!(catalog.chains.len() == 2 && !catalog.chains[0].windows().is_empty());
+        Ok(catalog)
+    };
+    let catalog = eventually("a second chain", has_two).await?;
+    let refused = catalog.snapshot(Target::Time(now() + 3600), None).await;
+    assert!(matches!(refused, Err(Error::NotRecoverable(_))));
+    assert!(running.recorder.handle().progress().windows().iter().all(|it| it.until <= now()));
+    assert!(catalog.snapshot(Target::Latest, None).await?.get(b"key").await?.is_some());
     Ok(())
 }

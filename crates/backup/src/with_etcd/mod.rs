@@ -69,6 +69,7 @@ impl Rig {
         let source = Source {
             cluster: cluster(),
             owner_id: "owner".into(),
+            restored_from: None,
             timeline,
             log_pin: pin(),
             base_pin: pin(),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use api::{BackupSpec, ConditionStatus, ConditionType, Problem, Reason, RestorePhase, names};
 use backup::{Recorder, Schedule, Settings, Source};
 use etcd::timeline::Timeline;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use tokio::time::Instant;
 
@@ -20,6 +21,9 @@ use crate::runtime::{BackgroundTask, Outcome, ReconcileError};
 /// They stand in for fields that are invalid, so that backups go on and none is deleted.
 const FALLBACK_FLUSH_INTERVAL: Duration = Duration::from_secs(5);
 const FALLBACK_RETENTION: Duration = Duration::MAX;
+
+/// A restore that is stuck or paused must not let the store fill up.
+const LONGEST_RESTORE: Duration = Duration::from_secs(6 * 3600);
 
 #[derive(Default)]
 pub struct BackupManager {
@@ -130,6 +134,7 @@ impl BackupManager {
         let source = Source {
             cluster: backups::cluster_name(scope.key),
             owner_id: owner_id.clone(),
+            restored_from: store.restored_from.as_ref().map(|it| it.store_id.clone()),
             timeline: Arc::clone(&timeline),
             log_pin: pins.pin(&store.id),
             base_pin: pins.pin(&store.id),
@@ -140,6 +145,26 @@ impl BackupManager {
         self.running =
             Some(Running { recorder, task, timeline, owner_id, started: Instant::now() });
     }
+}
+
+/// Whether a restore is writing from this cluster's backups.
+fn is_being_read(scope: &ClusterScope<'_>) -> bool {
+    let is_recent =
+        |start: &Time| api::now().0 < start.0.saturating_add(LONGEST_RESTORE).unwrap_or(start.0);
+    let index = &scope.context.index;
+    let restores = index.restores.select(|restore| {
+        restore.phase() == RestorePhase::Restoring
+            && restore.status.as_ref().is_some_and(|it| {
+                it.source_cluster.as_ref() == Some(scope.key)
+                    && it.start_time.as_ref().is_some_and(is_recent)
+            })
+    });
+    let new_clusters = index.clusters.select(|cluster| {
+        let from = cluster.status.as_ref().and_then(|status| status.restored_from.as_ref());
+        cluster.pinned_store().is_none()
+            && from.is_some_and(|it| it.cluster == *scope.key && is_recent(&it.time))
+    });
+    !restores.is_empty() || !new_clusters.is_empty()
 }
 
 /// Also returns the first invalid field.
@@ -169,10 +194,6 @@ fn settings(
         .or(flush_interval.as_ref().err())
         .or(retention.as_ref().err())
         .cloned();
-    let readers = scope.context.index.restores.select(|restore| {
-        let source = restore.status.as_ref().and_then(|status| status.source_cluster.as_ref());
-        restore.phase() == RestorePhase::Restoring && source == Some(scope.key)
-    });
     let settings = Settings {
         store,
         connection,
@@ -181,7 +202,7 @@ fn settings(
         retention: retention.unwrap_or(FALLBACK_RETENTION),
         audit_interval: scope.context.settings.resync_interval,
         request: scope.object.annotations().get(names::BACKUP).map(names::fingerprint),
-        keeps_all: !readers.is_empty(),
+        keeps_all: is_being_read(scope),
     };
     Ok((settings, problem))
 }

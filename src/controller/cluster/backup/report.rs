@@ -43,7 +43,8 @@ impl Reporter {
             // Until a recorder has caught up after its start, the condition from before still holds.
             let is_starting = started.elapsed() < allowed
                 && scope.status.conditions.is(ConditionType::BackedUp, ConditionStatus::True)
-                && (progress.chain.is_some() || progress.earlier_windows.is_none());
+                && (progress.has_base()
+                    || (progress.chain.is_none() && progress.earlier_windows.is_none()));
             condition = condition.or((!is_starting).then(|| judge(&progress, is_current)));
             if !is_current {
                 scope.waker.wake_within(Duration::from_secs(2));
