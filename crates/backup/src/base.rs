@@ -7,7 +7,6 @@ use etcd::timeline::Timeline;
 use etcd::{Connection, KeyRange};
 use futures::future::BoxFuture;
 
-use crate::clock::now;
 use crate::error::spawned;
 use crate::format::{Base, Empty, Entry, Index, KeySpan, Part};
 use crate::layout::{BaseId, Folder, Name};
@@ -44,20 +43,25 @@ impl LeaseTtls {
     }
 }
 
-/// Returns a base at etcd's current revision, which `chain` does not list yet.
-///
-/// `chain` was stored before this call, so its log ends at or below that revision.
-/// `pin` is told the revision, which must not be compacted meanwhile.
+/// What a base is taken of.
+pub(crate) struct Point {
+    pub revision: i64,
+    /// A second that began after etcd had `revision`.
+    pub time: i64,
+    /// No entry at `revision` weighs more. Knowing this lets the scan read larger pages.
+    pub heaviest: Option<usize>,
+}
+
+/// Returns a base that `chain` does not list yet, and the weight of its heaviest entry.
+/// The log of `chain` ends at or below the base's revision.
 pub(crate) async fn take(
     store: &Store,
     chain: &Chain,
     (connection, timeline): (&Connection, &Timeline),
-    pin: impl Fn(i64),
-) -> Result<Base> {
-    let revision = connection.confirmed_revision(timeline).await?;
-    pin(revision);
+    Point { revision, time, heaviest }: Point,
+) -> Result<(Base, usize)> {
     let id = BaseId { revision, random: uuid::Uuid::new_v4().as_fields().0 };
-    let (folder, time) = (&chain.folder, now() + 1);
+    let folder = &chain.folder;
     let index = Index { origin: chain.origin.clone(), revision, time, parts: Vec::new() };
     let mut writer = PartWriter { store, folder, id, index, running: VecDeque::new() };
     let mut base = Base {
@@ -74,17 +78,17 @@ pub(crate) async fn take(
         fault: None,
     };
     let scanned = async {
-        scan(connection, &mut writer, &mut base).await?;
+        let heaviest = scan(connection, heaviest, &mut writer, &mut base).await?;
         // An etcd that was restored meanwhile has other keys at the same revision.
         connection.confirm(timeline).await?;
         let name = Name::Index(id);
         let (content, digest) =
             object::encode(&store.keys, (folder, &name), &writer.index, Vec::new()).await?;
         store.create(&folder.path_of(&name), content).await?;
-        Ok(digest)
+        Ok((digest, heaviest))
     };
     match scanned.await {
-        Ok(digest) => Ok(Base { digest, ..base }),
+        Ok((digest, heaviest)) => Ok((Base { digest, ..base }, heaviest)),
         Err(error) => {
             // Without this, each retry would take more of a store that may be failing because it is full.
             let parts: Vec<Name> = (0..base.parts).map(|part| Name::Part(id, part)).collect();
@@ -94,15 +98,21 @@ pub(crate) async fn take(
     }
 }
 
-async fn scan(connection: &Connection, writer: &mut PartWriter<'_>, base: &mut Base) -> Result<()> {
-    let revision = base.revision();
-    let mut scan = Scan::of_range(connection, KeyRange::all(), Some(revision));
+async fn scan(
+    connection: &Connection,
+    known: Option<usize>,
+    writer: &mut PartWriter<'_>,
+    base: &mut Base,
+) -> Result<usize> {
+    let scan = Scan::of_range(connection, KeyRange::all(), Some(base.revision()));
+    let (mut scan, mut heaviest) = (scan.with_largest_key(known.unwrap_or(usize::MAX)), 0);
     let mut ttls = LeaseTtls::default();
     let (mut part, mut bytes) = (Vec::new(), 0);
     loop {
         let page = scan.next().await?;
         let is_last = page.is_none();
         for entry in page.into_iter().flatten().map(Entry::from) {
+            heaviest = heaviest.max(entry.weight());
             bytes += entry.weight();
             part.push(entry);
         }
@@ -115,7 +125,7 @@ async fn scan(connection: &Connection, writer: &mut PartWriter<'_>, base: &mut B
             writer.start(std::mem::take(&mut part));
         }
         if is_last {
-            return writer.wait(0).await;
+            return writer.wait(0).await.map(|()| heaviest);
         }
     }
 }

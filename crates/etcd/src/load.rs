@@ -31,7 +31,17 @@ impl Connection {
         Ok(marker.transpose()?.map(|it| it.source))
     }
 
-    async fn check_empty(&self, range: &KeyRange) -> Result<()> {
+    /// Fails with `Exists` unless etcd is empty, or holds a part of `source`. Returns whether it does.
+    pub async fn check_loadable(&self, source: &str) -> Result<bool> {
+        match self.unfinished_load().await? {
+            Some(earlier) if earlier == source => Ok(true),
+            Some(earlier) => Err(Error::Exists(format!("it holds a part of {earlier}"))),
+            None => self.check_empty(&KeyRange::all()).await.map(|()| false),
+        }
+    }
+
+    /// Fails with `Exists` if `range` has keys.
+    pub async fn check_empty(&self, range: &KeyRange) -> Result<()> {
         let count = || Some(GetOptions::new().with_range(&*range.end).with_count_only());
         let reply = self.call(|mut etcd| async move { etcd.get(&*range.start, count()).await });
         match reply.await?.count() {
@@ -46,15 +56,10 @@ impl Loader {
     /// It fails with `Exists` if etcd holds anything else.
     pub async fn of_store(connection: Arc<Connection>, source: &str) -> Result<Self> {
         let marker = encode(Loading { source: source.to_owned() })?;
-        match connection.unfinished_load().await? {
-            Some(earlier) if earlier == source => {}
-            Some(earlier) => return Err(Error::Exists(format!("it holds a part of {earlier}"))),
-            None => {
-                connection.check_empty(&KeyRange::all()).await?;
-                let absent = |key| Compare::create_revision(key, CompareOp::Equal, 0);
-                let put = TxnOp::put(LOADING_KEY, marker.clone(), None);
-                connection.guarded([STORE_KEY, LOADING_KEY].map(absent).into(), vec![put]).await?;
-            }
+        if !connection.check_loadable(source).await? {
+            let absent = |key| Compare::create_revision(key, CompareOp::Equal, 0);
+            let put = TxnOp::put(LOADING_KEY, marker.clone(), None);
+            connection.guarded([STORE_KEY, LOADING_KEY].map(absent).into(), vec![put]).await?;
         }
         Ok(Self { connection, guards: vec![Compare::value(LOADING_KEY, CompareOp::Equal, marker)] })
     }

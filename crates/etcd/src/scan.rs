@@ -15,6 +15,9 @@ const PAGE_KEYS: usize = 64;
 const FIRST_PAGE_KEYS: usize = 32;
 /// Only root writes records, and each is small.
 const RECORD_PAGE_KEYS: usize = 1024;
+/// Larger pages save little more.
+const MAX_PAGE_KEYS: usize = 1024;
+const DEFAULT_REQUEST_BYTES: usize = 1536 << 10;
 const PAGE_BYTES: usize = 2 << 20;
 /// A larger reply is dropped unread, and requested again in smaller pages.
 const REPLY_LIMIT: usize = 8 << 20;
@@ -48,6 +51,14 @@ impl<'a> Scan<'a> {
             max_limit: PAGE_KEYS,
             total: None,
         }
+    }
+
+    /// Allows larger pages, for a caller that knows that no key has more than `bytes` with its value.
+    /// One read then makes etcd load no more than it could otherwise.
+    pub fn with_largest_key(self, bytes: usize) -> Self {
+        let max_limit =
+            (PAGE_KEYS * DEFAULT_REQUEST_BYTES / bytes.max(1)).clamp(PAGE_KEYS, MAX_PAGE_KEYS);
+        Self { max_limit, ..self }
     }
 
     /// Reads all tenants' records, in large pages.

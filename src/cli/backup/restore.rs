@@ -41,6 +41,7 @@ pub async fn run(arguments: &RestoreArguments) -> Result<(), Error> {
             (Load::of_prefix(snapshot.clone(), prefix.clone()), format!("They are under {prefix}."))
         }
     };
+    load.check_target(&connection).await?;
     let size = load.check(|count| bar.inc(count)).await?;
     drop(bar);
 

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use api::{ConditionType, ObjectKey, Problem, Reason, Rollback, RollbackStage, names};
+use api::{ConditionType, Problem, Reason, Rollback, RollbackStage, names};
 use etcd::Connection;
 use etcd::health::{Alarm, Health};
 use etcd::timeline::Timeline;
-use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
 use super::external::{self, External};
 use super::maintenance::Maintainer;
+use super::owner_id::owner_id;
 use super::probes::Probes;
 use super::timeline::{self, TimelineTracker};
 use super::{Connected, diagnosis, managed, status};
@@ -180,26 +180,4 @@ async fn ensure_store_id(connection: &Connection, health: &mut Health) -> Outcom
         )).into());
     }
     Ok(())
-}
-
-/// `spec.ownerId`, or by default the UID of the namespace kube-system.
-pub(super) async fn owner_id(scope: &ClusterScope<'_>) -> Outcome<String> {
-    if let Some(chosen) = &scope.object.spec.owner_id {
-        return Ok(chosen.clone());
-    }
-    let read = async || {
-        let key = ObjectKey::new("", "kube-system");
-        match scope.context.kube.get_metadata::<Namespace>(&key).await {
-            Ok(found) => found.and_then(|metadata| metadata.uid).ok_or_else(|| {
-                let fault = "there is no kube-system namespace to take a default from; set it";
-                Problem::invalid_field("spec.ownerId", fault).into()
-            }),
-            Err(ReconcileError::Transient(problem)) => {
-                let message = format!("{}; allow that, or set spec.ownerId", problem.message);
-                Err(ReconcileError::Transient(problem.reason.because(message)))
-            }
-            Err(other) => Err(other),
-        }
-    };
-    scope.context.default_owner_id.get_or_try_init(read).await.cloned()
 }

@@ -8,6 +8,7 @@ mod external;
 mod lockout;
 mod maintenance;
 mod managed;
+mod owner_id;
 mod probes;
 mod status;
 mod timeline;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::{FIRST_RETRY, LONGEST_BASE_RETRY, Recording, Settings, broken};
+use crate::base::Point;
 use crate::clock::now;
 use crate::format::{Base, Summary};
 use crate::log::Addition;
@@ -117,14 +118,22 @@ impl Recording<'_> {
         self.append(addition).await
     }
 
+    /// `before` was stored before the revision is chosen.
     async fn take_base(&self, before: &Chain, settings: Settings) -> Result<()> {
         let source = &self.shared.source;
-        let pin = |revision| source.base_pin.store(revision, Ordering::Relaxed);
+        let revision = settings.connection.confirmed_revision(&source.timeline).await?;
+        let time = now() + 1;
+        source.base_pin.store(revision, Ordering::Relaxed);
+        self.shared.flush(revision, 0).await;
+        // Each key is as the last base had it, or has passed through the buffer since.
+        let heaviest = {
+            let buffer = self.buffer.lock();
+            buffer.heaviest_in_base.map(|it| it.max(buffer.heaviest))
+        };
         let etcd = (&*settings.connection, &*source.timeline);
-        let base = base::take(&settings.store, before, etcd, pin).await?;
-        source.base_pin.store(i64::MAX, Ordering::Relaxed);
-        self.shared.flush(base.revision(), 0).await;
-
+        let (base, heaviest) =
+            base::take(&settings.store, before, etcd, Point { revision, time, heaviest }).await?;
+        self.buffer.lock().heaviest_in_base = Some(heaviest);
         let add = |summary: &mut Summary, chain: &Chain| {
             // The clock may have been set back.
             let time = summary.bases.iter().map(|it| it.time).fold(base.time, i64::max);

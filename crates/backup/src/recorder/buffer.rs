@@ -13,6 +13,10 @@ pub struct Buffer {
     /// The last revision that it has taken in, and that revision's changes.
     pub revision: i64,
     pub fingerprint: Option<Fingerprint>,
+    /// The weight of the heaviest change that it has ever taken in.
+    pub heaviest: usize,
+    /// The same for the keys of a base that was taken since it began.
+    pub heaviest_in_base: Option<usize>,
     /// Set once no more changes will come.
     pub is_closed: bool,
 }
@@ -20,7 +24,15 @@ pub struct Buffer {
 impl Buffer {
     pub fn after(chain: &Chain) -> Self {
         let (revision, fingerprint) = (chain.last.revision, chain.last.fingerprint);
-        Self { changes: Vec::new(), bytes: 0, revision, fingerprint, is_closed: false }
+        Self {
+            changes: Vec::new(),
+            bytes: 0,
+            revision,
+            fingerprint,
+            heaviest: 0,
+            heaviest_in_base: None,
+            is_closed: false,
+        }
     }
 
     /// Takes in whole revisions. They have to follow the last one without a gap.
@@ -37,6 +49,7 @@ impl Buffer {
             (self.revision, self.fingerprint) = (revision, Fingerprint::of(own));
         }
         self.bytes += changes.iter().map(Entry::weight).sum::<usize>();
+        self.heaviest = changes.iter().map(Entry::weight).fold(self.heaviest, usize::max);
         self.changes.extend(changes);
         Ok(())
     }

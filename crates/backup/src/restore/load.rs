@@ -72,6 +72,15 @@ impl Load {
         Ok(size)
     }
 
+    /// Fails if etcd cannot be reached, or has keys in the way. It is quick, unlike `check`.
+    pub async fn check_target(&self, connection: &Connection) -> Result<()> {
+        let checked = match &self.prefix {
+            Some(_) => connection.check_empty(&self.range()).await,
+            None => connection.check_loadable(&self.snapshot.id()).await.map(drop),
+        };
+        checked.map_err(|error| explain(error.into()))
+    }
+
     /// `on_keys` is told how many keys each write had.
     pub async fn run(&self, connection: Arc<Connection>, on_keys: impl Fn(u64)) -> Result<()> {
         let leases = KeepAlive::new(Arc::clone(&connection));
@@ -94,18 +103,7 @@ impl Load {
             loaded = load => loaded,
             () = Arc::clone(&leases).run() => Err(etcd::Error::TimedOut.into()),
         };
-        loaded.map_err(|error| match error {
-            Error::Etcd(etcd::Error::Exists(cause)) => Error::TargetNotEmpty(format!(
-                "a restore needs an empty etcd or prefix, and {cause}"
-            )),
-            Error::Etcd(etcd::Error::NoSpace) => {
-                Error::TargetTooSmall("etcd is full; raise its --quota-backend-bytes".to_owned())
-            }
-            Error::Etcd(etcd::Error::TooLarge(_)) => Error::TargetTooSmall(
-                "etcd refuses a value as too large; raise its --max-request-bytes".to_owned(),
-            ),
-            other => other,
-        })
+        loaded.map_err(explain)
     }
 
     /// The first pass writes the keys that have no lease. Each returns the first leased keys above
@@ -213,4 +211,19 @@ async fn moved_since(catalog: &Catalog, snapshot: &Snapshot) -> Result<HashMap<V
         moved.extend(record.map(|record| (key, record)));
     }
     Ok(moved)
+}
+
+fn explain(error: Error) -> Error {
+    match error {
+        Error::Etcd(etcd::Error::Exists(cause)) => {
+            Error::TargetNotEmpty(format!("a restore needs an empty etcd or prefix, and {cause}"))
+        }
+        Error::Etcd(etcd::Error::NoSpace) => {
+            Error::TargetTooSmall("etcd is full; raise its --quota-backend-bytes".to_owned())
+        }
+        Error::Etcd(etcd::Error::TooLarge(_)) => Error::TargetTooSmall(
+            "etcd refuses a value as too large; raise its --max-request-bytes".to_owned(),
+        ),
+        other => other,
+    }
 }

@@ -17,7 +17,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::backups;
 use crate::context::ClusterScope;
-use crate::controller::cluster::check::owner_id;
+use crate::controller::cluster::owner_id::owner_id;
 use crate::runtime::{BackgroundTask, Outcome, PendingEvent, ReconcileError};
 
 const FIELD: &str = "spec.managed.bootstrap.backup";
