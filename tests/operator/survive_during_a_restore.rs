@@ -15,6 +15,13 @@ async fn tapped() -> Result<(BackedUp, Faults, testbed::Proxy, Tenant, Value)> {
     Ok((backed_up, faults, proxy, app, spec))
 }
 
+async fn set_status(restore: &Object, status: Value) -> Result<()> {
+    let patch = json!({"status": status}).to_string();
+    let target = ["patch", "etcdtr", &restore.name, "--namespace", &restore.namespace];
+    let how = ["--subresource=status", "--type=merge", "--patch", &patch];
+    restore.kube().kubectl(&[&target[..], &how].concat()).await.map(drop)
+}
+
 async fn spoil(app: &Tenant, etcd: &Etcd) -> Result<()> {
     delete_prefix(&etcd.root(), &app.prefix()).await?;
     etcd.root().put(&app.key("wrong"), "1").await
@@ -111,8 +118,9 @@ async fn a_half_restored_tenant_stays_read_only_until_a_person_decides() -> Resu
     follow_advice(&app, "Restoring", ACCEPT_DATA_LOSS).await?;
     app.works().await?;
 
-    // Deleting it is not enough to stop it half way.
+    // Deleting it is not enough to stop it half way, even if the crash came before its status said so.
     let restore = interrupt("deleted", 5).await?;
+    set_status(&restore, json!({"phase": "Pending"})).await?;
     restore.delete().await?;
     operator.restart()?;
     restore.gone().await?;
@@ -162,19 +170,7 @@ async fn a_restore_that_waits_an_hour_or_loses_its_tenant_never_runs_later() -> 
     let (etcd, operator) = (&backed_up.etcd, &backed_up.operator);
     let waiting = app.apply_restore("typo", json!({"from": {"name": "stagin"}})).await?;
     waiting.not_ready("NoBackup").await?;
-    let start = json!({"status": {"startTime": "2020-01-01T00:00:00Z"}}).to_string();
-    let patch = [
-        "patch",
-        "etcdtr",
-        "typo",
-        "--namespace",
-        &app.namespace,
-        "--subresource=status",
-        "--type=merge",
-        "--patch",
-        &start,
-    ];
-    backed_up.kube.kubectl(&patch).await?;
+    set_status(&waiting, json!({"startTime": "2020-01-01T00:00:00Z"})).await?;
     waiting.not_ready_saying("NoBackup", &["within an hour"]).await?;
     assert_eq!(waiting.text("/status/phase").await?, "Failed");
 
@@ -183,11 +179,7 @@ async fn a_restore_that_waits_an_hour_or_loses_its_tenant_never_runs_later() -> 
     let restore = app.apply_restore("back", spec).await?;
     restore.eventually("the kill", async || faults.struck().context("not yet")).await?;
     // As if the operator had lived long enough to report it.
-    let phase = json!({"status": {"phase": "Restoring"}}).to_string();
-    backed_up
-        .kube
-        .kubectl(&[&["patch", "etcdtr", "back"], &patch[3..8], &[&phase]].concat())
-        .await?;
+    set_status(&restore, json!({"phase": "Restoring"})).await?;
     app.delete().await?;
     operator.restart()?;
     restore.not_ready_saying("TenantNotFound", &["during the restore"]).await?;

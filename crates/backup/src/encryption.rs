@@ -48,7 +48,11 @@ impl Keys {
             Error::Invalid(format!("{fault}; give the file that `age-keygen` writes"))
         };
         let text = std::str::from_utf8(file).map_err(|_| invalid("it is not UTF-8 text"))?;
-        let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
+        let text = text.replace("\r\n", "\n");
+        let lines = text
+            .split(['\n', '\r'])
+            .map(|line| line.trim_start_matches('\u{feff}').trim())
+            .zip(1..);
         let keys = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
         let identities = keys.map(|(line, number)| {
             Key::parse(line).ok_or_else(|| match line.starts_with("age1") {
@@ -113,8 +117,11 @@ pub(crate) mod tests {
     fn a_key_file_reads_the_same_however_it_was_saved() {
         let key = new_identity();
         let clean = Keys::parse(key.as_bytes()).unwrap();
-        for saved in ["# created: now\n# public key: age1x\nKEY\n", "\u{feff}# a\r\n\r\n KEY \r\n"]
-        {
+        for saved in [
+            "# created: now\n# public key: age1x\nKEY\n",
+            "# a\rKEY\r",
+            "\u{feff}# a\r\n\r\n KEY \r\n",
+        ] {
             assert!(Keys::parse(saved.replace("KEY", &key).as_bytes()).unwrap() == clean);
         }
     }

@@ -38,6 +38,8 @@ type RestoreScope<'a> = Scope<'a, EtcdTenantRestore>;
 pub struct RestoreReconciler {
     running: Option<Running>,
     leases: LeaseRenewer,
+    /// Whether a job has looked at the record. Until then the status may be from before a crash.
+    has_asked_etcd: bool,
     failures: u32,
     /// Why the last job stopped, and when to start the next.
     retry: Option<(Option<Problem>, Instant)>,
@@ -86,11 +88,19 @@ impl RestoreReconciler {
     async fn finalize(&mut self, scope: &mut RestoreScope<'_>) -> Outcome<String> {
         self.report_progress(scope);
         let has_tenant = scope.context.index.tenants.live(&scope.object.tenant()).is_some();
-        if scope.status.phase == RestorePhase::Restoring
-            && has_tenant
-            && !is_abandoned(&*scope.object)
-        {
+        let is_unknown = |this: &Self, scope: &RestoreScope<'_>| {
+            scope.status.phase == RestorePhase::Pending
+                && !scope.status.dry_run
+                && !this.has_asked_etcd
+        };
+        let may_hold = scope.status.phase == RestorePhase::Restoring || is_unknown(self, scope);
+        if may_hold && has_tenant && !is_abandoned(&*scope.object) {
             let outcome = self.advance(scope);
+            if is_unknown(self, scope)
+                && (self.running.is_some() || outcome == Err(ReconcileError::Undecided))
+            {
+                return Err(ReconcileError::Undecided);
+            }
             if scope.status.phase == RestorePhase::Restoring {
                 let Some(problem) = outcome.as_ref().err().and_then(ReconcileError::problem) else {
                     return outcome;
@@ -131,7 +141,7 @@ impl RestoreReconciler {
         let ended = self.running.as_mut().and_then(|it| it.task.try_join()?);
         self.report_progress(scope);
         if let Some(outcome) = ended {
-            self.running = None;
+            (self.running, self.has_asked_etcd) = (None, true);
             match outcome {
                 Ok(done) => return Ok(complete(scope, &done)),
                 Err(ReconcileError::Stalled(problem)) if plan::is_final(problem.reason) => {
@@ -206,8 +216,9 @@ impl RestoreReconciler {
         self.running = Some(Running { task, progress, is_dry_run, _cancel: cancel.drop_guard() });
     }
 
-    fn report_progress(&self, scope: &mut RestoreScope<'_>) {
+    fn report_progress(&mut self, scope: &mut RestoreScope<'_>) {
         let Some(held) = self.running.as_ref().and_then(|it| it.progress.held()) else { return };
+        self.has_asked_etcd = true;
         scope.status.phase =
             if held.is_some() { RestorePhase::Restoring } else { RestorePhase::Pending };
         held.iter().for_each(|restore| describe(scope, restore));
