@@ -65,7 +65,7 @@ async fn only_differences_are_written_watches_see_them_and_it_can_be_undone() ->
 #[tokio::test]
 async fn a_kube_apiserver_gets_a_lost_namespace_back_with_no_restart() -> Result<()> {
     let etcd = Etcd::builder().clients(Clients::MutualTls);
-    let backed_up = BackedUp::with(etcd, Vault::encrypted, json!({}), |it| it).await?;
+    let mut backed_up = BackedUp::with(etcd, Vault::encrypted, json!({}), |it| it).await?;
     let tenant = backed_up.tenant(&backed_up.hub, "k8s", tls_mode()).await?;
     let server =
         ApiServer::start(&tenant.access().await?, tenant.prefix().trim_end_matches('/')).await?;
@@ -102,6 +102,7 @@ async fn a_kube_apiserver_gets_a_lost_namespace_back_with_no_restart() -> Result
     eventually("a write", async || settings.set_key("colour", "lime").await).await?;
     assert_eq!((server.process.id(), server.process.exit_status()), (process, None));
 
+    backed_up.operator.kill();
     let files = backed_up.vault.files()?;
     assert!(files.len() > 4);
     for file in files {

@@ -70,6 +70,8 @@ impl Vault {
                 if path.is_dir() { folders.push(path) } else { files.push(path) }
             }
         }
+        // An upload is written to `name#1` and then renamed.
+        files.retain(|file| !file.to_string_lossy().contains('#'));
         files.sort();
         Ok(files)
     }
