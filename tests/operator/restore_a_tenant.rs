@@ -65,7 +65,7 @@ async fn only_differences_are_written_watches_see_them_and_it_can_be_undone() ->
 #[tokio::test]
 async fn a_kube_apiserver_gets_a_lost_namespace_back_with_no_restart() -> Result<()> {
     let etcd = Etcd::builder().clients(Clients::MutualTls);
-    let mut backed_up = BackedUp::with(etcd, Vault::encrypted, json!({}), |it| it).await?;
+    let backed_up = BackedUp::with(etcd, Vault::encrypted, json!({}), |it| it).await?;
     let tenant = backed_up.tenant(&backed_up.hub, "k8s", tls_mode()).await?;
     let server =
         ApiServer::start(&tenant.access().await?, tenant.prefix().trim_end_matches('/')).await?;
