@@ -101,7 +101,7 @@ impl Link {
                 Error::AuthChanged | Error::TokenExpired if session.token.is_some() => {
                     self.end(&session)
                 }
-                // Auth was off when this session began.
+                // Auth was off at the login.
                 Error::NoUser if self.login.is_some() && session.token.is_none() => {
                     self.end(&session)
                 }

@@ -46,7 +46,7 @@ pub struct Restorer {
     cluster_names: BTreeMap<String, String>,
     /// Each rollback begins a new one, in which earlier revisions may mean other keys.
     session: u64,
-    /// The acknowledged writes of this session.
+    /// The acknowledged writes since the last rollback.
     history: Vec<Written>,
     /// What the keys must be, unless a rollback has left that open.
     expected: Option<Expected>,
@@ -161,7 +161,13 @@ impl Restorer {
         let (last, earlier) = self.history.split_last().context("nothing is written")?;
         let point = earlier.choose(&mut rand::rng()).context("nothing to go back to")?;
         let revision = if must_fail { FUTURE_REVISION } else { point.revision };
-        let status = self.apply_and_wait(name, revision).await;
+        let mut status = self.apply_and_wait(name, revision).await;
+        // Deleting the tenant stops a restore half way. Its message then says to apply that again.
+        while condition(&status, "Ready")["reason"] == "TenantNotFound" {
+            println!("The restore {name} has lost its tenant, and is applied again");
+            self.delete_and_wait(name).await;
+            status = self.apply_and_wait(name, revision).await;
+        }
         let ready = condition(&status, "Ready");
         let cause = format!("the restore {name} to {revision}, which says {}", ready["message"]);
         println!("The restore {name} to {revision} has ended: {}", ready["reason"]);
@@ -186,6 +192,14 @@ impl Restorer {
             Some(Expected { keys: point.keys.clone(), cause, credit })
         };
         Ok(())
+    }
+
+    async fn delete_and_wait(&self, name: &str) {
+        let restore = self.kube.object(API_VERSION, "EtcdTenantRestore", TEAM, name);
+        while !matches!(timeout(CALL_LIMIT, restore.exists()).await, Ok(Ok(false))) {
+            let _ = timeout(CALL_LIMIT, restore.delete()).await;
+            sleep(POLL).await;
+        }
     }
 
     /// Returns the status that it ends with. The API server may be down at any time.
