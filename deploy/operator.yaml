@@ -48,6 +48,7 @@ rules:
     resources:
     - etcdbackupstores
     - etcdclusters
+    - etcdgateways
     - etcdtenantrestores
     - etcdtenants
     verbs:
@@ -60,6 +61,7 @@ rules:
     resources:
     - etcdbackupstores/status
     - etcdclusters/status
+    - etcdgateways/status
     - etcdmembers/status
     - etcdtenantrestores/status
     - etcdtenants/status
@@ -115,6 +117,7 @@ rules:
   - apiGroups:
     - apps
     resources:
+    - deployments
     - statefulsets
     verbs:
     - get
@@ -202,7 +205,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenants, etcdtenantrestores, etcdclusters, etcdmembers, etcdbackupstores]
+    resources: [etcdtenants, etcdtenantrestores, etcdclusters, etcdmembers, etcdbackupstores, etcdgateways]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -339,6 +342,7 @@ spec:
             - --resync-interval=5m
             - --rotation-grace=10m
             - --cluster-domain=cluster.local
+            - --gateway-image=localhost/etcdetcetc:0.1.0
             - --log-format=text
           env:
             - name: ETCDETCETC_POD_NAME

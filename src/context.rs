@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use api::{
-    ConditionType, EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration,
+    ConditionType, EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant, EtcdTenantMigration,
     EtcdTenantRestore, ObjectKey, Reason, RestorePhase,
 };
 use tokio::sync::OnceCell;
 
 use crate::backups::{BackupRegistry, OpenStore};
 use crate::clusters::{self, ClusterRegistry, HistoryPins, Store};
-use crate::index::{Index, cluster_in_use};
+use crate::gateways::{GatewayRegistry, OpenGateway};
+use crate::index::{Index, cluster_in_use, gateway_in_use};
 use crate::runtime::{
     Cache, Kind, Outcome, ReconcileError, Scope, Services, Topic, is_abandoned, is_paused,
     is_released,
@@ -29,6 +30,7 @@ pub struct Context {
     pub index: Index,
     pub registry: ClusterRegistry,
     pub backups: BackupRegistry,
+    pub gateways: GatewayRegistry,
     pub history_pins: HistoryPins,
     pub default_owner_id: OnceCell<String>,
 }
@@ -38,6 +40,7 @@ impl Context {
         Self {
             registry: ClusterRegistry::new(Arc::clone(&services.signals)),
             backups: BackupRegistry::new(Arc::clone(&services.signals)),
+            gateways: GatewayRegistry::new(Arc::clone(&services.signals)),
             services,
             index: Index::default(),
             history_pins: HistoryPins::default(),
@@ -67,6 +70,12 @@ impl<K: Kind<Context = Context>> Scope<'_, K> {
     pub fn backup_store(&mut self, key: &ObjectKey) -> Outcome<OpenStore> {
         self.follow(BackupRegistry::topic(key));
         self.context.backups.store(&self.context.index, key)
+    }
+
+    /// What the gateway `key` offers. The object subscribes to it.
+    pub fn gateway(&mut self, key: &ObjectKey) -> Outcome<Arc<OpenGateway>> {
+        self.follow(GatewayRegistry::topic(key));
+        self.context.gateways.get(&self.context.index, key)
     }
 
     pub fn follow_all_clusters(&mut self) {
@@ -132,6 +141,12 @@ impl Kind for EtcdTenant {
                 before.into_iter().chain(after).filter_map(|it| context.index.clusters.waker(it));
             wakers.for_each(|waker| waker.wake_within(COUNT_DELAY));
         }
+        let gateways = [old, new].map(|tenant| tenant.and_then(gateway_in_use));
+        if gateways[0] != gateways[1] {
+            let wakers =
+                gateways.iter().flatten().filter_map(|it| context.index.gateways.waker(it));
+            wakers.for_each(|waker| waker.wake_within(COUNT_DELAY));
+        }
     }
 
     fn delays_pause(&self, context: &Context) -> bool {
@@ -176,6 +191,23 @@ impl Kind for EtcdBackupStore {
     }
 
     /// The registry notifies those that use the store.
+    fn changed(_: &Context, _: Option<&Self>, _: Option<&Self>) {}
+
+    fn delays_pause(&self, _: &Context) -> bool {
+        false
+    }
+}
+
+impl Kind for EtcdGateway {
+    type Context = Context;
+
+    const NAME: &'static str = "EtcdGateway";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.index.gateways
+    }
+
+    /// The registry notifies the tenants that use the gateway.
     fn changed(_: &Context, _: Option<&Self>, _: Option<&Self>) {}
 
     fn delays_pause(&self, _: &Context) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
+    EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
     MigrationSpec, ObjectKey,
 };
 use etcd::record::{MigrationId, Restore};
@@ -15,6 +15,7 @@ use crate::unreadable::is_unknown;
 #[derive(Default)]
 pub struct Index {
     pub clusters: Cache<EtcdCluster>,
+    pub gateways: Cache<EtcdGateway>,
     pub tenants: Cache<EtcdTenant>,
     pub migrations: Cache<EtcdTenantMigration>,
     pub backup_stores: Cache<EtcdBackupStore>,
@@ -61,6 +62,11 @@ impl Index {
 /// The cluster whose deletion this tenant blocks.
 pub fn cluster_in_use(tenant: &EtcdTenant) -> Option<&ObjectKey> {
     tenant.current_cluster().filter(|_| !is_released(tenant))
+}
+
+/// The gateway whose deletion this tenant blocks.
+pub fn gateway_in_use(tenant: &EtcdTenant) -> Option<ObjectKey> {
+    Some(cluster_in_use(tenant)?.sibling(tenant.status.as_ref()?.gateway.as_ref()?))
 }
 
 /// Tenants and migrations that block a cluster's deletion. Those that cannot be parsed count too.

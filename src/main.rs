@@ -2,7 +2,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use etcdetcetc::{BackupCommand, Settings};
+use etcdetcetc::{BackupCommand, GatewayArguments, Settings};
 
 /// glibc's allocator would take a fifth of the CPU time at startup.
 #[global_allocator]
@@ -25,6 +25,8 @@ enum Command {
     Backup(BackupCommand),
     /// Print the CustomResourceDefinitions as YAML.
     Crds,
+    /// Serve tenants as one replica of an EtcdGateway. The operator starts this.
+    Gateway(GatewayArguments),
     /// Run all reconcilers, with KUBECONFIG or the in-cluster account. This is the default.
     Run(Box<Settings>),
 }
@@ -41,6 +43,9 @@ fn main() -> ExitCode {
         }
         Command::Crds => print_crds().inspect_err(|error| eprintln!("error: {error}")).is_err(),
         // Through the log, so that the last line is in the format of the rest.
+        Command::Gateway(arguments) => {
+            etcdetcetc::gateway(arguments).inspect_err(|error| tracing::error!("{error}")).is_err()
+        }
         Command::Run(settings) => {
             etcdetcetc::run(*settings).inspect_err(|error| tracing::error!("{error}")).is_err()
         }

@@ -71,6 +71,11 @@ fn owner_mark<K: Kind>(owner: &K) -> String {
     format!("{}/{}", K::NAME, owner.name_any())
 }
 
+/// The annotation that marks an object as `owner`'s, with or without an owner reference.
+pub fn owner_annotation<K: Kind>(owner: &K) -> (String, String) {
+    (OWNER.to_owned(), owner_mark(owner))
+}
+
 fn refers_to<K: Kind>(reference: &OwnerReference, owner: &K) -> bool {
     reference.kind == K::NAME
         && reference.api_version == K::api_version(&())

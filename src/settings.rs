@@ -57,6 +57,10 @@ pub struct Settings {
     #[arg(long, env = "ETCDETCETC_CLUSTER_DOMAIN", value_name = "DOMAIN", default_value = "cluster.local", value_parser = domain)]
     pub(crate) cluster_domain: String,
 
+    /// The image that gateways run, which is the operator's own [default: none]
+    #[arg(long, env = "ETCDETCETC_GATEWAY_IMAGE", value_name = "IMAGE")]
+    pub(crate) gateway_image: Option<String>,
+
     /// The folder under which an EtcdBackupStore may have a file:// URL [default: none]
     #[arg(long, env = "ETCDETCETC_BACKUP_DIR", value_name = "DIR")]
     pub(crate) backup_dir: Option<PathBuf>,
@@ -76,7 +80,8 @@ pub struct Settings {
     pub(crate) log_format: LogFormat,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum LogFormat {
     Text,
     Json,
@@ -105,7 +110,7 @@ impl Settings {
     }
 }
 
-fn address(text: &str) -> Result<SocketAddr, &'static str> {
+pub(crate) fn address(text: &str) -> Result<SocketAddr, &'static str> {
     let full = match text.rsplit_once(':') {
         Some(("", port)) => format!("0.0.0.0:{port}"),
         Some(("localhost", port)) => format!("127.0.0.1:{port}"),

@@ -4,7 +4,8 @@
 //! goes on serving where a safe value exists.
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, ObjectKey,
+    EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
+    ObjectKey,
 };
 use serde_json::{Value, json};
 
@@ -48,6 +49,12 @@ impl Salvage for EtcdBackupStore {
 impl Salvage for EtcdTenantRestore {
     fn placeholder() -> Value {
         json!({"spec": {"tenantRef": {"name": ""}}})
+    }
+}
+
+impl Salvage for EtcdGateway {
+    fn placeholder() -> Value {
+        json!({"spec": {}})
     }
 }
 

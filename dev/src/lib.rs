@@ -8,6 +8,7 @@
 pub mod chart;
 pub mod etcd;
 pub mod examples;
+pub mod gateway;
 pub mod kube;
 pub mod listener;
 pub mod node;
@@ -25,6 +26,7 @@ pub mod wait;
 
 pub use crate::{
     etcd::{Access, Etcd},
+    gateway::Gateway,
     kube::{ApiServer, ControlPlane, Kube, Object},
     listener::Listener,
     node::Node,

@@ -45,6 +45,7 @@ impl Operator {
         };
         builder
             .set("--listen", "127.0.0.1:0")
+            .set("--gateway-image", "localhost/etcdetcetc")
             .set("--health-interval", "500ms")
             .set("--resync-interval", &format!("{}s", RESYNC.as_secs()))
             .set("--rotation-grace", &format!("{}s", ROTATION_GRACE.as_secs()))
@@ -108,7 +109,8 @@ impl Builder<'_> {
 
     /// Leaves the intervals at the operator's own defaults.
     pub fn as_in_production(mut self) -> Self {
-        self.flags.retain(|flag| flag.starts_with("--listen="));
+        self.flags
+            .retain(|flag| flag.starts_with("--listen=") || flag.starts_with("--gateway-image="));
         self
     }
 

@@ -29,11 +29,12 @@ pub async fn check_prefix(
             "the tenant has the prefix {earlier}, which cannot change to {prefix}; {restore}"
         ));
     }
-    if let Some(retained) = tenancy.own_record().map(|record| &record.prefix) {
+    if let Some(record) = tenancy.own_record() {
+        let retained = &record.prefix;
         if *retained == prefix {
             return Ok((prefix, Guards::default()));
         }
-        if connection.has_keys(retained).await? {
+        if connection.has_keys(&record.keys()).await? {
             return conflict(format!(
                 "keys of this tenant are retained under {retained}; delete them, or {restore}"
             ));

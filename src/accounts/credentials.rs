@@ -1,16 +1,19 @@
 //! A tenant's credentials: which ones it should have, and how a Secret holds them. Pure.
 
+use std::time::Duration;
+
 use api::{CredentialMode, EtcdTenant, ObjectKey, Problem, Reason, names};
 use etcd::record::Record;
 use etcd::{Login, Target};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
-use pki::{Identity, Request, generate_password};
+use pki::{Authority, Identity, Request, generate_password};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::identity;
 use crate::clusters::{Issuer, Store};
+use crate::gateways::OpenGateway;
 use crate::output;
 use crate::secret::{CA_CERT, Contents, PASSWORD, TLS_CERT, TLS_KEY, USERNAME};
 
@@ -96,7 +99,7 @@ impl Credentials {
 /// The `current` ones, from memory or else from the published Secret, are kept if possible.
 pub fn plan(
     tenant: &EtcdTenant,
-    store: &Store,
+    (store, gateway): (&Store, Option<&OpenGateway>),
     record: Option<&Record>,
     current: Option<&Credentials>,
     own_password: Option<SecretString>,
@@ -133,8 +136,48 @@ pub fn plan(
             }
         }
     };
-    let renewal = ensure_certificate(&mut credentials, store, now)?;
+    let renewal = match gateway {
+        Some(gateway) => ensure_gateway_certificate(&mut credentials, store, gateway, now)?,
+        None => ensure_certificate(&mut credentials, store, now)?,
+    };
     Ok((credentials, renewal))
+}
+
+/// Returns the certificate, and when to renew it.
+fn keep_or_issue(
+    authority: &Authority,
+    request: &Request,
+    held: Option<Identity>,
+    now: Timestamp,
+) -> Result<(Timestamp, Identity), pki::Error> {
+    let dated = |it: Identity| (authority.renewal_time(&it, request.lifetime, now), it);
+    let kept = held
+        .map(dated)
+        .filter(|(due, it)| *due > now && it.leaf().common_name() == request.common_name);
+    kept.map_or_else(|| authority.issue(request, now).map(dated), Ok)
+}
+
+/// Through a gateway a password needs no certificate, and the gateway's CA signs the others.
+fn ensure_gateway_certificate(
+    credentials: &mut Credentials,
+    store: &Store,
+    gateway: &OpenGateway,
+    now: Timestamp,
+) -> Result<Option<Timestamp>, Problem> {
+    const DEFAULT_LIFETIME: Duration = Duration::from_secs(90 * 24 * 3600);
+    let held = credentials.identity.take();
+    if credentials.password.is_some() {
+        return Ok(None);
+    }
+    let lifetime = store.issuer.iter().flatten().next().map_or(DEFAULT_LIFETIME, |it| it.lifetime);
+    let request = Request::client(Some(&credentials.username), lifetime);
+    let (renewal, identity) =
+        keep_or_issue(&gateway.authority, &request, held, now).map_err(|error| {
+            Reason::GatewayNotReady
+                .because(format!("the CA of the EtcdGateway {} {error}", gateway.key))
+        })?;
+    credentials.identity = Some(identity);
+    Ok(Some(renewal))
 }
 
 /// Keeps, renews or drops the certificate, and returns when to check it again.
@@ -154,14 +197,9 @@ fn ensure_certificate(
     };
     let problem = match &store.issuer {
         Some(Ok(Issuer { authority, lifetime, .. })) => {
-            let dated = |it: Identity| (authority.renewal_time(&it, *lifetime, now), it);
-            let (renewal, identity) = match held.map(dated).filter(|(due, _)| *due > now) {
-                Some(kept) => kept,
-                None => authority
-                    .issue(&Request::client(common_name, *lifetime), now)
-                    .map(dated)
-                    .map_err(|error| unable(&format!("its CA {error}")))?,
-            };
+            let (renewal, identity) =
+                keep_or_issue(authority, &Request::client(common_name, *lifetime), held, now)
+                    .map_err(|error| unable(&format!("its CA {error}")))?;
             credentials.identity = Some(identity);
             return Ok(Some(renewal));
         }

@@ -5,6 +5,7 @@
 use api::{EtcdTenant, ObjectKey};
 use etcd::Error;
 use etcd::auth::{Access, Change, Grant};
+use etcd::gate::GateState;
 use etcd::record::{MigrationId, Record, State};
 
 use super::Tenancy;
@@ -46,10 +47,18 @@ impl Side for Tenancy {
     }
 
     async fn fence(&self) -> etcd::Result<i64> {
+        if self.has_area() {
+            return self.store.connection.set_gate_state(&self.entry, GateState::Restoring).await;
+        }
         self.store.connection.fence(&self.entry.role, &record(self)?.prefix).await
     }
 
     async fn is_fenced(&self) -> etcd::Result<bool> {
+        if self.has_area() {
+            let mut entry = self.entry.clone();
+            self.store.connection.reload_gate(&mut entry).await?;
+            return Ok(entry.gate.is_none_or(|gate| gate.state == GateState::Restoring));
+        }
         let read_only = Grant::on(&record(self)?.prefix, Access::Read);
         Ok(self.account().await?.changes(&read_only, None).is_empty())
     }
@@ -59,6 +68,10 @@ impl Side for Tenancy {
     }
 
     async fn grant(&self, access: Access) -> etcd::Result<()> {
+        if self.has_area() {
+            let state = if access == Access::Read { GateState::Restoring } else { GateState::Open };
+            return self.store.connection.set_gate_state(&self.entry, state).await.map(drop);
+        }
         let (role, grant) = (self.entry.role.clone(), Grant::on(&record(self)?.prefix, access));
         match self.store.connection.change_auth_now(&Change::Grant { role, grant }).await {
             // The tenant was revoked, and stays so.
@@ -76,7 +89,13 @@ fn record(tenancy: &Tenancy) -> etcd::Result<&Record> {
 pub fn allowed_access(tenancy: &Tenancy, tenant: &EtcdTenant) -> Access {
     let usage = tenant.status.as_ref().and_then(|status| status.usage);
     let quota = tenancy.store.policy.quota_for(&ObjectKey::of(tenant));
-    QuotaUsage { quota, usage, is_restoring: tenancy.is_restoring() }.access()
+    QuotaUsage {
+        quota,
+        usage,
+        is_restoring: tenancy.is_restoring(),
+        has_gateway: tenancy.has_area(),
+    }
+    .access()
 }
 
 /// Lifts a fence. The record changes first, so that no cutover can still count on the fence.

@@ -92,8 +92,12 @@ impl Tenancy {
         Account::observe(&self.store.connection, &self.entry.role, users).await
     }
 
-    /// Deletes the tenant's users and role, unless they are another Kubernetes cluster's.
+    /// Deletes the tenant's gate, or its users and role, unless they are another Kubernetes cluster's.
     pub async fn revoke(&self) -> etcd::Result<()> {
+        let has_lost_record = self.entry.record.is_none() && self.entry.gate.is_some();
+        if self.has_area() || has_lost_record {
+            return self.delete_gate().await;
+        }
         // If the record has no user, a role of that name is someone else's.
         if self.own_record().is_none_or(|record| record.user.is_none()) {
             return Ok(());

@@ -4,6 +4,7 @@ pub mod account;
 pub mod claim;
 pub mod continuity;
 pub mod credentials;
+mod gate;
 pub mod handover;
 pub mod identity;
 pub mod locate;

@@ -11,6 +11,8 @@ pub struct QuotaUsage {
     pub usage: Option<Usage>,
     /// A restore keeps the tenant read-only, whatever its size.
     pub is_restoring: bool,
+    /// A gateway refuses single puts, so the tenant never becomes read-only.
+    pub has_gateway: bool,
 }
 
 impl QuotaUsage {
@@ -24,6 +26,9 @@ impl QuotaUsage {
         let Quota { bytes, action } = self.exceeded()?;
         Some(Reason::QuotaExceeded.because(match action {
             QuotaAction::Warn => format!("the tenant holds more than its quota of {bytes} bytes; delete keys, or ask the cluster's owner for more"),
+            QuotaAction::ReadOnly if self.has_gateway => format!(
+                "the tenant holds more than its quota of {bytes} bytes, so puts that add to it are refused; delete keys, or ask the cluster's owner for more"
+            ),
             QuotaAction::ReadOnly => format!(
                 "the tenant holds more than its quota of {bytes} bytes, and is read-only until the cluster's owner raises it or deletes keys"
             ),
@@ -33,7 +38,7 @@ impl QuotaUsage {
     pub fn access(self) -> Access {
         match self.exceeded() {
             _ if self.is_restoring => Access::Read,
-            Some(Quota { action: QuotaAction::ReadOnly, .. }) => Access::Read,
+            Some(Quota { action: QuotaAction::ReadOnly, .. }) if !self.has_gateway => Access::Read,
             _ => Access::ReadWrite,
         }
     }

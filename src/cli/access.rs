@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdMember, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
+    EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdMember, EtcdTenant, EtcdTenantMigration,
+    EtcdTenantRestore,
 };
 use kube::api::ListParams;
 use kube::core::Request;
@@ -72,6 +73,7 @@ fn list_paths(settings: &Settings) -> Vec<(&'static str, String)> {
         path::<EtcdTenant>,
         path::<EtcdBackupStore>,
         path::<EtcdTenantRestore>,
+        path::<EtcdGateway>,
     ];
     let paths = scopes.flat_map(|scope| kinds.map(|path| path(scope)));
     paths.chain([path::<EtcdTenantMigration>(None)]).collect()

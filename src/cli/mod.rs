@@ -2,9 +2,11 @@
 
 mod access;
 mod backup;
+mod gateway;
 mod run;
 
 pub use self::backup::{BackupCommand, backup};
+pub use self::gateway::{GatewayArguments, gateway};
 pub use self::run::run;
 use crate::error::Error;
 

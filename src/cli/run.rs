@@ -74,7 +74,7 @@ pub(super) fn runtime(builder: &mut Builder) -> Result<Runtime, Error> {
     builder.enable_all().build().map_err(|error| Error(format!("cannot start threads: {error}")))
 }
 
-fn stop_on_signal() -> Result<CancellationToken, Error> {
+pub(super) fn stop_on_signal() -> Result<CancellationToken, Error> {
     let stop = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let mut signals =

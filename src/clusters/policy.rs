@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use api::{ClusterSpec, ObjectKey, Problem, QuotaAction, Size};
+use api::{ClusterSpec, ObjectKey, Problem, QuotaAction, Size, TenantLimits};
 use etcd::Prefix;
+use etcd::gate::Limits;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Policy {
@@ -12,6 +13,10 @@ pub struct Policy {
     default_quota: Option<u64>,
     quotas: BTreeMap<ObjectKey, u64>,
     action: QuotaAction,
+    default_limits: Limits,
+    limits: BTreeMap<ObjectKey, Limits>,
+    /// The name of the gateway for new tenants.
+    pub gateway: Option<String>,
     pub chosen_prefixes: BTreeMap<ObjectKey, Prefix>,
     pub maintenance: Maintenance,
 }
@@ -26,6 +31,8 @@ pub struct Quota {
 pub struct Maintenance {
     pub compaction: Compaction,
     pub defragment: bool,
+    /// Whether history gives way when etcd fills up, since a gateway then holds writes back.
+    pub compacts_early: bool,
 }
 
 /// How much history is kept where the spec does not say.
@@ -60,11 +67,11 @@ impl Policy {
         };
         let quota = spec.tenant_quota.as_ref();
         let default_quota = quota.and_then(|quota| quota.bytes.as_ref());
-        let is_managed = spec.managed.is_some();
+        let (is_managed, has_gateway) = (spec.managed.is_some(), spec.gateway_ref.is_some());
         let compaction = match compact_after {
             Some(Duration::ZERO) => Compaction::Off,
             Some(history) => Compaction::After(history),
-            None if is_managed => Compaction::After(DEFAULT_HISTORY),
+            None if is_managed || has_gateway => Compaction::After(DEFAULT_HISTORY),
             None => Compaction::PastHalfQuota,
         };
         let defragment = maintenance.defragment.unwrap_or(is_managed);
@@ -72,7 +79,14 @@ impl Policy {
             allowed: spec.allowed_namespaces.iter().cloned().collect(),
             default_quota: default_quota.map(|size| bytes("spec.tenantQuota.bytes", size)),
             action: quota.map(|quota| quota.action).unwrap_or_default(),
-            maintenance: Maintenance { compaction, defragment },
+            maintenance: Maintenance { compaction, defragment, compacts_early: has_gateway },
+            default_limits: limits(
+                "spec.tenantLimits",
+                spec.tenant_limits.as_ref(),
+                Limits::default(),
+                &mut bytes,
+            ),
+            gateway: spec.gateway_ref.as_ref().map(|it| it.name.clone()),
             ..Self::default()
         };
         for (index, entry) in spec.tenant_overrides.iter().enumerate() {
@@ -80,6 +94,9 @@ impl Policy {
             let field = format!("spec.tenantOverrides[{index}].quotaBytes");
             let quota = entry.quota_bytes.as_ref().map(|size| bytes(&field, size));
             policy.quotas.extend(quota.map(|quota| (tenant.clone(), quota)));
+            let field = format!("spec.tenantOverrides[{index}].limits");
+            let own = limits(&field, entry.limits.as_ref(), policy.default_limits, &mut bytes);
+            policy.limits.extend(entry.limits.as_ref().map(|_| (tenant.clone(), own)));
             let prefix = entry.prefix.as_deref().map(Prefix::folder);
             policy.chosen_prefixes.extend(prefix.map(|prefix| (tenant, prefix)));
         }
@@ -95,6 +112,39 @@ impl Policy {
         let bytes = self.quotas.get(tenant).copied().or(self.default_quota)?;
         Some(Quota { bytes, action: self.action })
     }
+
+    /// What a gateway enforces. A quota that only warns is not among it.
+    pub fn limits_for(&self, tenant: &ObjectKey) -> Limits {
+        let quota = self.quota_for(tenant).filter(|quota| quota.action == QuotaAction::ReadOnly);
+        Limits {
+            quota_bytes: quota.map(|it| it.bytes),
+            ..*self.limits.get(tenant).unwrap_or(&self.default_limits)
+        }
+    }
+}
+
+/// The limits in `field`, with those of `defaults` for what it leaves out.
+fn limits(
+    field: &str,
+    set: Option<&TenantLimits>,
+    defaults: Limits,
+    bytes: &mut impl FnMut(&str, &Size) -> u64,
+) -> Limits {
+    let Some(set) = set else { return defaults };
+    let count = |count: Option<i64>| count.map(|count| count.max(1).unsigned_abs());
+    let mut size = |name: &str, size: &Option<Size>| {
+        size.as_ref().map(|it| bytes(&format!("{field}.{name}"), it))
+    };
+    Limits {
+        quota_bytes: None,
+        requests_per_second: count(set.requests_per_second).or(defaults.requests_per_second),
+        write_bytes_per_second: size("writeBytesPerSecond", &set.write_bytes_per_second)
+            .or(defaults.write_bytes_per_second),
+        read_bytes_per_second: size("readBytesPerSecond", &set.read_bytes_per_second)
+            .or(defaults.read_bytes_per_second),
+        watches: count(set.watches).or(defaults.watches),
+        leases: count(set.leases).or(defaults.leases),
+    }
 }
 
 #[cfg(test)]
@@ -102,6 +152,27 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn an_override_replaces_only_the_limits_that_it_sets() {
+        let (policy, _) = Policy::new(
+            &serde_json::from_value(json!({
+                "tenantQuota": {"bytes": 5},
+                "tenantLimits": {"watches": 1, "readBytesPerSecond": "1Ki"},
+                "tenantOverrides": [{"namespace": "a", "name": "b", "limits": {"watches": 2}}],
+            }))
+            .unwrap(),
+        );
+        let limits = |watches| Limits {
+            watches: Some(watches),
+            read_bytes_per_second: Some(1024),
+            ..Limits::default()
+        };
+        assert_eq!(
+            ["a", "b"].map(|name| policy.limits_for(&ObjectKey::new("a", name))),
+            [1, 2].map(limits)
+        );
+    }
 
     #[test]
     fn only_a_compact_after_of_zero_turns_compaction_off() {

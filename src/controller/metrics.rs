@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use api::{
-    ConditionStatus, ConditionType, EtcdBackupStore, EtcdCluster, EtcdTenant, EtcdTenantMigration,
-    EtcdTenantRestore, ObjectKey, Status,
+    ConditionStatus, ConditionType, EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant,
+    EtcdTenantMigration, EtcdTenantRestore, ObjectKey, Status,
 };
 use etcd::health::Alarm;
 use kube::Resource;
@@ -137,6 +137,19 @@ const TENANT_GAUGES: &[Gauge<EtcdTenant>] = &[
     ),
 ];
 
+const GATEWAY_GAUGES: &[Gauge<EtcdGateway>] = &[
+    ("gateway_ready", "Whether the EtcdGateway is Ready.", readiness),
+    ("gateway_degraded", "Whether a replica or an etcd of the gateway is missing.", |it, _| {
+        Some(
+            it.status
+                .as_ref()?
+                .conditions
+                .is(ConditionType::Degraded, ConditionStatus::True)
+                .into(),
+        )
+    }),
+];
+
 const MIGRATION_GAUGES: &[Gauge<EtcdTenantMigration>] = &[
     ("migration_copied_keys", "The keys that have been copied.", |migration, _| {
         Some(migration.status.as_ref()?.keys as f64)
@@ -172,6 +185,7 @@ impl Collector for Objects {
         self.clusters(&mut gauges)?;
         self.tenants(&mut gauges)?;
         self.backups(&mut gauges)?;
+        self.write_table(&mut gauges, GATEWAY_GAUGES, &self.0.index.gateways.select(|_| true))?;
         self.migrations(&mut gauges)
     }
 }

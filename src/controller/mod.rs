@@ -2,6 +2,7 @@
 
 mod backup_store;
 mod cluster;
+mod gateway;
 mod metrics;
 mod migration;
 mod restore;
@@ -40,6 +41,8 @@ pub async fn run(
     });
     watches.reconcile(context.served(), backup_store::BackupStoreReconciler::new);
     watches.reconcile(context.served(), |_, _| restore::RestoreReconciler::default());
+    watches.reconcile(context.served(), gateway::GatewayReconciler::new);
+    gateway::watch(&mut watches, &context);
     watches.announce::<Secret>(context.served());
     watches.announce::<ConfigMap>(context.served());
     cluster::watch_members(&mut watches, &context);

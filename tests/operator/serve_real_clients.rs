@@ -8,7 +8,7 @@ use kube::{
 };
 use testbed::{
     ApiServer,
-    etcd::Gateway,
+    etcd::JsonClient,
     kube::config_map,
     patroni::{Patroni, PatroniRelease},
 };
@@ -71,7 +71,7 @@ async fn the_gateway_takes_a_password_and_keeps_to_the_prefix() -> Result<()> {
         assert_eq!(certificate(&access)?.common_name, None);
         access.clone().without_login().ensure_denied(&tenant.key("leader")).await?;
 
-        let gateway = Gateway::login(&access).await?;
+        let gateway = JsonClient::login(&access).await?;
         let lease = gateway.post("lease/grant", json!({"TTL": 30})).await?["ID"].clone();
         let key = base64(&tenant.key("leader"));
         let acquire = json!({
@@ -134,7 +134,7 @@ async fn an_old_patroni_takes_the_leader_lock_on_an_old_etcd() -> Result<()> {
 async fn the_first_read_of_apisix_is_allowed_in_the_recipes_folder_only() -> Result<()> {
     let scene = Scene::start().await?;
     let tenant = scene.tenant(&scene.hub(shared_etcd().await?).await?, "app", json!({})).await?;
-    let gateway = Gateway::login(&tenant.access().await?).await?;
+    let gateway = JsonClient::login(&tenant.access().await?).await?;
     let read = async |prefix: &str| {
         let mut end = prefix.as_bytes().to_vec();
         end[prefix.len() - 1] += 1;
@@ -163,7 +163,7 @@ async fn start_api_server(tenant: &Tenant) -> Result<(ApiServer, Kube)> {
 }
 
 /// Both need etcd's `Status`, which tells the API server that it can rely on its cache.
-async fn ensure_lists_come_from_the_cache(kube: &Kube) -> Result<()> {
+pub async fn ensure_lists_come_from_the_cache(kube: &Kube) -> Result<()> {
     const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
     let get = async |path: &str| {
         anyhow::Ok(kube.client().request_text(http::Request::get(path).body(Vec::new())?).await?)

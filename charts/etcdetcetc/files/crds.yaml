@@ -140,10 +140,22 @@ spec:
                 maxItems: 32
                 minItems: 1
                 type: array
-              maintenance:
+              gatewayRef:
                 description: >-
-                  Configures compaction and defragmentation. By default a managed etcd gets both,
-                  and an existing etcd is only compacted, once it is past half its quota.
+                  The EtcdGateway of this namespace that serves new tenants. Existing tenants
+                  stay as they are.
+                nullable: true
+                properties:
+                  name:
+                    description: The EtcdGateway's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - name
+                type: object
+              maintenance:
+                description: "Configures compaction and defragmentation. By default a managed etcd gets both. An existing etcd is only compacted: always if it has a gateway, and otherwise once it is past half its quota."
                 nullable: true
                 properties:
                   compactAfter:
@@ -325,7 +337,7 @@ spec:
                     properties:
                       affinity:
                         description: >-
-                          The pods' affinity. Unless podAntiAffinity is set, members prefer different
+                          The pods' affinity. Unless podAntiAffinity is set, the pods prefer different
                           nodes and zones.
                         nullable: true
                         properties:
@@ -1176,7 +1188,7 @@ spec:
                         maxProperties: 100
                         type: object
                       imagePullSecrets:
-                        description: The Secrets with the credentials for pulling the etcd image.
+                        description: The Secrets with the credentials for pulling the image.
                         items:
                           description: >-
                             LocalObjectReference contains enough information to let you locate the
@@ -1200,7 +1212,7 @@ spec:
                       nodeSelector:
                         additionalProperties:
                           type: string
-                        description: The labels that a node must have to run a member.
+                        description: The labels that a node must have to run the pods.
                         maxProperties: 100
                         nullable: true
                         type: object
@@ -1210,7 +1222,7 @@ spec:
                         type: string
                       resources:
                         description: >-
-                          The etcd container's resources. By default it requests 50m of CPU and 128Mi of
+                          The container's resources. By default it requests 50m of CPU and 128Mi of
                           memory.
                         nullable: true
                         properties:
@@ -1813,11 +1825,107 @@ spec:
                 x-kubernetes-validations:
                 - message: duration must be 5s or longer
                   rule: duration(self.duration) >= duration('5s')
+              tenantLimits:
+                description: Limits on the load of each tenant that a gateway serves.
+                nullable: true
+                properties:
+                  leases:
+                    description: The leases. By default a tenant can have 100,000.
+                    format: int64
+                    maximum: 1000000000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  readBytesPerSecond:
+                    description: >-
+                      The bytes of replies and watch events in each second, such as 64Mi. Further
+                      ones are delayed.
+                    maxLength: 32
+                    nullable: true
+                    pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: "must be a size above zero, such as 512Mi, 10Gi or 10G: a number and a unit, with no space and no B"
+                      rule: "type(self) in [int] ? self >= 1 : !self.endsWith('B') && !self.endsWith('b') && !self.endsWith('K') && !self.endsWith('m') && !self.endsWith('g') && !self.endsWith('ki') && !self.endsWith('mi') && !self.endsWith('gi') && !self.endsWith(' Ki') && !self.endsWith(' Mi') && !self.endsWith(' Gi') && !self.endsWith(' M') && !self.endsWith(' G')"
+                  requestsPerSecond:
+                    description: >-
+                      The calls in each second. Further calls are delayed. Lease renewals do not
+                      count.
+                    format: int64
+                    maximum: 1000000000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  watches:
+                    description: The open watches. By default a tenant can have 20,000 on each replica.
+                    format: int64
+                    maximum: 1000000000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  writeBytesPerSecond:
+                    description: The bytes written in each second, such as 4Mi. Further writes are delayed.
+                    maxLength: 32
+                    nullable: true
+                    pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: "must be a size above zero, such as 512Mi, 10Gi or 10G: a number and a unit, with no space and no B"
+                      rule: "type(self) in [int] ? self >= 1 : !self.endsWith('B') && !self.endsWith('b') && !self.endsWith('K') && !self.endsWith('m') && !self.endsWith('g') && !self.endsWith('ki') && !self.endsWith('mi') && !self.endsWith('gi') && !self.endsWith(' Ki') && !self.endsWith(' Mi') && !self.endsWith(' Gi') && !self.endsWith(' M') && !self.endsWith(' G')"
+                type: object
               tenantOverrides:
-                description: Sets the key prefix or the quota of individual tenants.
+                description: Sets the key prefix, the quota or the limits of individual tenants.
                 items:
                   description: Settings for one tenant that replace the cluster's defaults.
                   properties:
+                    limits:
+                      description: The tenant's limits. Each one that is set replaces that of tenantLimits.
+                      nullable: true
+                      properties:
+                        leases:
+                          description: The leases. By default a tenant can have 100,000.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        readBytesPerSecond:
+                          description: >-
+                            The bytes of replies and watch events in each second, such as 64Mi. Further
+                            ones are delayed.
+                          maxLength: 32
+                          nullable: true
+                          pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations:
+                          - message: "must be a size above zero, such as 512Mi, 10Gi or 10G: a number and a unit, with no space and no B"
+                            rule: "type(self) in [int] ? self >= 1 : !self.endsWith('B') && !self.endsWith('b') && !self.endsWith('K') && !self.endsWith('m') && !self.endsWith('g') && !self.endsWith('ki') && !self.endsWith('mi') && !self.endsWith('gi') && !self.endsWith(' Ki') && !self.endsWith(' Mi') && !self.endsWith(' Gi') && !self.endsWith(' M') && !self.endsWith(' G')"
+                        requestsPerSecond:
+                          description: >-
+                            The calls in each second. Further calls are delayed. Lease renewals do not
+                            count.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        watches:
+                          description: The open watches. By default a tenant can have 20,000 on each replica.
+                          format: int64
+                          maximum: 1000000000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                        writeBytesPerSecond:
+                          description: The bytes written in each second, such as 4Mi. Further writes are delayed.
+                          maxLength: 32
+                          nullable: true
+                          pattern: ^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$
+                          x-kubernetes-int-or-string: true
+                          x-kubernetes-validations:
+                          - message: "must be a size above zero, such as 512Mi, 10Gi or 10G: a number and a unit, with no space and no B"
+                            rule: "type(self) in [int] ? self >= 1 : !self.endsWith('B') && !self.endsWith('b') && !self.endsWith('K') && !self.endsWith('m') && !self.endsWith('g') && !self.endsWith('ki') && !self.endsWith('mi') && !self.endsWith('gi') && !self.endsWith(' Ki') && !self.endsWith(' Mi') && !self.endsWith(' Gi') && !self.endsWith(' M') && !self.endsWith(' G')"
+                      type: object
                     name:
                       description: The tenant's name.
                       maxLength: 253
@@ -1855,14 +1963,15 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               tenantQuota:
-                description: A soft limit on each tenant's size. By default there is none.
+                description: A limit on each tenant's size. By default there is none.
                 nullable: true
                 properties:
                   action:
                     default: Warn
                     description: >-
                       What happens to a tenant over its quota. Warn only reports it. ReadOnly also
-                      blocks its writes, deletes and lease renewals.
+                      blocks a direct tenant's writes, deletes and lease renewals. Through a gateway it
+                      refuses just the puts that would pass the quota.
                     enum:
                     - Warn
                     - ReadOnly
@@ -2656,6 +2765,10 @@ spec:
       name: Mode
       priority: 1
       type: string
+    - jsonPath: .status.access
+      name: Access
+      priority: 1
+      type: string
     - jsonPath: .status.secretName
       name: Secret
       priority: 1
@@ -2788,6 +2901,14 @@ spec:
             description: Where the tenant is stored, and the credentials that it has been given.
             nullable: true
             properties:
+              access:
+                description: "How clients reach the tenant: Direct, or through a Gateway."
+                enum:
+                - Direct
+                - Gateway
+                - null
+                nullable: true
+                type: string
               certificateExpiry:
                 description: When the published certificate expires.
                 format: date-time
@@ -2866,6 +2987,10 @@ spec:
                 description: The name of the ConfigMap with the endpoints and the prefix.
                 nullable: true
                 type: string
+              gateway:
+                description: The name of the EtcdGateway that serves the tenant, in its cluster's namespace.
+                nullable: true
+                type: string
               lastSeen:
                 description: >-
                   The tenant's revisions in etcd as last observed. The operator compares them
@@ -2924,7 +3049,9 @@ spec:
                 nullable: true
                 type: integer
               prefix:
-                description: The tenant's key prefix. It never changes.
+                description: >-
+                  The tenant's key prefix. It never changes. Through a gateway, the tenant may
+                  use any other key too.
                 nullable: true
                 type: string
               previousCertificateExpiry:
@@ -3764,4 +3891,1494 @@ spec:
     served: true
     storage: true
     subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdgateways.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdGateway
+    plural: etcdgateways
+    shortNames:
+    - etcdgw
+    singular: etcdgateway
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.readyReplicas
+      name: Replicas
+      type: integer
+    - jsonPath: .status.tenants
+      name: Tenants
+      type: integer
+    - jsonPath: .status.endpoint
+      name: Endpoint
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A server in front of the etcds of its namespace that gives each tenant a whole
+          key space, with limits of its own.
+        properties:
+          spec:
+            description: How many replicas the gateway has, and how clients reach them.
+            properties:
+              externalEndpoints:
+                description: >-
+                  The URLs of the gateway from outside Kubernetes. They are added to its
+                  certificate, and to tenants' ConfigMaps as externalEndpoints.
+                items:
+                  maxLength: 1024
+                  minLength: 1
+                  type: string
+                maxItems: 32
+                type: array
+              pod:
+                default: {}
+                description: Settings for the gateway's pods.
+                properties:
+                  affinity:
+                    description: >-
+                      The pods' affinity. Unless podAntiAffinity is set, the pods prefer different
+                      nodes and zones.
+                    nullable: true
+                    properties:
+                      nodeAffinity:
+                        description: Describes node affinity scheduling rules for the pod.
+                        properties:
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            description: >-
+                              The scheduler will prefer to schedule pods to nodes that satisfy the affinity
+                              expressions specified by this field, but it may choose a node that violates one or
+                              more of the expressions. The node that is most preferred is the one with the
+                              greatest sum of weights, i.e. for each node that meets all of the scheduling
+                              requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
+                              compute a sum by iterating through the elements of this field and adding "weight"
+                              to the sum if the node matches the corresponding matchExpressions; the node(s)
+                              with the highest sum are the most preferred.
+                            items:
+                              description: >-
+                                An empty preferred scheduling term matches all objects with implicit weight 0
+                                (i.e. it's a no-op). A null preferred scheduling term matches no objects (i.e. is
+                                also a no-op).
+                              properties:
+                                preference:
+                                  description: A node selector term, associated with the corresponding weight.
+                                  properties:
+                                    matchExpressions:
+                                      description: A list of node selector requirements by node's labels.
+                                      items:
+                                        description: >-
+                                          A node selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: The label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              Represents a key's relationship to a set of values. Valid operators are In,
+                                              NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              An array of string values. If the operator is In or NotIn, the values array
+                                              must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                              be empty. If the operator is Gt or Lt, the values array must have a single
+                                              element, which will be interpreted as an integer. This array is replaced during a
+                                              strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchFields:
+                                      description: A list of node selector requirements by node's fields.
+                                      items:
+                                        description: >-
+                                          A node selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: The label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              Represents a key's relationship to a set of values. Valid operators are In,
+                                              NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              An array of string values. If the operator is In or NotIn, the values array
+                                              must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                              be empty. If the operator is Gt or Lt, the values array must have a single
+                                              element, which will be interpreted as an integer. This array is replaced during a
+                                              strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                  type: object
+                                weight:
+                                  description: >-
+                                    Weight associated with matching the corresponding nodeSelectorTerm, in the
+                                    range 1-100.
+                                  format: int32
+                                  maximum: 2147483647.0
+                                  minimum: -2147483648.0
+                                  type: integer
+                              required:
+                              - preference
+                              - weight
+                              type: object
+                            type: array
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            description: >-
+                              If the affinity requirements specified by this field are not met at scheduling
+                              time, the pod will not be scheduled onto the node. If the affinity requirements
+                              specified by this field cease to be met at some point during pod execution (e.g.
+                              due to an update), the system may or may not try to eventually evict the pod from
+                              its node.
+                            properties:
+                              nodeSelectorTerms:
+                                description: Required. A list of node selector terms. The terms are ORed.
+                                items:
+                                  description: >-
+                                    A null or empty node selector term matches no objects. The requirements of them
+                                    are ANDed. The TopologySelectorTerm type implements a subset of the
+                                    NodeSelectorTerm.
+                                  properties:
+                                    matchExpressions:
+                                      description: A list of node selector requirements by node's labels.
+                                      items:
+                                        description: >-
+                                          A node selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: The label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              Represents a key's relationship to a set of values. Valid operators are In,
+                                              NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              An array of string values. If the operator is In or NotIn, the values array
+                                              must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                              be empty. If the operator is Gt or Lt, the values array must have a single
+                                              element, which will be interpreted as an integer. This array is replaced during a
+                                              strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchFields:
+                                      description: A list of node selector requirements by node's fields.
+                                      items:
+                                        description: >-
+                                          A node selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: The label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              Represents a key's relationship to a set of values. Valid operators are In,
+                                              NotIn, Exists, DoesNotExist. Gt, and Lt.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              An array of string values. If the operator is In or NotIn, the values array
+                                              must be non-empty. If the operator is Exists or DoesNotExist, the values array must
+                                              be empty. If the operator is Gt or Lt, the values array must have a single
+                                              element, which will be interpreted as an integer. This array is replaced during a
+                                              strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                  type: object
+                                type: array
+                            required:
+                            - nodeSelectorTerms
+                            type: object
+                        type: object
+                      podAffinity:
+                        description: >-
+                          Describes pod affinity scheduling rules (e.g. co-locate this pod in the same
+                          node, zone, etc. as some other pod(s)).
+                        properties:
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            description: >-
+                              The scheduler will prefer to schedule pods to nodes that satisfy the affinity
+                              expressions specified by this field, but it may choose a node that violates one or
+                              more of the expressions. The node that is most preferred is the one with the
+                              greatest sum of weights, i.e. for each node that meets all of the scheduling
+                              requirements (resource request, requiredDuringScheduling affinity expressions, etc.),
+                              compute a sum by iterating through the elements of this field and adding "weight"
+                              to the sum if the node has pods which matches the corresponding podAffinityTerm;
+                              the node(s) with the highest sum are the most preferred.
+                            items:
+                              description: >-
+                                The weights of all of the matched WeightedPodAffinityTerm fields are added
+                                per-node to find the most preferred node(s)
+                              properties:
+                                podAffinityTerm:
+                                  description: Required. A pod affinity term, associated with the corresponding weight.
+                                  properties:
+                                    labelSelector:
+                                      description: >-
+                                        A label query over a set of resources, in this case pods. If it's null, this
+                                        PodAffinityTerm matches with no Pods.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    matchLabelKeys:
+                                      description: >-
+                                        MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                        select the group of existing pods which pods will be taken into consideration for
+                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                        labels will be ignored. The default value is empty. The same key is forbidden to
+                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                        set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    mismatchLabelKeys:
+                                      description: >-
+                                        MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key notin
+                                        (value)` to select the group of existing pods which pods will be taken into
+                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                        incoming pod labels will be ignored. The default value is empty. The same key is
+                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                        cannot be set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    namespaceSelector:
+                                      description: >-
+                                        A label query over the set of namespaces that the term applies to. The term is
+                                        applied to the union of the namespaces selected by this field and the ones listed
+                                        in the namespaces field. null selector and null or empty namespaces list means
+                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    namespaces:
+                                      description: >-
+                                        namespaces specifies a static list of namespace names that the term applies to.
+                                        The term is applied to the union of the namespaces listed in this field and the
+                                        ones selected by namespaceSelector. null or empty namespaces list and null
+                                        namespaceSelector means "this pod's namespace".
+                                      items:
+                                        type: string
+                                      type: array
+                                    topologyKey:
+                                      description: >-
+                                        This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                        the pods matching the labelSelector in the specified namespaces, where
+                                        co-located is defined as running on a node whose value of the label with key topologyKey
+                                        matches that of any node on which any of the selected pods is running. Empty
+                                        topologyKey is not allowed.
+                                      type: string
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                weight:
+                                  description: >-
+                                    weight associated with matching the corresponding podAffinityTerm, in the range
+                                    1-100.
+                                  format: int32
+                                  maximum: 2147483647.0
+                                  minimum: -2147483648.0
+                                  type: integer
+                              required:
+                              - podAffinityTerm
+                              - weight
+                              type: object
+                            type: array
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            description: >-
+                              If the affinity requirements specified by this field are not met at scheduling
+                              time, the pod will not be scheduled onto the node. If the affinity requirements
+                              specified by this field cease to be met at some point during pod execution (e.g.
+                              due to a pod label update), the system may or may not try to eventually evict the
+                              pod from its node. When there are multiple elements, the lists of nodes
+                              corresponding to each podAffinityTerm are intersected, i.e. all terms must be satisfied.
+                            items:
+                              description: >-
+                                Defines a set of pods (namely those matching the labelSelector relative to the
+                                given namespace(s)) that this pod should be co-located (affinity) or not
+                                co-located (anti-affinity) with, where co-located is defined as running on a node whose
+                                value of the label with key <topologyKey> matches that of any node on which a pod
+                                of the set of pods is running
+                              properties:
+                                labelSelector:
+                                  description: >-
+                                    A label query over a set of resources, in this case pods. If it's null, this
+                                    PodAffinityTerm matches with no Pods.
+                                  properties:
+                                    matchExpressions:
+                                      description: >-
+                                        matchExpressions is a list of label selector requirements. The requirements are
+                                        ANDed.
+                                      items:
+                                        description: >-
+                                          A label selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: key is the label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              operator represents a key's relationship to a set of values. Valid operators
+                                              are In, NotIn, Exists and DoesNotExist.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              values is an array of string values. If the operator is In or NotIn, the values
+                                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                              array must be empty. This array is replaced during a strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      description: >-
+                                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                        "key", the operator is "In", and the values array contains only "value". The
+                                        requirements are ANDed.
+                                      type: object
+                                  type: object
+                                matchLabelKeys:
+                                  description: >-
+                                    MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                    into consideration. The keys are used to lookup values from the incoming pod
+                                    labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                    select the group of existing pods which pods will be taken into consideration for
+                                    the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                    labels will be ignored. The default value is empty. The same key is forbidden to
+                                    exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                    set when labelSelector isn't set.
+                                  items:
+                                    type: string
+                                  type: array
+                                mismatchLabelKeys:
+                                  description: >-
+                                    MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                    into consideration. The keys are used to lookup values from the incoming pod
+                                    labels, those key-value labels are merged with `labelSelector` as `key notin
+                                    (value)` to select the group of existing pods which pods will be taken into
+                                    consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                    incoming pod labels will be ignored. The default value is empty. The same key is
+                                    forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                    cannot be set when labelSelector isn't set.
+                                  items:
+                                    type: string
+                                  type: array
+                                namespaceSelector:
+                                  description: >-
+                                    A label query over the set of namespaces that the term applies to. The term is
+                                    applied to the union of the namespaces selected by this field and the ones listed
+                                    in the namespaces field. null selector and null or empty namespaces list means
+                                    "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                  properties:
+                                    matchExpressions:
+                                      description: >-
+                                        matchExpressions is a list of label selector requirements. The requirements are
+                                        ANDed.
+                                      items:
+                                        description: >-
+                                          A label selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: key is the label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              operator represents a key's relationship to a set of values. Valid operators
+                                              are In, NotIn, Exists and DoesNotExist.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              values is an array of string values. If the operator is In or NotIn, the values
+                                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                              array must be empty. This array is replaced during a strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      description: >-
+                                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                        "key", the operator is "In", and the values array contains only "value". The
+                                        requirements are ANDed.
+                                      type: object
+                                  type: object
+                                namespaces:
+                                  description: >-
+                                    namespaces specifies a static list of namespace names that the term applies to.
+                                    The term is applied to the union of the namespaces listed in this field and the
+                                    ones selected by namespaceSelector. null or empty namespaces list and null
+                                    namespaceSelector means "this pod's namespace".
+                                  items:
+                                    type: string
+                                  type: array
+                                topologyKey:
+                                  description: >-
+                                    This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                    the pods matching the labelSelector in the specified namespaces, where
+                                    co-located is defined as running on a node whose value of the label with key topologyKey
+                                    matches that of any node on which any of the selected pods is running. Empty
+                                    topologyKey is not allowed.
+                                  type: string
+                              required:
+                              - topologyKey
+                              type: object
+                            type: array
+                        type: object
+                      podAntiAffinity:
+                        description: >-
+                          Describes pod anti-affinity scheduling rules (e.g. avoid putting this pod in
+                          the same node, zone, etc. as some other pod(s)).
+                        properties:
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            description: >-
+                              The scheduler will prefer to schedule pods to nodes that satisfy the
+                              anti-affinity expressions specified by this field, but it may choose a node that violates
+                              one or more of the expressions. The node that is most preferred is the one with
+                              the greatest sum of weights, i.e. for each node that meets all of the scheduling
+                              requirements (resource request, requiredDuringScheduling anti-affinity expressions,
+                              etc.), compute a sum by iterating through the elements of this field and adding
+                              "weight" to the sum if the node has pods which matches the corresponding
+                              podAffinityTerm; the node(s) with the highest sum are the most preferred.
+                            items:
+                              description: >-
+                                The weights of all of the matched WeightedPodAffinityTerm fields are added
+                                per-node to find the most preferred node(s)
+                              properties:
+                                podAffinityTerm:
+                                  description: Required. A pod affinity term, associated with the corresponding weight.
+                                  properties:
+                                    labelSelector:
+                                      description: >-
+                                        A label query over a set of resources, in this case pods. If it's null, this
+                                        PodAffinityTerm matches with no Pods.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    matchLabelKeys:
+                                      description: >-
+                                        MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                        select the group of existing pods which pods will be taken into consideration for
+                                        the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                        labels will be ignored. The default value is empty. The same key is forbidden to
+                                        exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                        set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    mismatchLabelKeys:
+                                      description: >-
+                                        MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                        into consideration. The keys are used to lookup values from the incoming pod
+                                        labels, those key-value labels are merged with `labelSelector` as `key notin
+                                        (value)` to select the group of existing pods which pods will be taken into
+                                        consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                        incoming pod labels will be ignored. The default value is empty. The same key is
+                                        forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                        cannot be set when labelSelector isn't set.
+                                      items:
+                                        type: string
+                                      type: array
+                                    namespaceSelector:
+                                      description: >-
+                                        A label query over the set of namespaces that the term applies to. The term is
+                                        applied to the union of the namespaces selected by this field and the ones listed
+                                        in the namespaces field. null selector and null or empty namespaces list means
+                                        "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                      properties:
+                                        matchExpressions:
+                                          description: >-
+                                            matchExpressions is a list of label selector requirements. The requirements are
+                                            ANDed.
+                                          items:
+                                            description: >-
+                                              A label selector requirement is a selector that contains values, a key, and an
+                                              operator that relates the key and values.
+                                            properties:
+                                              key:
+                                                description: key is the label key that the selector applies to.
+                                                type: string
+                                              operator:
+                                                description: >-
+                                                  operator represents a key's relationship to a set of values. Valid operators
+                                                  are In, NotIn, Exists and DoesNotExist.
+                                                type: string
+                                              values:
+                                                description: >-
+                                                  values is an array of string values. If the operator is In or NotIn, the values
+                                                  array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                                  array must be empty. This array is replaced during a strategic merge patch.
+                                                items:
+                                                  type: string
+                                                type: array
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                        matchLabels:
+                                          additionalProperties:
+                                            type: string
+                                          description: >-
+                                            matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                            matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                            "key", the operator is "In", and the values array contains only "value". The
+                                            requirements are ANDed.
+                                          type: object
+                                      type: object
+                                    namespaces:
+                                      description: >-
+                                        namespaces specifies a static list of namespace names that the term applies to.
+                                        The term is applied to the union of the namespaces listed in this field and the
+                                        ones selected by namespaceSelector. null or empty namespaces list and null
+                                        namespaceSelector means "this pod's namespace".
+                                      items:
+                                        type: string
+                                      type: array
+                                    topologyKey:
+                                      description: >-
+                                        This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                        the pods matching the labelSelector in the specified namespaces, where
+                                        co-located is defined as running on a node whose value of the label with key topologyKey
+                                        matches that of any node on which any of the selected pods is running. Empty
+                                        topologyKey is not allowed.
+                                      type: string
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                weight:
+                                  description: >-
+                                    weight associated with matching the corresponding podAffinityTerm, in the range
+                                    1-100.
+                                  format: int32
+                                  maximum: 2147483647.0
+                                  minimum: -2147483648.0
+                                  type: integer
+                              required:
+                              - podAffinityTerm
+                              - weight
+                              type: object
+                            type: array
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            description: >-
+                              If the anti-affinity requirements specified by this field are not met at
+                              scheduling time, the pod will not be scheduled onto the node. If the anti-affinity
+                              requirements specified by this field cease to be met at some point during pod
+                              execution (e.g. due to a pod label update), the system may or may not try to eventually
+                              evict the pod from its node. When there are multiple elements, the lists of nodes
+                              corresponding to each podAffinityTerm are intersected, i.e. all terms must be
+                              satisfied.
+                            items:
+                              description: >-
+                                Defines a set of pods (namely those matching the labelSelector relative to the
+                                given namespace(s)) that this pod should be co-located (affinity) or not
+                                co-located (anti-affinity) with, where co-located is defined as running on a node whose
+                                value of the label with key <topologyKey> matches that of any node on which a pod
+                                of the set of pods is running
+                              properties:
+                                labelSelector:
+                                  description: >-
+                                    A label query over a set of resources, in this case pods. If it's null, this
+                                    PodAffinityTerm matches with no Pods.
+                                  properties:
+                                    matchExpressions:
+                                      description: >-
+                                        matchExpressions is a list of label selector requirements. The requirements are
+                                        ANDed.
+                                      items:
+                                        description: >-
+                                          A label selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: key is the label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              operator represents a key's relationship to a set of values. Valid operators
+                                              are In, NotIn, Exists and DoesNotExist.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              values is an array of string values. If the operator is In or NotIn, the values
+                                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                              array must be empty. This array is replaced during a strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      description: >-
+                                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                        "key", the operator is "In", and the values array contains only "value". The
+                                        requirements are ANDed.
+                                      type: object
+                                  type: object
+                                matchLabelKeys:
+                                  description: >-
+                                    MatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                    into consideration. The keys are used to lookup values from the incoming pod
+                                    labels, those key-value labels are merged with `labelSelector` as `key in (value)` to
+                                    select the group of existing pods which pods will be taken into consideration for
+                                    the incoming pod's pod (anti) affinity. Keys that don't exist in the incoming pod
+                                    labels will be ignored. The default value is empty. The same key is forbidden to
+                                    exist in both matchLabelKeys and labelSelector. Also, matchLabelKeys cannot be
+                                    set when labelSelector isn't set.
+                                  items:
+                                    type: string
+                                  type: array
+                                mismatchLabelKeys:
+                                  description: >-
+                                    MismatchLabelKeys is a set of pod label keys to select which pods will be taken
+                                    into consideration. The keys are used to lookup values from the incoming pod
+                                    labels, those key-value labels are merged with `labelSelector` as `key notin
+                                    (value)` to select the group of existing pods which pods will be taken into
+                                    consideration for the incoming pod's pod (anti) affinity. Keys that don't exist in the
+                                    incoming pod labels will be ignored. The default value is empty. The same key is
+                                    forbidden to exist in both mismatchLabelKeys and labelSelector. Also, mismatchLabelKeys
+                                    cannot be set when labelSelector isn't set.
+                                  items:
+                                    type: string
+                                  type: array
+                                namespaceSelector:
+                                  description: >-
+                                    A label query over the set of namespaces that the term applies to. The term is
+                                    applied to the union of the namespaces selected by this field and the ones listed
+                                    in the namespaces field. null selector and null or empty namespaces list means
+                                    "this pod's namespace". An empty selector ({}) matches all namespaces.
+                                  properties:
+                                    matchExpressions:
+                                      description: >-
+                                        matchExpressions is a list of label selector requirements. The requirements are
+                                        ANDed.
+                                      items:
+                                        description: >-
+                                          A label selector requirement is a selector that contains values, a key, and an
+                                          operator that relates the key and values.
+                                        properties:
+                                          key:
+                                            description: key is the label key that the selector applies to.
+                                            type: string
+                                          operator:
+                                            description: >-
+                                              operator represents a key's relationship to a set of values. Valid operators
+                                              are In, NotIn, Exists and DoesNotExist.
+                                            type: string
+                                          values:
+                                            description: >-
+                                              values is an array of string values. If the operator is In or NotIn, the values
+                                              array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                              array must be empty. This array is replaced during a strategic merge patch.
+                                            items:
+                                              type: string
+                                            type: array
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                    matchLabels:
+                                      additionalProperties:
+                                        type: string
+                                      description: >-
+                                        matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                        matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                        "key", the operator is "In", and the values array contains only "value". The
+                                        requirements are ANDed.
+                                      type: object
+                                  type: object
+                                namespaces:
+                                  description: >-
+                                    namespaces specifies a static list of namespace names that the term applies to.
+                                    The term is applied to the union of the namespaces listed in this field and the
+                                    ones selected by namespaceSelector. null or empty namespaces list and null
+                                    namespaceSelector means "this pod's namespace".
+                                  items:
+                                    type: string
+                                  type: array
+                                topologyKey:
+                                  description: >-
+                                    This pod should be co-located (affinity) or not co-located (anti-affinity) with
+                                    the pods matching the labelSelector in the specified namespaces, where
+                                    co-located is defined as running on a node whose value of the label with key topologyKey
+                                    matches that of any node on which any of the selected pods is running. Empty
+                                    topologyKey is not allowed.
+                                  type: string
+                              required:
+                              - topologyKey
+                              type: object
+                            type: array
+                        type: object
+                    type: object
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: Additional annotations for the pods.
+                    maxProperties: 100
+                    type: object
+                  imagePullSecrets:
+                    description: The Secrets with the credentials for pulling the image.
+                    items:
+                      description: >-
+                        LocalObjectReference contains enough information to let you locate the
+                        referenced object inside the same namespace.
+                      properties:
+                        name:
+                          description: "Name of the referent. This field is effectively required, but due to backwards compatibility is allowed to be empty. Instances of this type with an empty value here are almost certainly wrong. More info: https://kubernetes.io/docs/concepts/overview/working-with-objects/names/#names"
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 100
+                    nullable: true
+                    type: array
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Additional labels for the pods.
+                    maxProperties: 100
+                    type: object
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: The labels that a node must have to run the pods.
+                    maxProperties: 100
+                    nullable: true
+                    type: object
+                  priorityClassName:
+                    description: The name of the pods' PriorityClass.
+                    nullable: true
+                    type: string
+                  resources:
+                    description: >-
+                      The container's resources. By default it requests 50m of CPU and 128Mi of
+                      memory.
+                    nullable: true
+                    properties:
+                      limits:
+                        additionalProperties:
+                          description: A resource quantity, such as 500m, 2 or 0.5.
+                          maxItems: 0
+                          maxProperties: 0
+                          not:
+                            enum:
+                            - true
+                            - false
+                            - {}
+                            - []
+                          pattern: ^ *[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: The most resources that the container may use.
+                        type: object
+                      requests:
+                        additionalProperties:
+                          description: A resource quantity, such as 500m, 2 or 0.5.
+                          maxItems: 0
+                          maxProperties: 0
+                          not:
+                            enum:
+                            - true
+                            - false
+                            - {}
+                            - []
+                          pattern: ^ *[+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]+)? *$
+                          x-kubernetes-preserve-unknown-fields: true
+                        description: "The resources that the container requests, such as cpu: 500m."
+                        type: object
+                    type: object
+                  securityContext:
+                    description: >-
+                      The pods' security context. It replaces the default user and group, 65532. Set
+                      it to {} to let admission assign them, as OpenShift requires.
+                    nullable: true
+                    properties:
+                      appArmorProfile:
+                        description: >-
+                          appArmorProfile is the AppArmor options to use by the containers in this pod.
+                          Note that this field cannot be set when spec.os.name is windows.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile loaded on the node that should be used.
+                              The profile must be preconfigured on the node to work. Must match the loaded name
+                              of the profile. Must be set if and only if type is "Localhost".
+                            type: string
+                          type:
+                            description: |-
+                              type indicates which kind of AppArmor profile will be applied. Valid options are:
+                                Localhost - a profile pre-loaded on the node.
+                                RuntimeDefault - the container runtime's default profile.
+                                Unconfined - no AppArmor enforcement.
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      fsGroup:
+                        description: |-
+                          A special supplemental group that applies to all containers in a pod. Some volume types allow the Kubelet to change the ownership of that volume to be owned by the pod:
+
+                          1. The owning GID will be the FSGroup 2. The setgid bit is set (new files created in the volume will be owned by FSGroup) 3. The permission bits are OR'd with rw-rw----
+
+                          If unset, the Kubelet will not modify the ownership and permissions of any volume. Note that this field cannot be set when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      fsGroupChangePolicy:
+                        description: "fsGroupChangePolicy defines behavior of changing ownership and permission of the volume before being exposed inside Pod. This field will only apply to volume types which support fsGroup based ownership(and permissions). It will have no effect on ephemeral volume types such as: secret, configmaps and emptydir. Valid values are \"OnRootMismatch\" and \"Always\". If not specified, \"Always\" is used. Note that this field cannot be set when spec.os.name is windows."
+                        type: string
+                      runAsGroup:
+                        description: >-
+                          The GID to run the entrypoint of the container process. Uses runtime default if
+                          unset. May also be set in SecurityContext.  If set in both SecurityContext and
+                          PodSecurityContext, the value specified in SecurityContext takes precedence for
+                          that container. Note that this field cannot be set when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      runAsNonRoot:
+                        description: >-
+                          Indicates that the container must run as a non-root user. If true, the Kubelet
+                          will validate the image at runtime to ensure that it does not run as UID 0 (root)
+                          and fail to start the container if it does. If unset or false, no such
+                          validation will be performed. May also be set in SecurityContext.  If set in both
+                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
+                          precedence.
+                        type: boolean
+                      runAsUser:
+                        description: >-
+                          The UID to run the entrypoint of the container process. Defaults to user
+                          specified in image metadata if unspecified. May also be set in SecurityContext.  If set
+                          in both SecurityContext and PodSecurityContext, the value specified in
+                          SecurityContext takes precedence for that container. Note that this field cannot be set
+                          when spec.os.name is windows.
+                        format: int64
+                        type: integer
+                      seLinuxChangePolicy:
+                        description: |-
+                          seLinuxChangePolicy defines how the container's SELinux label is applied to all volumes used by the Pod. It has no effect on nodes that do not support SELinux or to volumes does not support SELinux. Valid values are "MountOption" and "Recursive".
+
+                          "Recursive" means relabeling of all files on all Pod volumes by the container runtime. This may be slow for large volumes, but allows mixing privileged and unprivileged Pods sharing the same volume on the same node.
+
+                          "MountOption" mounts all eligible Pod volumes with `-o context` mount option. This requires all Pods that share the same volume to use the same SELinux label. It is not possible to share the same volume among privileged and unprivileged Pods. Eligible volumes are in-tree FibreChannel and iSCSI volumes, and all CSI volumes whose CSI driver announces SELinux support by setting spec.seLinuxMount: true in their CSIDriver instance. Other volumes are always re-labelled recursively. "MountOption" value is allowed only when SELinuxMount feature gate is enabled.
+
+                          If not specified and SELinuxMount feature gate is enabled, "MountOption" is used. If not specified and SELinuxMount feature gate is disabled, "MountOption" is used for ReadWriteOncePod volumes and "Recursive" for all other volumes.
+
+                          This field affects only Pods that have SELinux label set, either in PodSecurityContext or in SecurityContext of all containers.
+
+                          All Pods that use the same volume should use the same seLinuxChangePolicy, otherwise some pods can get stuck in ContainerCreating state. Note that this field cannot be set when spec.os.name is windows.
+                        type: string
+                      seLinuxOptions:
+                        description: >-
+                          The SELinux context to be applied to all containers. If unspecified, the
+                          container runtime will allocate a random SELinux context for each container.  May also
+                          be set in SecurityContext.  If set in both SecurityContext and
+                          PodSecurityContext, the value specified in SecurityContext takes precedence for that container.
+                          Note that this field cannot be set when spec.os.name is windows.
+                        properties:
+                          level:
+                            description: Level is SELinux level label that applies to the container.
+                            type: string
+                          role:
+                            description: Role is a SELinux role label that applies to the container.
+                            type: string
+                          type:
+                            description: Type is a SELinux type label that applies to the container.
+                            type: string
+                          user:
+                            description: User is a SELinux user label that applies to the container.
+                            type: string
+                        type: object
+                      seccompProfile:
+                        description: >-
+                          The seccomp options to use by the containers in this pod. Note that this field
+                          cannot be set when spec.os.name is windows.
+                        properties:
+                          localhostProfile:
+                            description: >-
+                              localhostProfile indicates a profile defined in a file on the node should be
+                              used. The profile must be preconfigured on the node to work. Must be a descending
+                              path, relative to the kubelet's configured seccomp profile location. Must be set
+                              if type is "Localhost". Must NOT be set for any other type.
+                            type: string
+                          type:
+                            description: |-
+                              type indicates which kind of seccomp profile will be applied. Valid options are:
+
+                              Localhost - a profile defined in a file on the node should be used. RuntimeDefault - the container runtime default profile should be used. Unconfined - no profile should be applied.
+                            type: string
+                        required:
+                        - type
+                        type: object
+                      supplementalGroups:
+                        description: >-
+                          A list of groups applied to the first process run in each container, in
+                          addition to the container's primary GID and fsGroup (if specified).  If the
+                          SupplementalGroupsPolicy feature is enabled, the supplementalGroupsPolicy field determines
+                          whether these are in addition to or instead of any group memberships defined in the
+                          container image. If unspecified, no additional groups are added, though group
+                          memberships defined in the container image may still be used, depending on the
+                          supplementalGroupsPolicy field. Note that this field cannot be set when spec.os.name
+                          is windows.
+                        items:
+                          format: int64
+                          type: integer
+                        type: array
+                      supplementalGroupsPolicy:
+                        description: >-
+                          Defines how supplemental groups of the first container processes are
+                          calculated. Valid values are "Merge" and "Strict". If not specified, "Merge" is used.
+                          (Alpha) Using the field requires the SupplementalGroupsPolicy feature gate to be
+                          enabled and the container runtime must implement support for this feature. Note that
+                          this field cannot be set when spec.os.name is windows.
+                        type: string
+                      sysctls:
+                        description: >-
+                          Sysctls hold a list of namespaced sysctls used for the pod. Pods with
+                          unsupported sysctls (by the container runtime) might fail to launch. Note that this field
+                          cannot be set when spec.os.name is windows.
+                        items:
+                          description: Sysctl defines a kernel parameter to be set
+                          properties:
+                            name:
+                              description: Name of a property to set
+                              type: string
+                            value:
+                              description: Value of a property to set
+                              type: string
+                          required:
+                          - name
+                          - value
+                          type: object
+                        type: array
+                      windowsOptions:
+                        description: >-
+                          The Windows specific settings applied to all containers. If unspecified, the
+                          options within a container's SecurityContext will be used. If set in both
+                          SecurityContext and PodSecurityContext, the value specified in SecurityContext takes
+                          precedence. Note that this field cannot be set when spec.os.name is linux.
+                        properties:
+                          gmsaCredentialSpec:
+                            description: >-
+                              GMSACredentialSpec is where the GMSA admission webhook
+                              (https://github.com/kubernetes-sigs/windows-gmsa) inlines the contents of the GMSA credential spec named
+                              by the GMSACredentialSpecName field.
+                            type: string
+                          gmsaCredentialSpecName:
+                            description: GMSACredentialSpecName is the name of the GMSA credential spec to use.
+                            type: string
+                          hostProcess:
+                            description: >-
+                              HostProcess determines if a container should be run as a 'Host Process'
+                              container. All of a Pod's containers must have the same effective HostProcess value (it
+                              is not allowed to have a mix of HostProcess containers and non-HostProcess
+                              containers). In addition, if HostProcess is true then HostNetwork must also be set to
+                              true.
+                            type: boolean
+                          runAsUserName:
+                            description: >-
+                              The UserName in Windows to run the entrypoint of the container process.
+                              Defaults to the user specified in image metadata if unspecified. May also be set in
+                              PodSecurityContext. If set in both SecurityContext and PodSecurityContext, the value
+                              specified in SecurityContext takes precedence.
+                            type: string
+                        type: object
+                    type: object
+                  tolerations:
+                    description: The pods' tolerations.
+                    items:
+                      description: >-
+                        The pod this Toleration is attached to tolerates any taint that matches the
+                        triple <key,value,effect> using the matching operator <operator>.
+                      properties:
+                        effect:
+                          description: >-
+                            Effect indicates the taint effect to match. Empty means match all taint
+                            effects. When specified, allowed values are NoSchedule, PreferNoSchedule and NoExecute.
+                          type: string
+                        key:
+                          description: >-
+                            Key is the taint key that the toleration applies to. Empty means match all
+                            taint keys. If the key is empty, operator must be Exists; this combination means to
+                            match all values and all keys.
+                          type: string
+                        operator:
+                          description: >-
+                            Operator represents a key's relationship to the value. Valid operators are
+                            Exists and Equal. Defaults to Equal. Exists is equivalent to wildcard for value, so
+                            that a pod can tolerate all taints of a particular category.
+                          type: string
+                        tolerationSeconds:
+                          description: >-
+                            TolerationSeconds represents the period of time the toleration (which must be
+                            of effect NoExecute, otherwise this field is ignored) tolerates the taint. By
+                            default, it is not set, which means tolerate the taint forever (do not evict). Zero
+                            and negative values will be treated as 0 (evict immediately) by the system.
+                          format: int64
+                          type: integer
+                        value:
+                          description: >-
+                            Value is the taint value the toleration matches to. If the operator is Exists,
+                            the value should be empty, otherwise just a regular string.
+                          type: string
+                      type: object
+                    maxItems: 100
+                    nullable: true
+                    type: array
+                  topologySpreadConstraints:
+                    description: The pods' topology spread constraints.
+                    items:
+                      description: >-
+                        TopologySpreadConstraint specifies how to spread matching pods among the given
+                        topology.
+                      properties:
+                        labelSelector:
+                          description: >-
+                            LabelSelector is used to find matching pods. Pods that match this label
+                            selector are counted to determine the number of pods in their corresponding topology
+                            domain.
+                          properties:
+                            matchExpressions:
+                              description: >-
+                                matchExpressions is a list of label selector requirements. The requirements are
+                                ANDed.
+                              items:
+                                description: >-
+                                  A label selector requirement is a selector that contains values, a key, and an
+                                  operator that relates the key and values.
+                                properties:
+                                  key:
+                                    description: key is the label key that the selector applies to.
+                                    type: string
+                                  operator:
+                                    description: >-
+                                      operator represents a key's relationship to a set of values. Valid operators
+                                      are In, NotIn, Exists and DoesNotExist.
+                                    type: string
+                                  values:
+                                    description: >-
+                                      values is an array of string values. If the operator is In or NotIn, the values
+                                      array must be non-empty. If the operator is Exists or DoesNotExist, the values
+                                      array must be empty. This array is replaced during a strategic merge patch.
+                                    items:
+                                      type: string
+                                    type: array
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                            matchLabels:
+                              additionalProperties:
+                                type: string
+                              description: >-
+                                matchLabels is a map of {key,value} pairs. A single {key,value} in the
+                                matchLabels map is equivalent to an element of matchExpressions, whose key field is
+                                "key", the operator is "In", and the values array contains only "value". The
+                                requirements are ANDed.
+                              type: object
+                          type: object
+                        matchLabelKeys:
+                          description: |-
+                            MatchLabelKeys is a set of pod label keys to select the pods over which spreading will be calculated. The keys are used to lookup values from the incoming pod labels, those key-value labels are ANDed with labelSelector to select the group of existing pods over which spreading will be calculated for the incoming pod. The same key is forbidden to exist in both MatchLabelKeys and LabelSelector. MatchLabelKeys cannot be set when LabelSelector isn't set. Keys that don't exist in the incoming pod labels will be ignored. A null or empty list means only match against labelSelector.
+
+                            This is a beta field and requires the MatchLabelKeysInPodTopologySpread feature gate to be enabled (enabled by default).
+                          items:
+                            type: string
+                          type: array
+                        maxSkew:
+                          description: "MaxSkew describes the degree to which pods may be unevenly distributed. When `whenUnsatisfiable=DoNotSchedule`, it is the maximum permitted difference between the number of matching pods in the target topology and the global minimum. The global minimum is the minimum number of matching pods in an eligible domain or zero if the number of eligible domains is less than MinDomains. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 2/2/1: In this case, the global minimum is 1. | zone1 | zone2 | zone3 | |  P P  |  P P  |   P   | - if MaxSkew is 1, incoming pod can only be scheduled to zone3 to become 2/2/2; scheduling it onto zone1(zone2) would make the ActualSkew(3-1) on zone1(zone2) violate MaxSkew(1). - if MaxSkew is 2, incoming pod can be scheduled onto any zone. When `whenUnsatisfiable=ScheduleAnyway`, it is used to give higher precedence to topologies that satisfy it. It's a required field. Default value is 1 and 0 is not allowed."
+                          format: int32
+                          maximum: 2147483647.0
+                          minimum: -2147483648.0
+                          type: integer
+                        minDomains:
+                          description: |-
+                            MinDomains indicates a minimum number of eligible domains. When the number of eligible domains with matching topology keys is less than minDomains, Pod Topology Spread treats "global minimum" as 0, and then the calculation of Skew is performed. And when the number of eligible domains with matching topology keys equals or greater than minDomains, this value has no effect on scheduling. As a result, when the number of eligible domains is less than minDomains, scheduler won't schedule more than maxSkew Pods to those domains. If value is nil, the constraint behaves as if MinDomains is equal to 1. Valid values are integers greater than 0. When value is not nil, WhenUnsatisfiable must be DoNotSchedule.
+
+                            For example, in a 3-zone cluster, MaxSkew is set to 2, MinDomains is set to 5 and pods with the same labelSelector spread as 2/2/2: | zone1 | zone2 | zone3 | |  P P  |  P P  |  P P  | The number of domains is less than 5(MinDomains), so "global minimum" is treated as 0. In this situation, new pod with the same labelSelector cannot be scheduled, because computed skew will be 3(3 - 0) if new Pod is scheduled to any of the three zones, it will violate MaxSkew.
+                          format: int32
+                          maximum: 2147483647.0
+                          minimum: -2147483648.0
+                          type: integer
+                        nodeAffinityPolicy:
+                          description: |-
+                            NodeAffinityPolicy indicates how we will treat Pod's nodeAffinity/nodeSelector when calculating pod topology spread skew. Options are: - Honor: only nodes matching nodeAffinity/nodeSelector are included in the calculations. - Ignore: nodeAffinity/nodeSelector are ignored. All nodes are included in the calculations.
+
+                            If this value is nil, the behavior is equivalent to the Honor policy.
+                          type: string
+                        nodeTaintsPolicy:
+                          description: |-
+                            NodeTaintsPolicy indicates how we will treat node taints when calculating pod topology spread skew. Options are: - Honor: nodes without taints, along with tainted nodes for which the incoming pod has a toleration, are included. - Ignore: node taints are ignored. All nodes are included.
+
+                            If this value is nil, the behavior is equivalent to the Ignore policy.
+                          type: string
+                        topologyKey:
+                          description: >-
+                            TopologyKey is the key of node labels. Nodes that have a label with this key
+                            and identical values are considered to be in the same topology. We consider each
+                            <key, value> as a "bucket", and try to put balanced number of pods into each
+                            bucket. We define a domain as a particular instance of a topology. Also, we define an
+                            eligible domain as a domain whose nodes meet the requirements of
+                            nodeAffinityPolicy and nodeTaintsPolicy. e.g. If TopologyKey is "kubernetes.io/hostname", each
+                            Node is a domain of that topology. And, if TopologyKey is
+                            "topology.kubernetes.io/zone", each zone is a domain of that topology. It's a required field.
+                          type: string
+                        whenUnsatisfiable:
+                          description: |-
+                            WhenUnsatisfiable indicates how to deal with a pod if it doesn't satisfy the spread constraint. - DoNotSchedule (default) tells the scheduler not to schedule it. - ScheduleAnyway tells the scheduler to schedule the pod in any location,
+                              but giving higher precedence to topologies that would help reduce the
+                              skew.
+                            A constraint is considered "Unsatisfiable" for an incoming pod if and only if every possible node assignment for that pod would violate "MaxSkew" on some topology. For example, in a 3-zone cluster, MaxSkew is set to 1, and pods with the same labelSelector spread as 3/1/1: | zone1 | zone2 | zone3 | | P P P |   P   |   P   | If WhenUnsatisfiable is set to DoNotSchedule, incoming pod can only be scheduled to zone2(zone3) to become 3/2/1(3/1/2) as ActualSkew(2-1) on zone2(zone3) satisfies MaxSkew(1). In other words, the cluster can still be imbalanced, but scheduler won't make it *more* imbalanced. It's a required field.
+                          type: string
+                      required:
+                      - maxSkew
+                      - topologyKey
+                      - whenUnsatisfiable
+                      type: object
+                    maxItems: 100
+                    nullable: true
+                    type: array
+                type: object
+              replicas:
+                default: 2
+                description: The number of replicas. Each uses about one core at most.
+                format: int32
+                maximum: 100.0
+                minimum: 1.0
+                type: integer
+              serverSecretRef:
+                description: >-
+                  The Secret with the gateway's tls.crt, tls.key and ca.crt. By default the
+                  operator issues and renews the certificate.
+                nullable: true
+                properties:
+                  name:
+                    description: The Secret's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - name
+                type: object
+              service:
+                default:
+                  type: ClusterIP
+                description: The Service that clients connect to.
+                properties:
+                  annotations:
+                    additionalProperties:
+                      maxLength: 4000
+                      pattern: ""
+                      type: string
+                    description: Annotations for the Service, such as those of a load balancer.
+                    maxProperties: 50
+                    type: object
+                    x-kubernetes-validations:
+                    - message: keys must be names such as tier or example.com/tier
+                      rule: >-
+                        self.all(key, key.indexOf('/') <= 253 &&
+                        key.matches('^([a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                    - message: keys under etcdetcetc.io/ are the operator's; choose another
+                      rule: self.all(key, !key.startsWith('etcdetcetc.io/'))
+                  type:
+                    default: ClusterIP
+                    description: ClusterIP, NodePort or LoadBalancer.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    type: string
+                type: object
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The gateway as last observed.
+            nullable: true
+            properties:
+              conditions:
+                description: >-
+                  Ready is True while a replica serves. Degraded names a replica or an etcd that
+                  is missing.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              endpoint:
+                description: The URL that tenants' ConfigMaps have.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              readyReplicas:
+                default: 0
+                description: The number of pods that are ready, and answer the operator.
+                format: int32
+                type: integer
+              replicas:
+                default: 0
+                description: The number of pods.
+                format: int32
+                type: integer
+              selector:
+                description: The label selector of the pods.
+                nullable: true
+                type: string
+              tenants:
+                default: 0
+                description: The number of tenants that it serves.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EtcdGateway
+        type: object
+        x-kubernetes-validations:
+        - message: >-
+            the name becomes that of a Service, so it has to start with a letter, and have
+            no dot and at most 55 characters
+          rule: self.metadata.name.matches('^[a-z][-a-z0-9]{0,54}$')
+    served: true
+    storage: true
+    subresources:
+      scale:
+        labelSelectorPath: .status.selector
+        specReplicasPath: .spec.replicas
+        statusReplicasPath: .status.replicas
       status: {}

@@ -3,12 +3,13 @@
 # In each namespace that it serves.
 namespaced:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdbackupstores, etcdclusters, etcdtenantrestores, etcdtenants]
+    resources: [etcdbackupstores, etcdclusters, etcdgateways, etcdtenantrestores, etcdtenants]
     verbs: [get, list, watch, patch]
   - apiGroups: [etcdetcetc.io]
     resources:
       - etcdbackupstores/status
       - etcdclusters/status
+      - etcdgateways/status
       - etcdmembers/status
       - etcdtenantrestores/status
       - etcdtenants/status
@@ -26,12 +27,12 @@ namespaced:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
-  # The rest is for managed clusters.
+  # The rest is for managed clusters and gateways.
   - apiGroups: [etcdetcetc.io]
     resources: [etcdmembers]
     verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [apps]
-    resources: [statefulsets]
+    resources: [deployments, statefulsets]
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]

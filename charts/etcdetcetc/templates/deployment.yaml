@@ -45,6 +45,7 @@ spec:
             - --resync-interval={{ .Values.resyncInterval }}
             - --rotation-grace={{ .Values.rotationGrace }}
             - --cluster-domain={{ .Values.clusterDomain }}
+            - --gateway-image={{ include "etcdetcetc.image" . }}
             - --log-format={{ .Values.log.format }}
             {{- if .Values.backup.volume }}
             - --backup-dir=/backups

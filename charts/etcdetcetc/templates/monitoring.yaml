@@ -16,6 +16,29 @@ spec:
       interval: {{ .interval }}
       # The label `namespace` is the object's, and not the operator's.
       honorLabels: true
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "etcdetcetc.fullname" $ }}-gateways
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "etcdetcetc.labelsWith" (list $ .labels) | nindent 4 }}
+spec:
+  namespaceSelector:
+    {{- with $.Values.namespaces }}
+    matchNames: {{ uniq . | toJson }}
+    {{- else }}
+    any: true
+    {{- end }}
+  selector:
+    matchExpressions:
+      - {key: etcdetcetc.io/gateway, operator: Exists}
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ .interval }}
+      # The label `namespace` is the tenant's.
+      honorLabels: true
 {{- end }}
 {{- end }}
 

@@ -1,4 +1,4 @@
-{{- /* Clusters, backup stores and migrations reach every tenant's keys, so they are not for editors. */}}
+{{- /* Clusters, gateways, backup stores and migrations reach every tenant's keys, so they are not for editors. */}}
 {{- if and .Values.rbac.create .Values.rbac.aggregate }}
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -9,7 +9,7 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenants, etcdtenantrestores, etcdclusters, etcdmembers, etcdbackupstores]
+    resources: [etcdtenants, etcdtenantrestores, etcdclusters, etcdmembers, etcdbackupstores, etcdgateways]
     verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

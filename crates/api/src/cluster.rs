@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
 use super::{
-    BackupSpec, BackupStatus, Conditions, DurationText, ManagedSpec, ManagedStatus, RestoredFrom,
-    SecretRef, Size, TimelineStatus,
+    BackupSpec, BackupStatus, Conditions, DurationText, GatewayRef, ManagedSpec, ManagedStatus,
+    RestoredFrom, SecretRef, Size, TenantLimits, TimelineStatus,
 };
 
 /// How the operator reaches or runs the etcd, and who may use it.
@@ -81,15 +81,21 @@ pub struct ClusterSpec {
     /// Lets the operator issue client certificates to tenants.
     pub tenant_certificates: Option<TenantCertificates>,
 
-    /// A soft limit on each tenant's size. By default there is none.
+    /// The EtcdGateway of this namespace that serves new tenants. Existing tenants stay as they are.
+    pub gateway_ref: Option<GatewayRef>,
+
+    /// A limit on each tenant's size. By default there is none.
     pub tenant_quota: Option<TenantQuota>,
 
-    /// Sets the key prefix or the quota of individual tenants.
+    /// Limits on the load of each tenant that a gateway serves.
+    pub tenant_limits: Option<TenantLimits>,
+
+    /// Sets the key prefix, the quota or the limits of individual tenants.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 1000), extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["namespace", "name"]))]
     pub tenant_overrides: Vec<TenantOverride>,
 
-    /// Configures compaction and defragmentation. By default a managed etcd gets both, and an existing etcd is only compacted, once it is past half its quota.
+    /// Configures compaction and defragmentation. By default a managed etcd gets both. An existing etcd is only compacted: always if it has a gateway, and otherwise once it is past half its quota.
     pub maintenance: Option<Maintenance>,
 
     /// Backs the etcd up continuously. By default there is no backup.
@@ -117,14 +123,14 @@ pub fn default_certificate_duration() -> DurationText {
     DurationText::new("2160h")
 }
 
-/// A soft limit on each tenant's size.
+/// A limit on each tenant's size.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TenantQuota {
     /// The maximum total size of a tenant's keys and values, such as 1Gi.
     pub bytes: Option<Size>,
 
-    /// What happens to a tenant over its quota. Warn only reports it. ReadOnly also blocks its writes, deletes and lease renewals.
+    /// What happens to a tenant over its quota. Warn only reports it. ReadOnly also blocks a direct tenant's writes, deletes and lease renewals. Through a gateway it refuses just the puts that would pass the quota.
     #[serde(default)]
     pub action: QuotaAction,
 }
@@ -157,6 +163,9 @@ pub struct TenantOverride {
     #[serde(default)]
     #[schemars(schema_with = "super::units::listed_size_schema")]
     pub quota_bytes: Option<Size>,
+
+    /// The tenant's limits. Each one that is set replaces that of tenantLimits.
+    pub limits: Option<TenantLimits>,
 }
 
 /// When the operator compacts and defragments the etcd.

@@ -28,6 +28,7 @@ pub enum ConditionType {
     Migrating,
     Synced,
     BackedUp,
+    FullLimits,
 }
 
 /// The reason of `Progressing=False` when a change to a managed cluster is overdue.
@@ -84,6 +85,9 @@ pub enum Reason {
     BackupDamaged,
     TenantBusy,
     Restoring,
+    GatewayNotFound,
+    GatewayNotReady,
+    NoReplica,
 }
 
 /// A reason, with a message that names the cause and the fix.

@@ -25,6 +25,7 @@ mod backup;
 mod backup_store;
 mod cluster;
 mod condition;
+mod gateway;
 mod managed;
 mod managed_rules;
 mod managed_status;
@@ -41,6 +42,7 @@ pub use backup::*;
 pub use backup_store::*;
 pub use cluster::*;
 pub use condition::*;
+pub use gateway::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON,
 };
@@ -64,6 +66,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         EtcdTenantMigration::crd(),
         EtcdBackupStore::crd(),
         EtcdTenantRestore::crd(),
+        EtcdGateway::crd(),
     ];
     let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     let schemas = versions.filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());

@@ -256,16 +256,16 @@ pub enum AuthTokens {
     Jwt,
 }
 
-/// Settings for the pods of a managed cluster.
+/// Settings for the pods of a managed cluster or of a gateway.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(transform = RecursiveTransform(bound_int32))]
 pub struct PodSettings {
-    /// The etcd container's resources. By default it requests 50m of CPU and 128Mi of memory.
+    /// The container's resources. By default it requests 50m of CPU and 128Mi of memory.
     pub resources: Option<Resources>,
 
-    /// The pods' affinity. Unless podAntiAffinity is set, members prefer different nodes and zones.
+    /// The pods' affinity. Unless podAntiAffinity is set, the pods prefer different nodes and zones.
     pub affinity: Option<Affinity>,
 
     /// The pods' topology spread constraints.
@@ -276,14 +276,14 @@ pub struct PodSettings {
     #[schemars(length(max = 100))]
     pub tolerations: Option<Vec<Toleration>>,
 
-    /// The labels that a node must have to run a member.
+    /// The labels that a node must have to run the pods.
     #[schemars(extend("maxProperties" = 100))]
     pub node_selector: Option<BTreeMap<String, String>>,
 
     /// The name of the pods' PriorityClass.
     pub priority_class_name: Option<String>,
 
-    /// The Secrets with the credentials for pulling the etcd image.
+    /// The Secrets with the credentials for pulling the image.
     #[schemars(length(max = 100))]
     pub image_pull_secrets: Option<Vec<LocalObjectReference>>,
 
@@ -309,7 +309,7 @@ fn bound_int32(schema: &mut Schema) {
     }
 }
 
-/// The resource requests and limits of the etcd container.
+/// The resource requests and limits of a container.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Resources {

@@ -15,6 +15,7 @@ pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
 
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const CLUSTER_LABEL: &str = "etcdetcetc.io/cluster";
+pub const GATEWAY_LABEL: &str = "etcdetcetc.io/gateway";
 pub const MEMBER_LABEL: &str = "etcdetcetc.io/member";
 pub const VOTER_LABEL: &str = "etcdetcetc.io/voter";
 pub const STALE_LABEL: &str = "etcdetcetc.io/stale";

@@ -41,6 +41,7 @@ const CLUSTER_REF_FOLLOWS_STATUS: &str = "\
     printcolumn(name = "Keys", type_ = "integer", json_path = ".status.usage.keys"),
     printcolumn(name = "Bytes", type_ = "integer", json_path = ".status.usage.bytes"),
     printcolumn(name = "Mode", type_ = "string", json_path = ".spec.credentialMode", priority = "1"),
+    printcolumn(name = "Access", type_ = "string", json_path = ".status.access", priority = "1"),
     printcolumn(name = "Secret", type_ = "string", json_path = ".status.secretName", priority = "1"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
@@ -131,7 +132,7 @@ fn label_schema(_: &mut SchemaGenerator) -> Schema {
     metadata_schema(63, "^(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])?$")
 }
 
-fn annotation_schema(_: &mut SchemaGenerator) -> Schema {
+pub(super) fn annotation_schema(_: &mut SchemaGenerator) -> Schema {
     metadata_schema(4000, "")
 }
 
@@ -168,7 +169,13 @@ pub struct TenantStatus {
     /// The EtcdCluster that the tenant is currently stored on.
     pub cluster: Option<ObjectKey>,
 
-    /// The tenant's key prefix. It never changes.
+    /// How clients reach the tenant: Direct, or through a Gateway.
+    pub access: Option<AccessMode>,
+
+    /// The name of the EtcdGateway that serves the tenant, in its cluster's namespace.
+    pub gateway: Option<String>,
+
+    /// The tenant's key prefix. It never changes. Through a gateway, the tenant may use any other key too.
     pub prefix: Option<String>,
 
     /// The tenant's role in etcd.
@@ -215,6 +222,13 @@ impl TenantStatus {
         [Some("Ready"), Some(Reason::QuotaExceeded.into())]
             .contains(&self.conditions.ready_reason())
     }
+}
+
+/// How a tenant's clients reach its keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum AccessMode {
+    Direct,
+    Gateway,
 }
 
 /// The size of a tenant.

@@ -3,7 +3,7 @@
 //! These are stored formats. A change that an older reader would get wrong needs a new `version`.
 
 use etcd_client::KeyValue;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Result};
@@ -17,6 +17,8 @@ pub const TENANTS: &str = "_etcdetcetc/tenants/";
 pub(super) const LOADING_KEY: &str = "_etcdetcetc/loading";
 
 const FORMAT_VERSION: u32 = 1;
+/// That of a record with an area. A release that knows no gateway would take the tenant for empty.
+pub(super) const AREA_VERSION: u32 = 2;
 
 /// The value of `STORE_KEY`.
 #[derive(Serialize, Deserialize)]
@@ -55,7 +57,11 @@ struct Versioned<T> {
 }
 
 pub(super) fn encode(body: impl Serialize) -> Result<Vec<u8>> {
-    let versioned = Versioned { version: FORMAT_VERSION, body };
+    encode_as(FORMAT_VERSION, body)
+}
+
+pub(super) fn encode_as(version: u32, body: impl Serialize) -> Result<Vec<u8>> {
+    let versioned = Versioned { version, body };
     serde_json::to_vec(&versioned).map_err(|error| Error::Refused(error.to_string()))
 }
 
@@ -63,14 +69,18 @@ pub(super) fn decode<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T>
     #[derive(Deserialize)]
     struct Header {
         version: u32,
+        area: Option<IgnoredAny>,
     }
     let unreadable = |fault: String| Error::UnreadableRecord {
         key: String::from_utf8_lossy(key).into_owned(),
         fault,
     };
     let damaged = |_| unreadable("is damaged; restore it from a backup".to_owned());
-    match serde_json::from_slice::<Header>(value).map_err(damaged)?.version {
+    let Header { version, area } = serde_json::from_slice(value).map_err(damaged)?;
+    let has_area = key.starts_with(TENANTS.as_bytes()) && area.is_some();
+    match version {
         FORMAT_VERSION => serde_json::from_slice(value).map_err(damaged),
+        AREA_VERSION if has_area => serde_json::from_slice(value).map_err(damaged),
         other => Err(unreadable(format!("has format version {other}; upgrade the operator"))),
     }
 }

@@ -10,6 +10,7 @@ mod connection;
 mod endpoint;
 mod error;
 pub mod foreign_roles;
+pub mod gate;
 pub mod health;
 pub mod history;
 mod json_gateway;

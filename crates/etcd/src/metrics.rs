@@ -27,6 +27,18 @@ impl Connection {
         quotas.filter(|quota| *quota != 0).map(|it| if it < 0 { i64::MAX } else { it }).min()
     }
 
+    /// The bytes in use in the database of the first endpoint that serves metrics.
+    pub async fn used_bytes(&self) -> Option<i64> {
+        const USED: &str = "etcd_mvcc_db_total_size_in_use_in_bytes";
+        for link in self.links().iter() {
+            let reading = gauges(&link.endpoint, self.target.tls.as_ref(), [USED]);
+            if let Ok(Some([bytes])) = timeout(CALL_TIMEOUT, reading).await {
+                return Some(bytes);
+            }
+        }
+        None
+    }
+
     /// The sum over all voters. It is absent unless every voter reports its logins.
     pub(super) async fn logins(&self) -> Option<Logins> {
         if !self.reaches_every_voter.load(Ordering::Relaxed) {

@@ -63,7 +63,16 @@ impl<'a> Scan<'a> {
 
     /// Reads all tenants' records, in large pages.
     pub fn of_records(connection: &'a Connection) -> Self {
-        let scan = Self::new(connection, &Prefix::folder(TENANTS), None);
+        Self::of_small_values(connection, &Prefix::folder(TENANTS), None)
+    }
+
+    /// Reads keys that no tenant can write, in large pages.
+    pub fn of_small_values(
+        connection: &'a Connection,
+        prefix: &Prefix,
+        revision: Option<i64>,
+    ) -> Self {
+        let scan = Self::new(connection, prefix, revision);
         Self { limit: RECORD_PAGE_KEYS, max_limit: RECORD_PAGE_KEYS, ..scan }
     }
 
@@ -131,6 +140,12 @@ pub struct PrefixSize {
 }
 
 impl PrefixSize {
+    /// The size that the keys would have without `prefix`.
+    pub fn without_prefix(self, prefix: &Prefix) -> Self {
+        let hidden = self.keys * prefix.as_str().len() as i64;
+        Self { bytes: self.bytes - hidden, key_bytes: self.key_bytes - hidden, ..self }
+    }
+
     pub(crate) fn add(&mut self, kv: &KeyValue) {
         self.count(kv.key(), kv.key().len() + kv.value().len());
     }

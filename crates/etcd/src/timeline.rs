@@ -29,6 +29,8 @@ pub enum Evidence {
     Record(String),
     #[error("its revision {0} is not the one that was backed up")]
     Backup(i64),
+    #[error("a gateway has seen writes that it no longer has")]
+    Gateway,
 }
 
 impl Report {

@@ -25,7 +25,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 /// The HTTP/2 preface and an empty SETTINGS frame, which every gRPC server answers.
 const GRPC_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
-pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 /// The CAs that a client trusts, and its certificate if it has one.
@@ -40,7 +40,7 @@ impl Tls {
         Self { trust: self.trust.clone(), identity: identity.cloned() }
     }
 
-    pub(super) fn config(&self, protocol: &[u8]) -> Result<Arc<ClientConfig>> {
+    pub fn config(&self, protocol: &[u8]) -> Result<Arc<ClientConfig>> {
         config(Verifier::trusting(&self.trust), self.identity.as_ref(), protocol)
     }
 }
@@ -73,7 +73,7 @@ fn config(
     Ok(Arc::new(config))
 }
 
-pub(super) async fn dial(
+pub async fn dial(
     endpoint: &Endpoint,
     tls: Option<Arc<ClientConfig>>,
 ) -> io::Result<Box<dyn Socket>> {

@@ -43,9 +43,12 @@ pub struct Access {
 }
 
 impl Access {
-    /// What a pod gets from mounting a tenant's Secret and ConfigMap.
+    /// What a client gets from a tenant's Secret and ConfigMap. It is outside Kubernetes if it can be.
     pub fn from_outputs(secret: &Data, config_map: &Data) -> Result<Self> {
-        let endpoints = config_map.get("endpoints").context("the ConfigMap has no `endpoints`")?;
+        let endpoints = config_map
+            .get("externalEndpoints")
+            .or(config_map.get("endpoints"))
+            .context("the ConfigMap has no `endpoints`")?;
         let pair = |first, second| secret.get(first).cloned().zip(secret.get(second).cloned());
         Ok(Self {
             endpoints: endpoints.split(',').map(str::to_owned).collect(),

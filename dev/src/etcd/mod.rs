@@ -2,7 +2,8 @@
 
 mod access;
 mod builder;
-mod gateway;
+mod json;
+mod raw;
 mod snapshot;
 
 use std::path::PathBuf;
@@ -13,7 +14,8 @@ use etcd_client::{Permission, PermissionType};
 pub use self::{
     access::{Access, Login},
     builder::{Builder, Clients, Peers},
-    gateway::Gateway,
+    json::JsonClient,
+    raw::{RawClient, RawStream, Refusal},
     snapshot::Snapshot,
 };
 pub use crate::tools::Version;

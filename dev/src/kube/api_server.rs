@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::Kube;
 use crate::{
     Access, Port,
-    pki::{Authority, Key, KeyKind, Profile},
+    pki::{Authority, Identity, Key, KeyKind, Profile},
     process::Process,
     sandbox::{self, Folder},
     tools,
@@ -45,7 +45,7 @@ pub struct ApiServer {
     pub process: Process,
     endpoint: ApiEndpoint,
     _port: Port,
-    _folder: Folder,
+    folder: Folder,
 }
 
 /// The way to an API server, which another process may own.
@@ -60,7 +60,21 @@ pub struct ApiEndpoint {
 impl ApiServer {
     /// Starts one that keeps its objects under `prefix` in the etcd that `storage` reaches.
     pub async fn start(storage: &Access, prefix: &str) -> Result<Self> {
-        Self::start_on(None, Kubernetes::Default, storage, prefix).await
+        // A direct tenant may not compact.
+        let flags = [format!("--etcd-prefix={prefix}"), "--etcd-compaction-interval=0".to_owned()];
+        Self::start_on(None, Kubernetes::Default, storage, &flags).await
+    }
+
+    /// Starts one as for an etcd of its own. It compacts at `interval`, or else every five minutes.
+    pub async fn start_plain(storage: &Access, interval: Option<&str>) -> Result<Self> {
+        let flag = interval.map(|interval| format!("--etcd-compaction-interval={interval}"));
+        Self::start_on(None, Kubernetes::Default, storage, flag.as_slice()).await
+    }
+
+    /// Does what a kubelet does when a mounted Secret changes.
+    pub fn replace_etcd_identity(&self, identity: &Identity) -> Result<()> {
+        self.folder.write("etcd-certfile", &identity.cert)?;
+        self.folder.write("etcd-keyfile", &identity.key).map(drop)
     }
 
     /// Given the address of a `node`, it serves that node's pods too.
@@ -68,7 +82,7 @@ impl ApiServer {
         node: Option<Ipv4Addr>,
         release: Kubernetes,
         storage: &Access,
-        prefix: &str,
+        flags: &[String],
     ) -> Result<Self> {
         let folder = Folder::new("kube-apiserver")?;
         let port = Port::reserve()?;
@@ -95,12 +109,10 @@ impl ApiServer {
             "--authorization-mode=RBAC",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--enable-priority-and-fairness=false",
-            // A tenant may not compact.
-            "--etcd-compaction-interval=0",
         ]);
         command.arg(format!("--secure-port={}", port.number()));
         command.arg(format!("--etcd-servers={}", storage.endpoints.join(",")));
-        command.arg(format!("--etcd-prefix={prefix}"));
+        command.args(flags);
         let token_public_key = token_key.public_pem()?;
         let storage_identity = storage.identity.as_ref();
         for (flag, contents) in [
@@ -126,7 +138,7 @@ impl ApiServer {
         let kubectl_cache = folder.file("kubectl-cache");
         let endpoint =
             ApiEndpoint { authority, address: port.address(), admin_kubeconfig, kubectl_cache };
-        let server = Self { process, endpoint, _port: port, _folder: folder };
+        let server = Self { process, endpoint, _port: port, folder };
         server.wait_until_ready().await?;
         Ok(server)
     }

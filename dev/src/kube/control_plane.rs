@@ -69,7 +69,13 @@ impl ControlPlane {
 
         let storage =
             storage.clients(Clients::Plain).peers(Peers::Plain).auth_off().start().await?;
-        let api_server = ApiServer::start_on(node, release, &storage.root(), "/registry").await?;
+        let api_server = ApiServer::start_on(
+            node,
+            release,
+            &storage.root(),
+            &["--etcd-compaction-interval=0".to_owned()],
+        )
+        .await?;
         let kube = api_server.admin().await?;
         // Tests start operators of their own, which this one would fight.
         let objects = MANIFEST.split("\n---\n").filter(|it| !it.contains("\nkind: Deployment\n"));

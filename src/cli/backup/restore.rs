@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use api::ObjectKey;
-use backup::restore::{History, Load, TenantSnapshot};
+use backup::restore::{History, Load};
 use backup::{Catalog, Target};
 
 use super::arguments::RestoreArguments;
@@ -35,10 +35,13 @@ pub async fn run(arguments: &RestoreArguments) -> Result<(), Error> {
             let origin = snapshot.chain.origin.clone();
             let found =
                 history.search(&catalog, |it| it.origin.store_id == origin.store_id, None).await?;
-            let TenantSnapshot { snapshot: own, prefix } =
-                found.map_or_else(|| history.finish(), Ok)?;
-            snapshot = own;
-            (Load::of_prefix(snapshot.clone(), prefix.clone()), format!("They are under {prefix}."))
+            let found = found.map_or_else(|| history.finish(), Ok)?;
+            snapshot = found.snapshot.clone();
+            let advice = match found.record.area {
+                Some(_) => "They have the names that its clients used.".to_owned(),
+                None => format!("They are under {}.", found.record.prefix),
+            };
+            (Load::of_tenant(found), advice)
         }
     };
     load.check_target(&connection).await?;

@@ -16,6 +16,7 @@ use super::timeline::{self, TimelineTracker};
 use super::{Connected, diagnosis, managed, status};
 use crate::clusters::{Accepted, ClusterMetrics, Policy, Store};
 use crate::context::ClusterScope;
+use crate::gateways::OLDEST_ETCD;
 use crate::index::Dependents;
 use crate::runtime::{Outcome, ReconcileError};
 
@@ -83,8 +84,20 @@ impl Checker {
 
         // A managed member that is down has the same flags as the others. Probing it would only time out.
         health.members.retain(|member| !is_managed || member.contact.is_some());
-        let results =
-            self.probes.results(scope.context, &connection, &health, config.issuer.as_ref()).await;
+        let has_gateway = policy.gateway.is_some();
+        let results = self
+            .probes
+            .results(scope.context, &connection, &health, config.issuer.as_ref(), has_gateway)
+            .await;
+        scope.set_or_remove(
+            ConditionType::FullLimits,
+            results.has_room_for_gateway.map(status::full_limits),
+        );
+        let too_old = health.oldest_version().filter(|it| has_gateway && *it < OLDEST_ETCD).map(|version| {
+            let fault = format!("a gateway needs etcd {OLDEST_ETCD} or later, and this is {version}; upgrade etcd, or remove it");
+            Problem::invalid_field("spec.gatewayRef", fault)
+        });
+        let policy_error = policy_error.or(too_old);
         let issuer = results.ca_fault.map(Err).or(config.issuer);
         scope.set(ConditionType::PeerIsolated, results.peer_isolation);
         let can_issue = issuer.as_ref().map(status::can_issue);

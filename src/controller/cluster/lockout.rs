@@ -182,8 +182,9 @@ impl Audit<'_> {
             Action::Evict(state) => Some(state),
         };
         self.is_complete &= state.is_some();
-        let had_account = record.user.is_some()
-            && self.store.connection.grants(&here.entry.role).await?.is_some();
+        let had_account = here.entry.gate.is_some()
+            || (record.user.is_some()
+                && self.store.connection.grants(&here.entry.role).await?.is_some());
         here.evict(state).await?;
         if had_account {
             // The tenant may have been applied or migrated here meanwhile, and then needs its account back.

@@ -23,6 +23,8 @@ pub struct ProbeResults {
     pub peer_isolation: ConditionUpdate,
     /// Why the CA for tenants cannot be used.
     pub ca_fault: Option<Problem>,
+    /// Whether etcd takes the largest requests of a gateway. Absent if it has none, or did not answer.
+    pub has_room_for_gateway: Option<bool>,
     is_conclusive: bool,
 }
 
@@ -30,6 +32,7 @@ pub struct ProbeResults {
 struct Inputs {
     target: Target,
     issuer: Option<Issuer>,
+    has_gateway: bool,
     /// Each member's peer URLs, and whether it answers. A member that restarted may have other flags.
     members: Vec<(Vec<String>, bool)>,
 }
@@ -44,11 +47,13 @@ impl Probes {
         connection: &Arc<Connection>,
         health: &Health,
         issuer: Option<&Result<Issuer, Problem>>,
+        has_gateway: bool,
     ) -> ProbeResults {
         let summary = |member: &Member| (member.peer_urls.clone(), member.contact.is_some());
         let inputs = Inputs {
             target: connection.target.clone(),
             issuer: issuer.and_then(|issuer| issuer.as_ref().ok()).cloned(),
+            has_gateway,
             members: health.members.iter().map(summary).collect(),
         };
         if let Some((known, until, results)) = &self.0
@@ -103,7 +108,12 @@ async fn probe(inputs: &Inputs, connection: &Connection, health: &Health) -> Pro
     };
     let errors = anonymous.iter().filter_map(|answer| answer.as_ref().err());
     let mut errors = errors.chain(certified.iter().filter_map(|answer| answer.as_ref().err()));
+    let has_room_for_gateway = match inputs.has_gateway {
+        true => connection.has_room_for_gateway().await.ok(),
+        false => None,
+    };
     ProbeResults {
+        has_room_for_gateway,
         demands_certificate: anonymous.contains(&Err(Error::CertificateRequired)),
         is_conclusive: !errors.any(|it| it.is_member_failure() || *it == Error::AuthChanged),
         peer_isolation,

@@ -91,3 +91,16 @@ pub fn can_issue(issuer: &Result<Issuer, Problem>) -> ConditionUpdate {
         Err(problem) => problem.into(),
     }
 }
+
+pub fn full_limits(has_room: bool) -> ConditionUpdate {
+    use etcd::gate::{EXTRA_REQUEST_BYTES, EXTRA_TXN_OPS, MAX_REQUEST_BYTES, MAX_TXN_OPS};
+    if has_room {
+        return ConditionStatus::True
+            .because("Raised", "the gateway's tenants have etcd's full default limits");
+    }
+    ConditionStatus::False.because("NotRaised", format!(
+        "a gateway adds up to {EXTRA_TXN_OPS} operations to a transaction and a prefix to each key, so etcd refuses its tenants' very largest requests; \
+         start etcd with --max-txn-ops={} and --max-request-bytes={}",
+        MAX_TXN_OPS + EXTRA_TXN_OPS, MAX_REQUEST_BYTES + EXTRA_REQUEST_BYTES
+    ))
+}

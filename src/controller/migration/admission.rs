@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use api::{EtcdTenant, Phase, Reason};
+use api::{EtcdTenant, Phase, Problem, Reason};
 use etcd::capacity::{BYTES_PER_REVISION, MAX_UNCOMMITTED_BYTES, space_for, space_to_delete};
 use etcd::record::{Guards, PastMove, Record, State};
 use etcd::{Prefix, mirror};
@@ -65,11 +65,19 @@ pub async fn admit(
         return Err(Reason::WrongSource.because(message).into());
     }
     let prefix = record.prefix.clone();
+    if record.area.is_some() {
+        let fault = "a gateway serves this tenant, and such a tenant cannot be moved; restore its backup into a tenant on the target";
+        return Err(Problem::invalid_field("spec.tenantRef", fault).into());
+    }
     preflight::check_policy(tenant, &source.store, &target, &prefix)?;
 
     let target = Tenancy::read(target, &spec.tenant_ref).await?;
     target.check_owner()?;
     check_unheld(scope, &target)?;
+    if target.has_area() {
+        let message = "the target retains the keys of a gateway tenant of this name; apply that tenant there, and delete it with deletionPolicy: Delete";
+        return Err(Reason::TargetNotEmpty.because(message).into());
+    }
     let state = preflight::classify_target((&source.store.timeline, record), target.own_record());
     let guards = check_target(scope, &target, state, &prefix).await?;
     let (from, to) = (&source.store.connection, &target.store.connection);

@@ -90,7 +90,7 @@ impl Job {
             match self.prepare(&record, resumed).await? {
                 (_, restore) if is_dry_run => Ok(restore),
                 (Some(writer), restore) => {
-                    self.write(&writer, restore, (&leases, &record.prefix)).await
+                    self.write(&writer, restore, (&leases, &record.keys())).await
                 }
                 (None, restore) => self.complete(restore).await,
             }
@@ -157,13 +157,17 @@ impl Job {
         let is_clone = tenant != key;
         let finder = Finder { context: &self.context, store: &self.store, tenant };
         let mut is_present = false;
-        let TenantSnapshot { snapshot, prefix } = match resumed
+        let TenantSnapshot { snapshot, record: source } = match resumed
             .as_ref()
             .and_then(|it| it.from.as_ref())
         {
             Some(from) => finder.reopen(from).await?,
             None => {
-                let target = backups::target("spec", spec.time.as_ref(), spec.revision)?;
+                let target = backups::target(
+                    "spec",
+                    spec.time.as_ref(),
+                    spec.revision.map(|it| plan::etcd_revision(it, record)),
+                )?;
                 let is_current =
                     source::flush(&self.context, &self.store, connection.revision().await?, target)
                         .await?;
@@ -177,7 +181,8 @@ impl Job {
                 found
             }
         };
-        let (from, to) = plan::prefixes(spec.key_prefix.as_deref(), &prefix, &record.prefix)?;
+        let (from, to) = plan::ranges(spec.key_prefix.as_deref(), &source, record)?;
+        let hidden_bytes = record.area.as_ref().map_or(0, |area| area.data().as_str().len());
         let (cluster, chain) = (snapshot.chain.cluster().clone(), snapshot.chain.name().to_owned());
         let source = BackupRef {
             namespace: cluster.namespace,
@@ -189,8 +194,17 @@ impl Job {
             (Arc::clone(&self.progress.written), self.context.history_pins.pin(&self.store.id));
         // With the tenant's name, since two tenants' restores may have one ID.
         let id = format!("{key}/{}", self.restore.id());
-        let writer =
-            InPlace { snapshot, from, to, is_clone, id, written, pin, cache: KeyCache::default() };
+        let writer = InPlace {
+            snapshot,
+            from,
+            to,
+            hidden_bytes,
+            is_clone,
+            id,
+            written,
+            pin,
+            cache: KeyCache::default(),
+        };
         let mut found = writer.compare(connection).await.map_err(failed)?;
         if is_present {
             let unchanged = found.counts.put + found.counts.unchanged;
@@ -202,7 +216,7 @@ impl Job {
 
         let quota = self.store.policy.quota_for(&key);
         let size = if quota.is_some() {
-            connection.measure(&record.prefix).await?
+            connection.measure_tenant(record, i64::MAX).await?
         } else {
             Default::default()
         };

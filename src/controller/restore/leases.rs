@@ -18,6 +18,8 @@ pub struct LeaseRenewer(Option<(Arc<Connection>, JoinSet<()>)>);
 impl LeaseRenewer {
     pub fn reconcile(&mut self, scope: &RestoreScope<'_>) {
         let tenant = scope.context.index.tenants.live(&scope.object.tenant());
+        // Through a gateway they can.
+        let tenant = tenant.filter(|it| it.status.as_ref().is_some_and(|it| it.gateway.is_none()));
         let held =
             tenant.filter(|_| scope.status.phase == RestorePhase::Restoring).and_then(|tenant| {
                 let store = scope.context.registry.latest_store(tenant.current_cluster()?)?;

@@ -58,8 +58,40 @@ pub fn completed(record: &Record, restore: Restore) -> Record {
     Record { restoring: None, restores, ..record.clone() }
 }
 
+/// etcd's own number for a revision. After a rollback, a gateway's clients see far higher ones.
+pub fn etcd_revision(revision: i64, record: &Record) -> i64 {
+    let offset = record.area.as_ref().map_or(0, |area| area.revision_offset);
+    if revision > offset { revision - offset } else { revision }
+}
+
+/// Where in etcd to read from and to write to. Between gateway tenants that is the whole key space.
+pub fn ranges(
+    key_prefix: Option<&str>,
+    from: &Record,
+    to: &Record,
+) -> Result<(String, String), Problem> {
+    let (source, target) = match (prefixes(key_prefix, &from.prefix, &to.prefix), key_prefix) {
+        (Ok(prefixes), Some(_)) => prefixes,
+        (_, text) if from.area.is_some() && to.area.is_some() => {
+            (text.unwrap_or_default().to_owned(), text.unwrap_or_default().to_owned())
+        }
+        (_, None) if from.area.is_some() => {
+            let fault = format!(
+                "the keys were a gateway tenant's, and a direct tenant can take only those under {}; set it to that",
+                from.prefix
+            );
+            return Err(Problem::invalid_field("spec.keyPrefix", fault));
+        }
+        (prefixes, _) => prefixes?,
+    };
+    let in_etcd = |record: &Record, text| {
+        record.area.as_ref().map_or(String::new(), |it| it.data().to_string()) + text
+    };
+    Ok((in_etcd(from, &*source), in_etcd(to, &*target)))
+}
+
 /// The prefixes to read from and to write to. `keyPrefix` may begin with either tenant's prefix.
-pub fn prefixes(
+fn prefixes(
     key_prefix: Option<&str>,
     from: &Prefix,
     to: &Prefix,
@@ -179,6 +211,26 @@ mod tests {
         }
         for text in ["/", "/n_", "/n_newer/", "config/", "_etcdetcetc/"] {
             assert!(prefixes(Some(text), &from, &to).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn gateway_tenants_restore_any_key_and_never_leave_their_areas() {
+        let direct = |name| Record::new("o", "u", Prefix::folder(name));
+        let gated = |name| Record { area: Some(etcd::gate::Area::new("g", "t")), ..direct(name) };
+        let (old, new) = (gated("/n_old"), gated("/n_new"));
+        let within = |from: &str, to: &str| {
+            Ok((format!("{}{from}", old.keys()), format!("{}{to}", new.keys())))
+        };
+        assert_eq!(ranges(None, &old, &new), within("", ""));
+        assert_eq!(ranges(Some("/registry/"), &old, &new), within("/registry/", "/registry/"));
+        assert_eq!(ranges(Some("/n_old/"), &old, &new), within("/n_old/", "/n_new/"));
+        assert_eq!(
+            ranges(None, &direct("/n_old"), &new),
+            Ok(("/n_old/".into(), format!("{}/n_new/", new.keys())))
+        );
+        for text in [None, Some("/registry/"), Some("_etcdetcetc/")] {
+            assert!(ranges(text, &old, &direct("/n_new")).is_err());
         }
     }
 

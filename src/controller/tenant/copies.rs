@@ -36,7 +36,7 @@ pub async fn find(
         let copy = Tenancy::read(Arc::clone(store), tenant).await?;
         let record = copy.own_record().filter(|it| plan::is_recovery_source(it, ours, prefix));
         let Some(record) = record else { return Ok(None) };
-        let has_keys = store.connection.has_keys(&record.prefix).await?;
+        let has_keys = store.connection.has_keys(&record.keys()).await?;
         let description = match record.state {
             _ if !has_keys => "no keys",
             State::Incoming { .. } => "as far as a migration has copied them",

@@ -32,7 +32,7 @@ async fn clean_up(scope: &mut TenantScope<'_>) -> Outcome<()> {
     let Location { mut tenancy, continuity, next_hop_error, .. } = locate::find(scope).await?;
     next_hop_error.map_or(Ok(()), Err)?;
     tenancy.check_owner_if_written_for(&tenant)?;
-    let Some(record) = tenancy.own_record().cloned() else { return Ok(()) };
+    let Some(record) = tenancy.own_record().cloned() else { return Ok(tenancy.revoke().await?) };
     let Some(cleanup) = plan::cleanup(&tenant, &record, &tenancy.store.cluster, continuity) else {
         return tenancy.evict(None).await;
     };
@@ -56,8 +56,12 @@ async fn clean_up(scope: &mut TenantScope<'_>) -> Outcome<()> {
             }
             connection.erase_tenant(&tenancy.entry).await?;
         }
-        Cleanup::Retain { has_moved: false } if !connection.has_keys(&record.prefix).await? => {
-            connection.delete_record(&tenancy.entry).await?;
+        Cleanup::Retain { has_moved: false } if !connection.has_keys(&record.keys()).await? => {
+            match record.area {
+                // Its leases, and the gateway's own keys, go too.
+                Some(_) => connection.erase_tenant(&tenancy.entry).await?,
+                None => connection.delete_record(&tenancy.entry).await?,
+            }
         }
         Cleanup::Retain { .. } => tenancy.update_unless_full(released).await?,
     }

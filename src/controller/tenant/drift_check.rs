@@ -2,8 +2,8 @@
 //!
 //! It fixes nothing. Any difference or error triggers a reconcile.
 
-use etcd::Prefix;
 use etcd::auth::Grant;
+use etcd::record::Record;
 use tokio::time::sleep_until;
 
 use super::usage::Measurement;
@@ -17,7 +17,7 @@ const HANDSHAKES_PER_RESYNC: u64 = 100;
 /// What the last reconcile left in etcd, if it ended Ready.
 pub struct Baseline {
     pub tenancy: Tenancy,
-    pub prefix: Prefix,
+    pub record: Record,
     pub grant: Grant,
     pub measurement: Option<Measurement>,
 }
@@ -28,7 +28,7 @@ fn is_handshake_due(round: u64, tenants: u64) -> bool {
 
 impl TenantReconciler {
     pub(super) async fn wait_for_drift(&mut self, context: &Context) {
-        let Some(Baseline { tenancy, prefix, grant, measurement }) = &self.baseline else {
+        let Some(Baseline { tenancy, record, grant, measurement }) = &self.baseline else {
             return std::future::pending().await;
         };
         let Tenancy { store, entry } = tenancy;
@@ -42,18 +42,26 @@ impl TenantReconciler {
             let handshake = is_handshake_due(self.round, tenants.unsigned_abs());
             // Boxed, so that an idle tenant holds no memory for it.
             let measure_if_intact = Box::pin(async {
-                let (current, account) = tokio::try_join!(
-                    store.connection.read_record(&store.timeline, &entry.role),
-                    tenancy.account(),
-                )?;
-                if current.record != entry.record
-                    || !account.changes(grant, self.verifier.verified.as_ref()).is_empty()
-                    || !self.verifier.recheck(store, prefix, handshake).await?
-                {
+                let current = store.connection.read_record(&store.timeline, &entry.role).await?;
+                let is_intact = (&current.record, &current.gate) == (&entry.record, &entry.gate)
+                    && match &record.area {
+                        Some(area) => {
+                            !handshake || self.verifier.recheck_through(context, store, area).await
+                        }
+                        None => {
+                            tenancy
+                                .account()
+                                .await?
+                                .changes(grant, self.verifier.verified.as_ref())
+                                .is_empty()
+                                && self.verifier.recheck(store, &record.prefix, handshake).await?
+                        }
+                    };
+                if !is_intact {
                     return Ok(None);
                 }
                 let recorded = measurement.map(|it| it.key_revision);
-                self.meter.measure(store, prefix, recorded).await.map(Some)
+                self.meter.measure(store, record, recorded).await.map(Some)
             });
             let measured = measure_if_intact.await.ok().flatten();
             if measured.is_none() || measured != *measurement {

@@ -128,7 +128,9 @@ pub async fn after_rollback(
     // The user is compared too, because revisions of two timelines can mislead: a later snapshot
     // may be restored after an earlier one.
     if was_replaced || tenancy.entry.revision() < seen.record_revision || record.user != published {
-        let others = record.users().filter(|user| Some(*user) != published.as_ref());
+        let others = record
+            .users()
+            .filter(|user| record.area.is_none() && Some(*user) != published.as_ref());
         let deletions: Vec<_> = others.cloned().map(|user| Change::DeleteUser { user }).collect();
         store.connection.change_auth(&deletions).await?;
         let has_certificate = scope.object.spec.credential_mode == CredentialMode::Tls;
@@ -146,10 +148,10 @@ pub async fn after_rollback(
         return Ok(());
     }
     let known = KnownKeys::new(seen.key_revision, scope.status.usage, last_put);
-    let now = store.connection.measure_until(&record.prefix, known.ceiling(rollback)).await?;
+    let now = store.connection.measure_tenant(&record, known.ceiling(rollback)).await?;
     // If the newest known key is missing, the tenant may have deleted it. The history shows that.
     let in_history = match known.newest.filter(|revision| *revision > now.newest_revision) {
-        Some(revision) => store.connection.has_put_at(&record.prefix, revision).await?,
+        Some(revision) => store.connection.has_put_at(&record.keys(), revision).await?,
         None => false,
     };
     scope.status.writes_lost =

@@ -6,6 +6,7 @@
 mod copies;
 mod deletion;
 mod drift_check;
+mod gated;
 mod loss;
 mod outputs;
 mod paused;

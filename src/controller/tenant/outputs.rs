@@ -2,7 +2,7 @@
 
 use api::{EtcdTenant, Problem, names};
 use etcd::record::Record;
-use etcd::{Prefix, Target};
+use etcd::{Endpoint, Prefix, Target};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use secrecy::SecretString;
@@ -71,12 +71,15 @@ impl Outputs {
     pub async fn publish_config_map(
         &self,
         scope: &mut TenantScope<'_>,
-        target: &Target,
+        (target, external): (&Target, &[Endpoint]),
         prefix: &Prefix,
     ) -> Outcome<()> {
         let name = scope.object.config_map_name();
         let entries = [("prefix", prefix.as_str()), ("prefixRoot", prefix.root())];
-        let wanted = output::connection_config_map(target, entries);
+        let external = Vec::from_iter(external.iter().map(ToString::to_string)).join(",");
+        let external =
+            Some(("externalEndpoints", external.as_str())).filter(|(_, it)| !it.is_empty());
+        let wanted = output::connection_config_map(target, entries.into_iter().chain(external));
         publish(scope, &name, self.config_map.as_ref(), wanted).await?;
         scope.status.config_map_name = Some(name);
         Ok(())

@@ -78,9 +78,13 @@ pub async fn retire_users(
 ) -> Outcome<()> {
     let grace = scope.context.settings.rotation_grace;
     let deletions = plan::expire_users(&mut record, is_published, Timestamp::now(), grace);
-    tenancy.store.connection.change_auth(&deletions).await?;
     record.retiring.iter().filter_map(|old| old.until).for_each(|until| scope.wake_at(until));
-    tenancy.update(record).await?;
+    if record.area.is_some() {
+        tenancy.update_with_gate(record).await?;
+    } else {
+        tenancy.store.connection.change_auth(&deletions).await?;
+        tenancy.update(record).await?;
+    }
     report::grace_period(scope, tenancy);
     Ok(())
 }

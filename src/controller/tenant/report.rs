@@ -1,6 +1,6 @@
 //! Writes a tenant's status and Events.
 
-use api::{ConditionStatus, ConditionType, LastSeen, whole_seconds};
+use api::{AccessMode, ConditionStatus, ConditionType, LastSeen, whole_seconds};
 use etcd::auth::Change;
 use etcd::record::{Record, State};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -74,6 +74,9 @@ pub fn provisioned(
     let earlier = status.last_seen.take().filter(|seen| seen.timeline == store.timeline.id);
     let key_revision = earlier.and_then(|seen| seen.key_revision);
     status.last_seen = Some(LastSeen { key_revision, ..tenancy.last_seen() });
+    status.gateway = record.area.as_ref().map(|area| area.gateway.clone());
+    status.access =
+        Some(if record.area.is_some() { AccessMode::Gateway } else { AccessMode::Direct });
     status.prefix = Some(record.prefix.to_string());
     status.username = Some(credentials.username.clone());
     status.rotation.clone_from(&credentials.rotation);
@@ -84,7 +87,8 @@ pub fn provisioned(
     let mut warn_if = |applies: bool, kind, reason, message: &str| {
         scope.set_or_remove(kind, applies.then(|| ConditionStatus::False.because(reason, message)));
     };
-    let needs_own = store.demands_certificate && credentials.identity.is_none();
+    let needs_own =
+        record.area.is_none() && store.demands_certificate && credentials.identity.is_none();
     let message = "etcd demands a client certificate, and the cluster cannot issue one; bring a certificate that etcd trusts, or have its owner set spec.tenantCertificates";
     warn_if(needs_own, ConditionType::SelfContained, "ClientCertificateRequired", message);
 

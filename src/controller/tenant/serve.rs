@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use etcd::Prefix;
 use etcd::auth::{Access, Grant};
+use etcd::record::Record;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
@@ -12,7 +12,7 @@ use super::drift_check::Baseline;
 use super::outputs::{self, Outputs};
 use super::plan::{self, Fallback};
 use super::usage::{self, Measurement};
-use super::{TenantReconciler, TenantScope, loss, record, report, restoring};
+use super::{TenantReconciler, TenantScope, gated, loss, record, report, restoring};
 use crate::accounts::{Tenancy, credentials, handover, locate};
 use crate::runtime::{Outcome, PendingEvent};
 
@@ -42,8 +42,8 @@ impl TenantReconciler {
         restoring::release_if_abandoned(scope, &mut tenancy).await?;
 
         let mode = scope.object.spec.credential_mode;
-        let prefix = match self.provision(scope, &mut tenancy).await {
-            Ok(prefix) => prefix,
+        let record = match self.provision(scope, &mut tenancy).await {
+            Ok(record) => record,
             Err(error) => {
                 match plan::fallback(&error, mode, rolled_back) {
                     Some(Fallback::Revoke) => tenancy.revoke().await?,
@@ -58,7 +58,7 @@ impl TenantReconciler {
             }
         };
         // Measuring comes after publishing, because it is slow for a large tenant.
-        let quota = self.enforce_quota(scope, &tenancy, &prefix, measured).await?;
+        let quota = self.enforce_quota(scope, &tenancy, &record, measured).await?;
         if last_timeline.is_some_and(|id| id != tenancy.store.timeline.id) {
             // Not in this reconcile, because clients may be waiting for its status.
             self.resync_at = self.resync_at.min(Instant::now() + FIRST_MEASUREMENT);
@@ -73,19 +73,25 @@ impl TenantReconciler {
             scope.waker.wake_by(self.resync_at);
             return Err(problem.into());
         }
-        let message = format!("the credentials reach {prefix} and nothing else");
-        let grant = Grant::on(&prefix, quota.access());
+        let message = match &record.area {
+            Some(area) => format!(
+                "the credentials reach the tenant's own keys through the gateway {}",
+                area.gateway
+            ),
+            None => format!("the credentials reach {} and nothing else", record.prefix),
+        };
+        let grant = Grant::on(&record.prefix, quota.access());
         let measurement = Measurement::in_status(&scope.status);
-        self.baseline = Some(Baseline { tenancy, prefix, grant, measurement });
+        self.baseline = Some(Baseline { tenancy, record, grant, measurement });
         Ok(message)
     }
 
-    /// Gives the tenant its account and its outputs, and returns its prefix.
+    /// Gives the tenant its account and its outputs, and returns its record.
     async fn provision(
         &mut self,
         scope: &mut TenantScope<'_>,
         tenancy: &mut Tenancy,
-    ) -> Outcome<Prefix> {
+    ) -> Outcome<Record> {
         let (tenant, store) = (Arc::clone(&scope.object), Arc::clone(&tenancy.store));
         store.check_writable()?;
         let was_working =
@@ -93,35 +99,56 @@ impl TenantReconciler {
         let (index, access) = (&scope.context.index, handover::allowed_access(tenancy, &tenant));
         handover::resolve_interrupted_move(tenancy, |it| index.is_unfinished(it), access).await?;
 
+        let gateway = gated::gateway_of(scope, tenancy).await?;
         let outputs = Outputs::read(scope).await?;
         let published = outputs.credentials(&tenant, tenancy.own_record());
         let own_password = outputs::own_password(scope).await?;
         outputs.check_ownership(&tenant)?;
         let current = self.verifier.verified.as_ref().or(published.as_ref());
         let (record, now) = (tenancy.own_record(), Timestamp::now());
-        let (credentials, renewal) =
-            credentials::plan(&tenant, &store, record, current, own_password, now)?;
+        let (credentials, renewal) = credentials::plan(
+            &tenant,
+            (&store, gateway.as_deref()),
+            record,
+            current,
+            own_password,
+            now,
+        )?;
         renewal.into_iter().for_each(|time| scope.wake_at(time));
 
-        let (account, record) = record::register(scope, tenancy, &credentials).await?;
-        let (prefix, quota) = (&record.prefix, usage::quota(scope, tenancy));
-        let changes = account.changes(&Grant::on(prefix, quota.access()), Some(&credentials));
-        store.connection.change_auth(&changes).await?;
         let is_published = published.as_ref().is_some_and(|it| it.is_equivalent_to(&credentials));
-        let is_unchanged = was_working && is_published && changes.is_empty();
-        let did_set_password =
-            self.verifier.verify(scope, tenancy, prefix, &credentials, is_unchanged).await?;
-        if was_working && scope.status.username.as_ref() == Some(&credentials.username) {
-            let kept_password = published.is_some_and(|it| it.has_password_of(&credentials));
-            report::drift(scope, quota, &changes, did_set_password && kept_password);
-        }
+        let (record, target) = if let Some(gateway) = &gateway {
+            // First, since a new password would lock out the published one until it is verified.
+            gateway.check_serves(&store)?;
+            let (record, has_changed) =
+                gated::register(scope, tenancy, (gateway, &credentials)).await?;
+            let is_unchanged = was_working && is_published && !has_changed;
+            self.verifier
+                .verify_through(scope, gateway, (&store, &record), &credentials, is_unchanged)
+                .await?;
+            (record, gateway.target())
+        } else {
+            let (account, record) = record::register(scope, tenancy, &credentials).await?;
+            let (prefix, quota) = (&record.prefix, usage::quota(scope, tenancy));
+            let changes = account.changes(&Grant::on(prefix, quota.access()), Some(&credentials));
+            store.connection.change_auth(&changes).await?;
+            let is_unchanged = was_working && is_published && changes.is_empty();
+            let did_set_password =
+                self.verifier.verify(scope, tenancy, prefix, &credentials, is_unchanged).await?;
+            if was_working && scope.status.username.as_ref() == Some(&credentials.username) {
+                let kept_password = published.is_some_and(|it| it.has_password_of(&credentials));
+                report::drift(scope, quota, &changes, did_set_password && kept_password);
+            }
+            (record, store.connection.target.clone())
+        };
 
         // The Secret comes first, so that a client that sees new endpoints can log in to them.
-        outputs.publish_secret(scope, &credentials, &store.connection.target).await?;
+        outputs.publish_secret(scope, &credentials, &target).await?;
         record::retire_users(scope, tenancy, record.clone(), true).await?;
-        outputs.publish_config_map(scope, &store.connection.target, prefix).await?;
+        let external = gateway.as_ref().map_or(&[][..], |it| &it.external_endpoints);
+        outputs.publish_config_map(scope, (&target, external), &record.prefix).await?;
         report::provisioned(scope, tenancy, &record, &credentials);
-        Ok(record.prefix)
+        Ok(record)
     }
 
     /// Enforces the prefix and the quota, and deletes expired users, although provisioning failed.
@@ -129,10 +156,12 @@ impl TenantReconciler {
         let record = tenancy.own_record().filter(|it| it.user.is_some() && tenancy.is_steady());
         let Some(record) = record.cloned() else { return Ok(()) };
         record::save_cluster(scope, tenancy).await?;
-        let account = tenancy.account().await?;
-        let grant = Grant::on(&record.prefix, usage::quota(scope, tenancy).access());
-        tenancy.store.connection.change_auth(&account.changes(&grant, None)).await?;
-        let enforced = self.enforce_quota(scope, tenancy, &record.prefix, None).await;
+        if record.area.is_none() {
+            let account = tenancy.account().await?;
+            let grant = Grant::on(&record.prefix, usage::quota(scope, tenancy).access());
+            tenancy.store.connection.change_auth(&account.changes(&grant, None)).await?;
+        }
+        let enforced = self.enforce_quota(scope, tenancy, &record, None).await;
         if enforced.is_ok() {
             scope.waker.wake_by(self.resync_at);
         }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use api::{TenantStatus, Usage};
-use etcd::Prefix;
 use etcd::auth::{Change, Grant};
+use etcd::record::Record;
 use etcd::writes::WriteWatch;
 
 use super::{NEXT_RESYNC, TenantReconciler, TenantScope, report, resync_time};
@@ -41,7 +41,7 @@ impl UsageMeter {
     pub async fn measure(
         &mut self,
         store: &Arc<Store>,
-        prefix: &Prefix,
+        record: &Record,
         recorded: Option<i64>,
     ) -> etcd::Result<Measurement> {
         if let Some(cached) = &self.0
@@ -51,10 +51,10 @@ impl UsageMeter {
         {
             return Ok(cached.measurement);
         }
-        let extent = store.connection.measure(prefix).await?;
+        let extent = store.connection.measure_tenant(record, i64::MAX).await?;
         let usage = Usage { keys: extent.keys, bytes: extent.bytes };
         let measurement = Measurement { usage, key_revision: extent.newest_revision };
-        let writes = store.connection.watch_writes(prefix, extent.revision);
+        let writes = store.connection.watch_writes(&record.keys(), extent.revision);
         // Check for a rollback first: the old revisions are the only evidence of lost writes.
         let had_put = self.last_put(&store.timeline.id).is_some();
         if had_put || measurement.key_revision != recorded.unwrap_or(0) {
@@ -73,7 +73,12 @@ impl UsageMeter {
 /// The tenant's quota, with the usage that its status has.
 pub fn quota(scope: &TenantScope<'_>, tenancy: &Tenancy) -> QuotaUsage {
     let quota = tenancy.store.policy.quota_for(scope.key);
-    QuotaUsage { quota, usage: scope.status.usage, is_restoring: tenancy.is_restoring() }
+    QuotaUsage {
+        quota,
+        usage: scope.status.usage,
+        is_restoring: tenancy.is_restoring(),
+        has_gateway: tenancy.has_area(),
+    }
 }
 
 impl TenantReconciler {
@@ -82,7 +87,7 @@ impl TenantReconciler {
         &mut self,
         scope: &mut TenantScope<'_>,
         tenancy: &Tenancy,
-        prefix: &Prefix,
+        record: &Record,
         measured: Option<Measurement>,
     ) -> Outcome<QuotaUsage> {
         let (store, mut current) = (&tenancy.store, quota(scope, tenancy));
@@ -93,7 +98,7 @@ impl TenantReconciler {
             let recorded = seen.as_ref().and_then(|seen| seen.key_revision);
             let Measurement { usage, key_revision } = match measured {
                 Some(measurement) => measurement,
-                None => self.meter.measure(store, prefix, recorded).await?,
+                None => self.meter.measure(store, record, recorded).await?,
             };
             seen.into_iter().for_each(|seen| seen.key_revision = Some(key_revision));
             let old_access = current.access();
@@ -101,7 +106,7 @@ impl TenantReconciler {
             if current.access() != old_access {
                 // Saved first, because later reconciles derive the access from the status.
                 scope.save_status().await?;
-                let grant = Grant::on(prefix, current.access());
+                let grant = Grant::on(&record.prefix, current.access());
                 let change = Change::Grant { role: tenancy.entry.role.clone(), grant };
                 store.connection.change_auth(&[change]).await?;
             }

@@ -1,5 +1,7 @@
 //! Verifies a tenant's credentials, and remembers the result, because a login is expensive for etcd.
 
+use etcd::gate::Area;
+use etcd::record::Record;
 use etcd::verify_credentials::CredentialAccess;
 use etcd::{Prefix, Token};
 
@@ -8,6 +10,8 @@ use super::{TenantScope, is_urgent};
 use crate::accounts::credentials::Credentials;
 use crate::accounts::{Tenancy, verify_credentials};
 use crate::clusters::Store;
+use crate::context::Context;
+use crate::gateways::OpenGateway;
 use crate::runtime::Outcome;
 
 #[derive(Default)]
@@ -57,6 +61,39 @@ impl Verifier {
         Ok(did_set_password)
     }
 
+    /// Like [`Verifier::verify`], for a tenant that `gateway` serves.
+    pub async fn verify_through(
+        &mut self,
+        scope: &TenantScope<'_>,
+        gateway: &OpenGateway,
+        (store, record): (&Store, &Record),
+        credentials: &Credentials,
+        is_unchanged: bool,
+    ) -> Outcome<()> {
+        let is_same =
+            |it: &Credentials| self.store_id == store.id && it.is_equivalent_to(credentials);
+        let is_verified = self.verified.as_ref().map(is_same);
+        let state = CredentialState {
+            is_unchanged,
+            is_due: self.is_due,
+            is_verified,
+            is_issuer_missing: false,
+        };
+        if let Some(area) = record.area.as_ref().filter(|_| state.check_needed().is_some()) {
+            self.is_due = true;
+            try_through(scope.context, gateway, credentials, area).await?;
+        }
+        self.is_due = false;
+        (self.verified, self.store_id) = (Some(credentials.clone()), store.id.clone());
+        Ok(())
+    }
+
+    pub async fn recheck_through(&self, context: &Context, store: &Store, area: &Area) -> bool {
+        let gateway = context.gateways.get(&context.index, &store.cluster.sibling(&area.gateway));
+        let (Ok(gateway), Some(credentials)) = (gateway, &self.verified) else { return false };
+        try_through(context, &gateway, credentials, area).await.is_ok()
+    }
+
     /// Whether the last verified credentials still work, for a drift check.
     /// A TLS tenant's certificate is checked only if `handshake` is set.
     pub async fn recheck(
@@ -80,4 +117,17 @@ impl Verifier {
         let reach = store.connection.try_as(credentials.identity.as_ref(), None, prefix, false);
         Ok(matches!(reach.await?, CredentialAccess { inside: true, outside: false, .. }))
     }
+}
+
+async fn try_through(
+    context: &Context,
+    gateway: &OpenGateway,
+    credentials: &Credentials,
+    area: &Area,
+) -> Outcome<()> {
+    let login = credentials.login();
+    context
+        .gateways
+        .try_credentials(gateway, (credentials.identity.as_ref(), login.as_ref()), area)
+        .await
 }

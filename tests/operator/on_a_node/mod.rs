@@ -7,6 +7,7 @@ mod keep_managed_data;
 mod restore_from_backups;
 mod restore_managed_clusters;
 mod rotate_managed_certificates;
+mod run_a_gateway;
 mod run_managed_clusters;
 mod run_the_image;
 mod survive_admission;

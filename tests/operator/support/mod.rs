@@ -2,6 +2,7 @@
 
 mod backups;
 mod cluster;
+mod gated;
 mod managed;
 mod moving;
 mod node;
@@ -32,6 +33,7 @@ use tokio::sync::OnceCell;
 pub use self::{
     backups::*,
     cluster::Cluster,
+    gated::*,
     managed::{Managed, managed_spec},
     moving::{Moving, Side, cut_over, migrate},
     node::*,

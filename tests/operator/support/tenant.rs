@@ -94,7 +94,15 @@ impl Tenant {
         let ready = self.condition("Ready").await?;
         ensure!(ready.status == "True", "{ready:?}");
         let access = self.access().await?;
-        ensure_confined(&access, &self.text("/status/prefix").await?).await?;
+        if self.field("/status/access").await? == "Gateway" {
+            access.put("probe", "mine").await?;
+            ensure!(
+                access.call(async |client| client.delete("probe", None).await).await?.deleted()
+                    == 1
+            );
+        } else {
+            ensure_confined(&access, &self.text("/status/prefix").await?).await?;
+        }
         Ok(access)
     }
 }

@@ -1,6 +1,7 @@
-//! Servers that no package holds, built from their Go modules.
+//! Servers and test suites that no package holds, built from their Go modules.
 
 use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::process::Command;
 
@@ -11,12 +12,27 @@ use crate::{cache, process};
 
 const KUBERNETES: &str = "k8s.io/kubernetes";
 
+const TENANT_SOURCE: &str = include_str!("../../../dev/go/storage/tenant.go");
+const CHECKER_SOURCE: &str = include_str!("../../../dev/go/linearizable/main.go");
+const COMPILE_FLAGS: &str = "-gcflags=all=-dwarf=false";
+const LINK_FLAGS: &str = "-ldflags=-s -w";
+/// For a large program that runs briefly, optimising costs more than it gains.
+const UNOPTIMISED: &str = " -N -l";
+
 pub enum Module {
     /// With `etcdctl` and `etcdutl`.
     Etcd {
         version: &'static str,
     },
     KubeApiserver {
+        version: &'static str,
+    },
+    /// The tests of kube-apiserver's storage in etcd, from that Kubernetes version.
+    StorageTests {
+        version: &'static str,
+    },
+    /// Our checker of histories, on that version of Porcupine.
+    Linearizable {
         version: &'static str,
     },
 }
@@ -32,6 +48,12 @@ impl Module {
         match self {
             Self::Etcd { version } => format!("etcd-{version}"),
             Self::KubeApiserver { version } => format!("kube-apiserver-{version}"),
+            Self::StorageTests { version } => {
+                format!("storage-tests-{version}-{}", digest(TENANT_SOURCE))
+            }
+            Self::Linearizable { version } => {
+                format!("linearizable-{version}-{}", digest(CHECKER_SOURCE))
+            }
         }
     }
 
@@ -42,9 +64,29 @@ impl Module {
         fs::create_dir_all(&module)?;
         fs::write(module.join("go.mod"), "module tools\n")?;
         let go = || toolchain.command(&module);
-        let mut compile_flags = "-gcflags=all=-dwarf=false".to_owned();
-        let mut link_flags = "-ldflags=-s -w".to_owned();
+        let mut compile_flags = COMPILE_FLAGS.to_owned();
+        let mut link_flags = LINK_FLAGS.to_owned();
         let (version, programs) = match self {
+            Self::StorageTests { version } => {
+                build_storage_tests(
+                    toolchain,
+                    &module,
+                    version,
+                    &folder.join("bin/storage-tests"),
+                )?;
+                return cache::remove(&module);
+            }
+            Self::Linearizable { version } => {
+                fs::write(module.join("main.go"), CHECKER_SOURCE)?;
+                process::run_quietly(
+                    go().arg("get").arg(format!("github.com/anishathalye/porcupine@v{version}")),
+                )?;
+                process::run(go().args(["vet", COMPILE_FLAGS]))?;
+                process::run(
+                    go().args(["build", COMPILE_FLAGS, "-o"]).arg(folder.join("bin/linearizable")),
+                )?;
+                return cache::remove(&module);
+            }
             Self::Etcd { version } => (
                 version,
                 &[
@@ -55,8 +97,7 @@ impl Module {
             ),
             Self::KubeApiserver { version } => {
                 process::run(go().args(["mod", "edit"]).args(staging_modules(go(), version)?))?;
-                // It is large and runs briefly, so optimising it costs more than it gains.
-                compile_flags += " -N -l";
+                compile_flags += UNOPTIMISED;
                 link_flags += &format!(" -X k8s.io/component-base/version.gitVersion=v{version}");
                 (version, &[("kube-apiserver", "k8s.io/kubernetes/cmd/kube-apiserver")][..])
             }
@@ -70,6 +111,44 @@ impl Module {
         }
         cache::remove(&module)
     }
+}
+
+fn digest(source: &str) -> String {
+    let mut hasher = DefaultHasher::new();
+    source.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+/// Builds them in a copy of their module, in which our file decides which etcd a test gets.
+fn build_storage_tests(
+    toolchain: &Toolchain<'_>,
+    module: &Path,
+    version: &str,
+    program: &Path,
+) -> Result<()> {
+    let wanted = format!("k8s.io/apiserver@{}", version.replacen("1.", "v0.", 1));
+    let found =
+        process::output(toolchain.command(module).args(["mod", "download", "-json", &wanted]))?;
+    let (found, copy): (Value, _) = (serde_json::from_str(&found)?, module.join("apiserver"));
+    process::run(
+        Command::new("cp")
+            .arg("-r")
+            .arg(found["Dir"].as_str().context("it has no files")?)
+            .arg(&copy),
+    )?;
+    process::run(Command::new("chmod").args(["-R", "u+w"]).arg(&copy))?;
+    let servers = copy.join("pkg/storage/etcd3/testserver");
+    let theirs = servers.join("test_server.go");
+    fs::write(
+        &theirs,
+        fs::read_to_string(&theirs)?.replace("func RunEtcd(", "func runEmbeddedEtcd("),
+    )?;
+    fs::write(servers.join("tenant.go"), TENANT_SOURCE)?;
+    // With the flags of kube-apiserver, whose compiled packages it can then use.
+    let (go, flags) = (|| toolchain.command(&copy), format!("{COMPILE_FLAGS}{UNOPTIMISED}"));
+    let build = ["test", "-c", "-mod=mod", "-vet=off", &flags, LINK_FLAGS, "-o"];
+    process::run_quietly(go().args(build).arg(program).arg("./pkg/storage/etcd3"))?;
+    process::run(go().args(["vet", &flags, "./pkg/storage/etcd3/testserver"]))
 }
 
 impl Toolchain<'_> {

@@ -84,7 +84,7 @@ fn from_sources(cache: &Cache, purpose: Purpose) -> Result<PathBuf> {
             None if tool.is_only_on_conda() && !fetcher.can_fetch(tool) => {
                 let program = tool.program();
                 eprintln!(
-                    "warning: {program} comes only from conda-forge, and the tests that need it \
+                    "warning: {program} needs conda-forge, and the tests that need it \
                      will fail: install micromamba, or name a folder with --tools"
                 );
                 left_out.extend(tool.name());

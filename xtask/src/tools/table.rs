@@ -11,6 +11,7 @@ const NEWEST_KUBERNETES: &str = "1.37.2";
 const ETCD_3_6: &str = "3.6.18";
 const ETCD_3_7: &str = "3.7.5";
 const PATRONI: &str = "4.1.6";
+const PORCUPINE: &str = "1.3.1";
 const HELM_3: &str = "3.19.0";
 const HELM_4: &str = "4.2.0";
 const PROMETHEUS: &str = "2.42.0";
@@ -73,7 +74,7 @@ impl Tool {
 
     /// Whether a machine without micromamba has no way to fetch it.
     pub fn is_only_on_conda(&self) -> bool {
-        self.sources.iter().all(|source| matches!(source, Source::Conda { .. }))
+        self.sources.iter().all(|source| matches!(source, Source::Conda { .. } | Source::Go(_)))
     }
 
     /// Its name in `bin/`, if it goes there.
@@ -202,6 +203,16 @@ pub const TOOLS: &[Tool] = &[
             Source::Go(Module::KubeApiserver { version: NEWEST_KUBERNETES }),
             kube_apiserver_release(NEWEST_KUBERNETES),
         ],
+    },
+    Tool {
+        kind: Kind::Program("storage-tests"),
+        purpose: Purpose::Tests,
+        sources: &[Source::Go(Module::StorageTests { version: NEWEST_KUBERNETES })],
+    },
+    Tool {
+        kind: Kind::Program("linearizable"),
+        purpose: Purpose::Tests,
+        sources: &[Source::Go(Module::Linearizable { version: PORCUPINE })],
     },
     Tool {
         kind: Kind::Renamed { program: "patroni", name: "patroni-newest" },

@@ -30,6 +30,8 @@ pub struct InPlace {
     /// The keys under `from` in the snapshot go under `to`.
     pub from: String,
     pub to: String,
+    /// How much of each key does not count toward the tenant's size.
+    pub hidden_bytes: usize,
     /// Whether the keys were another tenant's, whose leases are none of this one's concern.
     pub is_clone: bool,
     /// Tells the leases of this restore from those of another.
@@ -208,6 +210,7 @@ impl InPlace {
                 entry.as_ref().map_or(0, |it| it.key.len() + it.value.len()) as i64
             };
             let (new_size, old_size) = (size(&this), size(&current));
+            let added_keys = i64::from(this.is_some()) - i64::from(current.is_some());
             let change = match (action, this, current) {
                 (_, None, None) => return Ok(found),
                 (Action::Put, Some(entry), _) => {
@@ -230,7 +233,7 @@ impl InPlace {
                     continue;
                 }
             };
-            found.growth += new_size - old_size;
+            found.growth += new_size - old_size - added_keys * self.hidden_bytes as i64;
             if let Some(changes) = &changes {
                 changes.send(change).await.map_err(|_| etcd::Error::Raced)?;
             }

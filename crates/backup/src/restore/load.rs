@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use etcd::gate::Area;
 use etcd::load::Loader;
 use etcd::mirror::Write;
 use etcd::record::{RESERVED, Record, State, TENANTS};
 use etcd::{Connection, KeepAlive, KeyRange, Prefix};
 
+use super::TenantSnapshot;
 use crate::format::Entry;
 use crate::{Catalog, Error, Result, Snapshot, Target};
 
@@ -19,6 +21,8 @@ pub struct Load {
     snapshot: Snapshot,
     /// Absent for the whole etcd.
     prefix: Option<Prefix>,
+    /// For a gateway tenant, whose keys and leases are written as its clients knew them.
+    area: Option<Area>,
     /// The owner ID that the tenants of the backup's operator get.
     owner_id: Option<String>,
     /// The records of tenants that moved away after the snapshot, by key.
@@ -46,15 +50,25 @@ impl Load {
             Err(Error::Damaged(_)) => HashMap::new(),
             moved => moved?,
         };
-        Ok(Self { snapshot, prefix: None, owner_id, moved })
+        Ok(Self { snapshot, prefix: None, area: None, owner_id, moved })
     }
 
-    pub fn of_prefix(snapshot: Snapshot, prefix: Prefix) -> Self {
-        Self { snapshot, prefix: Some(prefix), owner_id: None, moved: HashMap::new() }
+    pub fn of_tenant(TenantSnapshot { snapshot, record }: TenantSnapshot) -> Self {
+        Self {
+            snapshot,
+            prefix: Some(record.keys()),
+            area: record.area,
+            owner_id: None,
+            moved: HashMap::new(),
+        }
     }
 
     fn range(&self) -> KeyRange {
         self.prefix.as_ref().map_or_else(KeyRange::all, |prefix| KeyRange::under(prefix.as_str()))
+    }
+
+    fn target_range(&self) -> KeyRange {
+        if self.area.is_some() { KeyRange::all() } else { self.range() }
     }
 
     /// Reads all that the load needs from the store, and writes nothing. `on_keys` is told each key.
@@ -75,7 +89,7 @@ impl Load {
     /// Fails if etcd cannot be reached, or has keys in the way. It is quick, unlike `check`.
     pub async fn check_target(&self, connection: &Connection) -> Result<()> {
         let checked = match &self.prefix {
-            Some(_) => connection.check_empty(&self.range()).await,
+            Some(_) => connection.check_empty(&self.target_range()).await,
             None => connection.check_loadable(&self.snapshot.id()).await.map(drop),
         };
         checked.map_err(|error| explain(error.into()))
@@ -86,7 +100,7 @@ impl Load {
         let leases = KeepAlive::new(Arc::clone(&connection));
         let load = async {
             let loader = match &self.prefix {
-                Some(_) => Loader::of_range(connection, &self.range()).await?,
+                Some(_) => Loader::of_range(connection, &self.target_range()).await?,
                 None => Loader::of_store(connection, &self.snapshot.id()).await?,
             };
             let mut after = None;
@@ -148,8 +162,14 @@ impl Load {
 
     /// Drops the keys that name the old store, and fits the records to an etcd that has no accounts.
     fn adapt(&self, entry: Entry) -> Option<Entry> {
+        if let Some(area) = &self.area {
+            let key = entry.key.strip_prefix(area.data().as_str().as_bytes())?.to_vec();
+            return Some(Entry { key, lease: area.translate_lease(entry.lease), ..entry });
+        }
         if !entry.key.starts_with(TENANTS.as_bytes()) {
-            return Some(entry).filter(|it| !it.key.starts_with(RESERVED.as_bytes()));
+            let is_kept =
+                !entry.key.starts_with(RESERVED.as_bytes()) || Area::is_tenant_data(&entry.key);
+            return is_kept.then_some(entry);
         }
         let adapt = |record: Record| {
             let later = self.moved.get(&entry.key).filter(|it| it.owner_id == record.owner_id);

@@ -1,17 +1,16 @@
 //! Finds one tenant in backups. Its record there says which keys were its own.
 
-use etcd::Prefix;
 use etcd::record::{Record, State, TENANTS};
 
 use crate::catalog::{ambiguity, not_recoverable};
 use crate::format::{Entry, Origin};
 use crate::{Catalog, Chain, ClusterName, Error, Result, Snapshot, Store, Target};
 
-/// A snapshot in which the tenant had `prefix`.
+/// A snapshot in which the tenant had `record`.
 #[derive(Clone)]
 pub struct TenantSnapshot {
     pub snapshot: Snapshot,
-    pub prefix: Prefix,
+    pub record: Record,
 }
 
 /// Searches the backups of one cluster after another for a tenant.
@@ -88,7 +87,7 @@ impl History {
             else {
                 continue;
             };
-            let here = TenantSnapshot { snapshot, prefix: record.prefix.clone() };
+            let here = TenantSnapshot { snapshot, record: record.clone() };
             match &found {
                 _ if record.state == State::Released => drop(self.retained.get_or_insert(here)),
                 _ if !record.is_live() => {}
@@ -175,6 +174,6 @@ impl TenantSnapshot {
             return Ok(None);
         };
         let has_keys = record.is_live() || record.state == State::Released;
-        Ok(has_keys.then_some(Self { snapshot, prefix: record.prefix }))
+        Ok(has_keys.then_some(Self { snapshot, record }))
     }
 }

@@ -6,8 +6,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Prefix;
+use crate::gate::Area;
+use crate::keys::{AREA_VERSION, encode, encode_as};
 use crate::timeline::Timeline;
+use crate::{Prefix, Result};
 
 pub(super) type Fields = serde_json::Map<String, Value>;
 
@@ -19,6 +21,8 @@ pub struct Record {
     pub owner_id: String,
     pub tenant_uid: String,
     pub prefix: Prefix,
+    /// Set if a gateway serves the tenant. It then has a gate, and no role or user in etcd.
+    pub area: Option<Area>,
     #[serde(flatten)]
     pub state: State,
     pub user: Option<String>,
@@ -76,7 +80,7 @@ pub struct Counts {
 
 /// A record, followed by the fields of a later release.
 #[derive(Serialize)]
-pub(super) struct Rewritten<'a> {
+struct Rewritten<'a> {
     #[serde(flatten)]
     pub record: &'a Record,
     #[serde(flatten)]
@@ -187,6 +191,7 @@ impl Record {
             owner_id,
             tenant_uid,
             prefix,
+            area: None,
             state: State::Active,
             user: None,
             rotation: None,
@@ -195,6 +200,16 @@ impl Record {
             restoring: None,
             restores: Vec::new(),
         }
+    }
+
+    /// Where in etcd the tenant's keys are.
+    pub fn keys(&self) -> Prefix {
+        self.area.as_ref().map_or_else(|| self.prefix.clone(), Area::data)
+    }
+
+    pub(super) fn encode_with(&self, unknown: &Fields) -> Result<Vec<u8>> {
+        let body = Rewritten { record: self, unknown };
+        if self.area.is_some() { encode_as(AREA_VERSION, body) } else { encode(body) }
     }
 
     pub fn users(&self) -> impl Iterator<Item = &String> {
@@ -251,7 +266,7 @@ impl Record {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::keys::{decode, encode, store_value};
+    use crate::keys::{decode, store_value};
 
     const RELEASED_FORMATS: [&str; 7] = [
         r#"{"version":1,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","state":"Active","user":"a_b-2","rotation":"r","retiring":[{"user":"a_b-1","until":"2027-01-01T00:00:00Z"}],"moves":[{"name":"m","tenantUid":"t"}]}"#,
@@ -282,7 +297,7 @@ mod tests {
         let released = record.in_state(State::Released).without_users();
         let mut expected: Value = serde_json::from_str(RELEASED_FORMATS[1]).unwrap();
         expected["later"] = json!({"a": 1});
-        let written = encode(Rewritten { record: &released, unknown: &unknown }).unwrap();
+        let written = released.encode_with(&unknown).unwrap();
         assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), expected);
         assert_eq!(decode::<Record>(b"key", &written).unwrap(), released);
     }
@@ -297,6 +312,14 @@ mod tests {
         let mut moved_again = moved_by_m.clone();
         moved_again.moves.insert(0, PastMove { uid: "v".into(), ..moved_by_m.moves[0].clone() });
         assert!(moved_again.supersedes(&left_again));
+    }
+
+    #[test]
+    fn a_record_with_an_area_has_a_version_that_older_releases_refuse() {
+        let stored = r#"{"version":2,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","area":{"id":"00112233aabbccdd","gateway":"main","leaseSalt":7,"timeline":"t","revisionOffset":0,"firstRevision":0},"state":"Active"}"#;
+        let record: Record = decode(b"_etcdetcetc/tenants/a_b", stored.as_bytes()).unwrap();
+        assert_eq!(record.keys().as_str(), "_etcdetcetc/gw/00112233aabbccdd/k/");
+        assert_eq!(record.encode_with(&Fields::new()).unwrap(), stored.as_bytes());
     }
 
     #[test]

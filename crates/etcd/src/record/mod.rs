@@ -2,15 +2,14 @@
 
 mod format;
 
-use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, Txn, TxnOp, TxnOpResponse};
+use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
 
+use self::format::Fields;
 pub use self::format::{
     BackupRef, Counts, MigrationId, PastMove, Record, Restore, Retiring, State, StoreRef,
 };
-use self::format::{Fields, Rewritten};
-use super::keys::{
-    LOADING_KEY, Marker, STORE_KEY, TIMELINE_KEY, decode, encode, role_of, store_value,
-};
+use super::gate::{Area, Gate, delete_all};
+use super::keys::{LOADING_KEY, Marker, STORE_KEY, TIMELINE_KEY, decode, role_of, store_value};
 pub use super::keys::{RESERVED, TENANTS};
 use super::scan::Scan;
 use super::timeline::{Evidence, Timeline};
@@ -21,6 +20,9 @@ use super::{Connection, Error, Prefix, Result};
 pub struct RecordEntry {
     pub role: String,
     pub record: Option<Record>,
+    /// Absent too if it cannot be read. The operator then writes it anew.
+    pub gate: Option<Gate>,
+    pub(super) gate_revision: i64,
     store_id: String,
     mod_revision: i64,
     /// The fields that a later release has written. A write keeps them, so that a downgrade loses nothing.
@@ -52,7 +54,7 @@ impl Record {
     pub fn edit(key: &[u8], value: &[u8], edit: impl FnOnce(Self) -> Self) -> Result<Vec<u8>> {
         let record = Self::decode(key, value)?;
         let unknown = record.unknown_among(decode(key, value)?);
-        encode(Rewritten { record: &edit(record), unknown: &unknown })
+        edit(record).encode_with(&unknown)
     }
 }
 
@@ -68,6 +70,36 @@ impl RecordEntry {
     /// The record's mod revision, or 0 if there is no record.
     pub fn revision(&self) -> i64 {
         self.mod_revision
+    }
+
+    pub(super) fn saw_gate(&mut self, kv: Option<&KeyValue>) {
+        self.gate = kv.and_then(|kv| Gate::decode(kv.key(), kv.value()).ok());
+        self.gate_revision = kv.map_or(0, KeyValue::mod_revision);
+    }
+
+    pub(super) fn put(&self, record: &Record) -> Result<TxnOp> {
+        Ok(TxnOp::put(self.key(), record.encode_with(&self.unknown)?, None))
+    }
+
+    pub(super) fn wrote(&mut self, record: Record, revision: i64) {
+        (self.record, self.mod_revision) = (Some(record), revision);
+    }
+
+    pub(super) fn conditions(&self, guards: &Guards) -> Result<Vec<Compare>> {
+        let mut conditions = self.unchanged()?;
+        if let Some(prefix) = &guards.no_keys_under {
+            let absent = Compare::create_revision(prefix.start(), CompareOp::Equal, 0);
+            conditions.push(absent.with_range(prefix.end()));
+        }
+        if let Some(seen) = guards.no_claims_after {
+            conditions
+                .push(Compare::create_revision(TENANTS, CompareOp::Less, seen + 1).with_prefix());
+        }
+        Ok(conditions)
+    }
+
+    fn area(&self) -> Option<&Area> {
+        self.record.as_ref()?.area.as_ref()
     }
 
     /// The conditions that the store's ID and the record are still as they were read.
@@ -94,7 +126,8 @@ impl Connection {
         timeline.check_unbroken()?;
         let (role, store_id) = (role.to_owned(), &timeline.store_id);
         let mut entry = RecordEntry { role, store_id: store_id.clone(), ..RecordEntry::default() };
-        let reads = [STORE_KEY, TIMELINE_KEY, &entry.key()].map(|key| TxnOp::get(key, None));
+        let reads = [STORE_KEY, TIMELINE_KEY, &entry.key(), &Gate::key(&entry.role)]
+            .map(|key| TxnOp::get(key, None));
         let reply = self.transact(Txn::new().and_then(reads)).await?;
         let mut found = reply.op_responses().into_iter().map(|response| match response {
             TxnOpResponse::Get(mut found) => found.take_kvs().pop(),
@@ -112,6 +145,7 @@ impl Connection {
             entry.unknown = record.unknown_among(decode(kv.key(), kv.value())?);
             (entry.record, entry.mod_revision) = (Some(record), kv.mod_revision());
         }
+        entry.saw_gate(found.next().flatten().as_ref());
         Ok(entry)
     }
 
@@ -153,19 +187,8 @@ impl Connection {
         if entry.record.as_ref() == Some(&record) {
             return Ok(());
         }
-        let mut conditions = entry.unchanged()?;
-        if let Some(prefix) = &guards.no_keys_under {
-            let absent = Compare::create_revision(prefix.start(), CompareOp::Equal, 0);
-            conditions.push(absent.with_range(prefix.end()));
-        }
-        if let Some(seen) = guards.no_claims_after {
-            conditions
-                .push(Compare::create_revision(TENANTS, CompareOp::Less, seen + 1).with_prefix());
-        }
-        let value = encode(Rewritten { record: &record, unknown: &entry.unknown })?;
-        let put = TxnOp::put(entry.key(), value, None);
-        entry.mod_revision = self.guarded(conditions, vec![put]).await?;
-        entry.record = Some(record);
+        let revision = self.guarded(entry.conditions(guards)?, vec![entry.put(&record)?]).await?;
+        entry.wrote(record, revision);
         Ok(())
     }
 
@@ -175,6 +198,9 @@ impl Connection {
 
     /// Atomically deletes the record and all keys under its prefix.
     pub async fn erase_tenant(&self, entry: &RecordEntry) -> Result<()> {
+        if entry.area().is_some() {
+            self.erase_keys(entry).await?;
+        }
         let mut deletes = vec![TxnOp::delete(entry.key(), None)];
         deletes.extend(entry.record.as_ref().map(delete_keys));
         self.guarded(entry.unchanged()?, deletes).await.map(drop)
@@ -190,6 +216,11 @@ impl Connection {
 
     /// Deletes all keys under the record's prefix, and keeps the record.
     pub async fn erase_keys(&self, entry: &RecordEntry) -> Result<()> {
+        if let Some(area) = entry.area() {
+            // Revoking a lease deletes keys, and cannot be made conditional.
+            self.guarded(entry.unchanged()?, vec![delete_all(&area.data())]).await?;
+            self.revoke_leases(area).await?;
+        }
         let deletes = entry.record.iter().map(delete_keys).collect();
         self.guarded(entry.unchanged()?, deletes).await.map(drop)
     }
@@ -207,6 +238,5 @@ impl Connection {
 }
 
 fn delete_keys(record: &Record) -> TxnOp {
-    let range = DeleteOptions::new().with_range(record.prefix.end());
-    TxnOp::delete(record.prefix.start(), Some(range))
+    delete_all(&record.area.as_ref().map_or_else(|| record.prefix.clone(), Area::root))
 }

@@ -71,7 +71,9 @@ impl Maintainer {
         let is_default = maintenance.compaction == Compaction::PastHalfQuota;
         let stats = StoreStats {
             pinned_revision: pins.limit(self.store_id.as_deref().unwrap_or_default()),
-            quota_bytes: is_default.then(|| self.quota.latest(connection, scope.waker)).flatten(),
+            quota_bytes: (is_default || maintenance.compacts_early)
+                .then(|| self.quota.latest(connection, scope.waker))
+                .flatten(),
             full_at_bytes: scope.status.full_at_bytes,
             ..stats(health)
         };
@@ -102,6 +104,7 @@ fn stats(health: &Health) -> StoreStats {
         revision: health.first.revision,
         pinned_revision: i64::MAX,
         db_bytes: health.largest_db_bytes(),
+        used_bytes: health.reports().map(|report| report.used_bytes).max().unwrap_or(0),
         quota_bytes: None,
         members: sizes.filter(|_| !health.has_alarm(Alarm::Corrupt)),
         full_at_bytes: None,
@@ -183,7 +186,8 @@ mod with_etcd {
         let quota =
             eventually("the quota", async || reader.latest(&connection, &owner).context("none"))
                 .await?;
-        let maintenance = Maintenance { compaction: Compaction::PastHalfQuota, defragment: false };
+        let maintenance =
+            Maintenance { compaction: Compaction::PastHalfQuota, ..Maintenance::default() };
         let (mut planner, start) = (Planner::default(), Instant::now());
         let mut check = async |hours: u32| {
             let health = checker.check_health().await.ok().context("etcd does not answer")?;

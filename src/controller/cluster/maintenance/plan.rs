@@ -12,6 +12,8 @@ const SAMPLES: u32 = 20;
 /// A member serves nothing while it is defragmented, so a small gain is not worth it.
 const MIN_RECLAIMABLE_BYTES: i64 = 64 << 20;
 const RECOVERY_INTERVAL: Duration = Duration::from_secs(30);
+/// How long readers get to finish before an early compaction.
+const EARLY_NOTICE: Duration = Duration::from_secs(3);
 /// Assumed when etcd does not report its quota.
 const DEFAULT_QUOTA: i64 = 2 << 30;
 
@@ -41,6 +43,8 @@ pub struct StoreStats {
     pub pinned_revision: i64,
     /// The largest database file among the members. etcd compares the file's size with its quota.
     pub db_bytes: i64,
+    /// The most that a member uses of its file.
+    pub used_bytes: i64,
     /// Absent if etcd does not report it.
     pub quota_bytes: Option<i64>,
     /// Present only while every voter is healthy.
@@ -59,6 +63,10 @@ pub struct Planner {
     /// When the last round of defragmentation under this NOSPACE alarm began.
     last_recovery: Option<Instant>,
     compacted_when_full: bool,
+    /// When an early compaction was decided on, and up to which revision.
+    early: Option<(Instant, i64)>,
+    /// The least space in use since the last early compaction.
+    least_used: Option<i64>,
 }
 
 impl Planner {
@@ -106,6 +114,23 @@ impl Planner {
         }
     }
 
+    /// A gateway stops a lone writer at 72% of the quota, so all history goes from 60% on. An etcd
+    /// that is so full of keys keeps its history, until that has grown by a twentieth of the quota.
+    fn early_point(&mut self, stats: &StoreStats) -> Option<i64> {
+        let twentieth = stats.quota_bytes.unwrap_or(DEFAULT_QUOTA) / 20;
+        let used = stats.used_bytes;
+        if self.early.take_if(|(_, revision)| *revision <= self.compacted).is_some() {
+            self.least_used = Some(used);
+        }
+        self.least_used = self.least_used.map(|least| least.min(used));
+        if used > twentieth * 12 && self.least_used.is_none_or(|least| used - least > twentieth) {
+            self.early.get_or_insert((stats.now, stats.revision));
+        }
+        let (_, revision) =
+            self.early.filter(|(decided, _)| stats.now - *decided >= EARLY_NOTICE)?;
+        Some(revision.min(stats.pinned_revision)).filter(|point| *point > self.compacted.max(1))
+    }
+
     fn compaction_point(&mut self, config: &Maintenance, stats: &StoreStats) -> Option<i64> {
         let is_full = stats.full_at_bytes.is_some();
         let (keep, is_asked_for) = match config.compaction {
@@ -124,6 +149,9 @@ impl Planner {
         let is_old = |(taken, _): &(Instant, i64)| stats.now - *taken >= keep;
         while self.samples.get(1).is_some_and(is_old) {
             self.samples.pop_front();
+        }
+        if let Some(point) = self.early_point(stats).filter(|_| config.compacts_early && !is_full) {
+            return Some(point);
         }
         let is_past_half = stats.db_bytes > stats.quota_bytes.unwrap_or(DEFAULT_QUOTA) / 2;
         if !(is_asked_for || is_past_half || is_full) {
@@ -146,8 +174,11 @@ mod tests {
     use super::*;
 
     const MIB: i64 = 1 << 20;
-    const ALL: Maintenance =
-        Maintenance { compaction: Compaction::After(Duration::from_secs(100)), defragment: true };
+    const ALL: Maintenance = Maintenance {
+        compaction: Compaction::After(Duration::from_secs(100)),
+        defragment: true,
+        compacts_early: false,
+    };
 
     fn stats(db_bytes: i64, used_bytes: i64) -> StoreStats {
         let members = (1..=3).map(|id| MemberSize { id, is_leader: id == 1, db_bytes, used_bytes });
@@ -156,6 +187,7 @@ mod tests {
             revision: 50,
             pinned_revision: i64::MAX,
             db_bytes,
+            used_bytes,
             quota_bytes: None,
             members: Some(members.collect()),
             full_at_bytes: None,
@@ -181,6 +213,27 @@ mod tests {
         assert_eq!(steps(&mut planner, &at(100, 90, 40)), [MaintenanceStep::Compact(40)]);
         assert_eq!(steps(&mut planner, &at(101, 90, 99)), [MaintenanceStep::Compact(50)]);
         assert_eq!(steps(&mut planner, &at(300, 60, 99)), [], "a restored store starts over");
+    }
+
+    #[test]
+    fn behind_a_gateway_history_goes_early_but_only_when_it_has_grown() {
+        let (config, mut planner) =
+            (Maintenance { compacts_early: true, defragment: false, ..ALL }, Planner::default());
+        let start = Instant::now();
+        let mut at = |seconds: u64, percent: i64| {
+            let (now, revision) = (start + Duration::from_secs(seconds), 10 + seconds as i64);
+            let stats = StoreStats {
+                now,
+                revision,
+                quota_bytes: Some(100 * MIB),
+                ..stats(0, percent * MIB)
+            };
+            planner.next(&config, &stats).inspect(|step| planner.finished(*step))
+        };
+        assert_eq!([at(0, 59), at(5, 70), at(7, 70)], [None; 3]);
+        assert_eq!(at(8, 70), Some(MaintenanceStep::Compact(15)));
+        assert_eq!([at(10, 70), at(15, 62), at(20, 66), at(25, 66), at(30, 68)], [None; 5]);
+        assert_eq!(at(35, 68), Some(MaintenanceStep::Compact(40)));
     }
 
     #[test]
@@ -218,7 +271,7 @@ mod tests {
             pinned_revision in prop_oneof![Just(i64::MAX), 2..400i64],
             steps in prop::collection::vec((1..900u64, 0..20i64, 48..53i64, prop::bool::weighted(0.1)), 1..60),
         ) {
-            let config = Maintenance { compaction: Compaction::PastHalfQuota, defragment: false };
+            let config = Maintenance { compaction: Compaction::PastHalfQuota, ..Maintenance::default() };
             let mut stats = StoreStats { quota_bytes, pinned_revision, ..stats(0, 0) };
             let quota = quota_bytes.unwrap_or(DEFAULT_QUOTA);
             let (mut planner, mut history, mut compacted) = (Planner::default(), Vec::new(), 0);

@@ -85,6 +85,9 @@ impl Manager {
         let trust = keyring.trust_digest(&cluster.layout);
         let wanted =
             scope.check_spec().and(template::wanted(spec, running, capacity, trust.clone()));
+        let has_gateway = scope.object.spec.gateway_ref.is_some();
+        let wanted =
+            wanted.map(|it| if has_gateway { template::with_room_for_gateway(it) } else { it });
         let (template, spec_error) = (wanted.clone().ok(), wanted.err());
         let observed =
             observe::cluster_state(scope, &cluster, &etcd, template.as_ref(), is_defragmenting)

@@ -1,7 +1,7 @@
 //! Validates the spec, and turns it into the template that each member should run. Pure.
 
-use api::{Amount, DEFAULT_VOLUME_SIZE, ManagedSpec, Problem, Size, Template};
-use etcd::Version;
+use api::{DEFAULT_VOLUME_SIZE, ManagedSpec, Problem, Size, Template};
+use etcd::{Version, gate};
 use serde::Serialize;
 
 use super::options;
@@ -39,7 +39,7 @@ pub fn wanted(
     spec.progress_deadline
         .parse()
         .map_err(|fault| Problem::invalid_field("spec.managed.progressDeadline", fault))?;
-    check_resources(spec)?;
+    crate::pods::check_resources("spec.managed.pod", &spec.pod)?;
     check_size("spec.managed.pod", &spec.pod)?;
     check_size("spec.managed.options", &spec.options)?;
     let size = volume_size(spec)?;
@@ -59,12 +59,16 @@ pub fn wanted(
     })
 }
 
-fn check_resources(spec: &ManagedSpec) -> Result<(), Problem> {
-    let mut amounts = spec.pod.resources.iter().flat_map(|it| it.requests.iter().chain(&it.limits));
-    let invalid = amounts.find(|(_, amount)| matches!(amount, Amount::Invalid(_)));
-    let Some((name, _)) = invalid else { return Ok(()) };
-    let fault = format!("{name} is not a quantity; write it like 500m or 1Gi");
-    Err(Problem::invalid_field("spec.managed.pod.resources", fault))
+/// Raises etcd's limits by what a gateway adds to a request, so that its tenants have the full defaults.
+pub fn with_room_for_gateway(mut template: Template) -> Template {
+    let raised = [
+        ("max-txn-ops", gate::MAX_TXN_OPS + gate::EXTRA_TXN_OPS),
+        ("max-request-bytes", gate::MAX_REQUEST_BYTES + gate::EXTRA_REQUEST_BYTES),
+    ];
+    for (flag, value) in raised {
+        template.options.entry(flag.to_owned()).or_insert(value.to_string());
+    }
+    template
 }
 
 fn check_size(field: &str, settings: &impl Serialize) -> Result<(), Problem> {

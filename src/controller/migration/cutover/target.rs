@@ -30,8 +30,14 @@ pub async fn prepare(
     let published = published.ok_or(ReconcileError::Undecided)?;
     let store = Arc::clone(&target.store);
     let (password, now) = (published.password.clone(), Timestamp::now());
-    let (credentials, _) =
-        credentials::plan(tenant, &store, Some(at_source), Some(&published), password, now)?;
+    let (credentials, _) = credentials::plan(
+        tenant,
+        (&store, None),
+        Some(at_source),
+        Some(&published),
+        password,
+        now,
+    )?;
     // A rotation is under way, and has to finish first.
     if at_source.user.as_ref() != Some(&credentials.username) {
         return Err(ReconcileError::Undecided);

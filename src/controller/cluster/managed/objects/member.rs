@@ -69,7 +69,7 @@ pub fn stateful_set(
     let spec = StatefulSetSpec {
         replicas: Some(runs.into()),
         service_name: Some(layout.peer_service()),
-        selector: pod::selector(layout.labels(Some(&member.name))),
+        selector: crate::pods::selector(layout.labels(Some(&member.name))),
         // Only the operator knows when a member can be spared.
         update_strategy: Some(StatefulSetUpdateStrategy {
             type_: Some("OnDelete".to_owned()),

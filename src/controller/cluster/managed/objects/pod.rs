@@ -1,24 +1,21 @@
 //! A member's pod. It meets the `restricted` Pod Security Standard, and needs no shell.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use api::{Amount, AuthTokens, ClientTls, MemberEntry, PeerTls, Resources, Stage, Template, names};
+use api::{AuthTokens, ClientTls, MemberEntry, PeerTls, Stage, Template, names};
 use etcd::Version;
 use k8s_openapi::api::core::v1::{
-    Capabilities, ConfigMapKeySelector, Container, ContainerPort, EmptyDirVolumeSource, EnvVar,
-    EnvVarSource, HTTPGetAction, PersistentVolumeClaimVolumeSource, PodAffinityTerm,
-    PodAntiAffinity, PodSecurityContext, PodSpec, PodTemplateSpec, Probe, ResourceRequirements,
-    SeccompProfile, SecretVolumeSource, SecurityContext, TCPSocketAction, Volume, VolumeMount,
-    WeightedPodAffinityTerm,
+    ConfigMapKeySelector, Container, EmptyDirVolumeSource, EnvVar, EnvVarSource,
+    PersistentVolumeClaimVolumeSource, PodSpec, PodTemplateSpec, Probe, TCPSocketAction, Volume,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
 use crate::controller::cluster::managed::layout::{
     CLIENT_PORT, Layout, METRICS_PORT, PEER_PORT, PORTS, files,
 };
+use crate::pods::{self, mount};
 
 pub const CONTAINER: &str = "etcd";
 pub const REVISION: &str = "etcdetcetc.io/revision";
@@ -31,8 +28,6 @@ pub const DATA_MOUNT: &str = "/var/lib/etcd";
 /// Below the volume's root, which may hold `lost+found`.
 pub const DATA_FOLDER: &str = "data";
 const KEYS_MOUNT: &str = "/etc/etcd/keys";
-/// The user `nonroot` of the distroless base of etcd's image.
-const USER: i64 = 65532;
 
 pub fn member_template(
     layout: &Layout,
@@ -49,25 +44,15 @@ pub fn member_template(
     let mut annotations = template.pod.annotations.clone();
     annotations.insert(REVISION.to_owned(), template.revision());
 
-    let port = |(name, number): (&str, u16)| ContainerPort {
-        name: Some(name.to_owned()),
-        container_port: number.into(),
-        ..ContainerPort::default()
-    };
     let etcd = Container {
         env: Some([INITIAL_CLUSTER, INITIAL_STATE].map(|key| from_config(name, key)).into()),
-        ports: Some(PORTS.map(port).into()),
+        ports: Some(PORTS.map(pods::container_port).into()),
         volume_mounts: Some(vec![mount(DATA_VOLUME, DATA_MOUNT), mount("keys", KEYS_MOUNT)]),
         readiness_probe: Some(readiness()),
         liveness_probe: Some(liveness(template)),
         ..container(CONTAINER, template, "etcd", flags(layout, member, template))
     };
-    let secret = Some(SecretVolumeSource {
-        secret_name: Some(layout.members_secret()),
-        default_mode: Some(0o440),
-        ..SecretVolumeSource::default()
-    });
-    let keys = Volume { name: "keys".to_owned(), secret, ..Volume::default() };
+    let keys = pods::secret_volume("keys", &layout.members_secret());
     let data = if layout.is_ephemeral {
         empty_dir(DATA_VOLUME, template.ephemeral_bytes)
     } else {
@@ -164,15 +149,10 @@ fn from_config(member: &str, key: &str) -> EnvVar {
     EnvVar { name: key.to_owned(), value: None, value_from: Some(source) }
 }
 
-fn ask_metrics_port(path: &str) -> Option<HTTPGetAction> {
-    let port = IntOrString::Int(METRICS_PORT.into());
-    Some(HTTPGetAction { path: Some(path.to_owned()), port, ..HTTPGetAction::default() })
-}
-
 /// A full etcd stays in the Service, so that clients can still read and delete keys.
 fn readiness() -> Probe {
     Probe {
-        http_get: ask_metrics_port("/health?exclude=NOSPACE"),
+        http_get: Some(pods::http_get("/health?exclude=NOSPACE", METRICS_PORT)),
         period_seconds: Some(1),
         timeout_seconds: Some(2),
         failure_threshold: Some(3),
@@ -185,7 +165,7 @@ fn liveness(template: &Template) -> Probe {
     let has_livez = Version::parse(&template.version) >= Some(Version::v3(5, 11));
     let port = TCPSocketAction { port: IntOrString::Int(METRICS_PORT.into()), host: None };
     Probe {
-        http_get: ask_metrics_port("/livez").filter(|_| has_livez),
+        http_get: has_livez.then(|| pods::http_get("/livez", METRICS_PORT)),
         tcp_socket: Some(port).filter(|_| !has_livez),
         period_seconds: Some(20),
         timeout_seconds: Some(10),
@@ -196,91 +176,15 @@ fn liveness(template: &Template) -> Probe {
 
 pub fn container(name: &str, template: &Template, program: &str, args: Vec<String>) -> Container {
     Container {
-        name: name.to_owned(),
-        image: Some(template.image.clone()),
         command: Some(vec![program.to_owned()]),
         // The kubelet would expand $(NAME).
         args: Some(args.iter().map(|arg| arg.replace('$', "$$")).collect()),
-        resources: Some(resources(template.pod.resources.as_ref())),
-        // The termination message tells the operator why a member does not start.
-        termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
-        security_context: Some(SecurityContext {
-            allow_privilege_escalation: Some(false),
-            read_only_root_filesystem: Some(true),
-            capabilities: Some(Capabilities { drop: Some(vec!["ALL".to_owned()]), add: None }),
-            ..SecurityContext::default()
-        }),
-        ..Container::default()
+        ..pods::container(name, &template.image, &template.pod)
     }
-}
-
-fn resources(chosen: Option<&Resources>) -> ResourceRequirements {
-    let requests = [("cpu", "50m"), ("memory", "128Mi")];
-    let requests = requests.map(|(name, amount)| (name.to_owned(), Amount::Text(amount.into())));
-    let default = Resources { requests: requests.into(), limits: BTreeMap::new() };
-    let Resources { requests, limits } = chosen.unwrap_or(&default);
-    let quantities = |amounts: &BTreeMap<String, Amount>| {
-        let amounts = amounts.iter().map(|(name, it)| (name.clone(), Quantity(it.to_string())));
-        Some(amounts.collect())
-    };
-    let [requests, limits] = [requests, limits].map(quantities);
-    ResourceRequirements { requests, limits, claims: None }
 }
 
 pub fn spec(layout: &Layout, template: &Template, main: Container) -> PodSpec {
-    let settings = template.pod.clone();
-    let mut affinity = settings.affinity.unwrap_or_default();
-    affinity.pod_anti_affinity.get_or_insert_with(|| spread(layout));
-    PodSpec {
-        containers: vec![main],
-        affinity: Some(affinity),
-        topology_spread_constraints: settings.topology_spread_constraints,
-        tolerations: settings.tolerations,
-        node_selector: settings.node_selector,
-        priority_class_name: settings.priority_class_name,
-        image_pull_secrets: settings.image_pull_secrets,
-        automount_service_account_token: Some(false),
-        // A Service named etcd would set variables that etcd reads as flags.
-        enable_service_links: Some(false),
-        security_context: Some(security_context(settings.security_context)),
-        ..PodSpec::default()
-    }
-}
-
-fn security_context(chosen: Option<PodSecurityContext>) -> PodSecurityContext {
-    let own = || PodSecurityContext { run_as_user: Some(USER), ..PodSecurityContext::default() };
-    let mut context = chosen.unwrap_or_else(own);
-    // Only through its group can etcd read its keys and write to its volume.
-    context.fs_group = context.fs_group.or(context.run_as_group).or(context.run_as_user);
-    context.run_as_group = context.run_as_group.or(context.run_as_user);
-    context.run_as_non_root.get_or_insert(context.run_as_user != Some(0));
-    let profile = SeccompProfile { type_: "RuntimeDefault".to_owned(), localhost_profile: None };
-    context.seccomp_profile.get_or_insert(profile);
-    context
-}
-
-fn spread(layout: &Layout) -> PodAntiAffinity {
-    let apart = |(weight, topology): (i32, &str)| WeightedPodAffinityTerm {
-        weight,
-        pod_affinity_term: PodAffinityTerm {
-            label_selector: Some(selector(layout.labels(None))),
-            topology_key: topology.to_owned(),
-            ..PodAffinityTerm::default()
-        },
-    };
-    let terms = [(100, "kubernetes.io/hostname"), (50, "topology.kubernetes.io/zone")];
-    PodAntiAffinity {
-        preferred_during_scheduling_ignored_during_execution: Some(terms.map(apart).into()),
-        required_during_scheduling_ignored_during_execution: None,
-    }
-}
-
-pub fn selector(labels: BTreeMap<String, String>) -> LabelSelector {
-    LabelSelector { match_labels: Some(labels), match_expressions: None }
-}
-
-pub fn mount(volume: &str, path: &str) -> VolumeMount {
-    VolumeMount { name: volume.to_owned(), mount_path: path.to_owned(), ..VolumeMount::default() }
+    pods::spec(&template.pod, layout.labels(None), main)
 }
 
 pub fn claim_volume(name: &str, claim: &str) -> Volume {
@@ -343,19 +247,6 @@ mod tests {
             let over = mount("keys", "/var/lib/etcd/data");
             pod.containers[0].volume_mounts.as_mut().unwrap().push(over);
         }));
-    }
-
-    #[test]
-    fn a_chosen_security_context_replaces_the_ids_and_keeps_the_hardening() {
-        let ids = |chosen: serde_json::Value| {
-            let it = security_context(serde_json::from_value(chosen).unwrap());
-            assert!(it.run_as_non_root == Some(true) && it.seccomp_profile.is_some());
-            [it.run_as_user, it.run_as_group, it.fs_group]
-        };
-        assert_eq!(ids(json!(null)), [Some(USER); 3]);
-        assert_eq!(ids(json!({})), [None; 3]);
-        assert_eq!(ids(json!({"runAsUser": 7})), [Some(7); 3]);
-        assert_eq!(ids(json!({"runAsUser": 7, "fsGroup": 8})), [Some(7), Some(7), Some(8)]);
     }
 
     #[test]

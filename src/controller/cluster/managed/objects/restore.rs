@@ -43,9 +43,9 @@ pub fn restore_pod(
 
     // Only the mount is read-only. The volume is not, so that fsGroup applies: etcdctl saves files with mode 0600.
     let source_mount =
-        VolumeMount { read_only: Some(true), ..pod::mount(SOURCE_VOLUME, SOURCE_MOUNT) };
+        VolumeMount { read_only: Some(true), ..crate::pods::mount(SOURCE_VOLUME, SOURCE_MOUNT) };
     let restore = Container {
-        volume_mounts: Some(vec![pod::mount(DATA_VOLUME, DATA_MOUNT), source_mount]),
+        volume_mounts: Some(vec![crate::pods::mount(DATA_VOLUME, DATA_MOUNT), source_mount]),
         ..pod::container(RESTORE_CONTAINER, template, "etcdutl", args)
     };
     let spec = PodSpec {
@@ -70,7 +70,7 @@ pub fn restore_pod(
 /// Only a restore can raise the revision at once, so an etcd on loopback provides something to restore.
 fn make_blank_snapshot(template: &Template) -> Vec<Container> {
     let helper = |name, program, args: &[&str]| Container {
-        volume_mounts: Some(vec![pod::mount(SOURCE_VOLUME, SOURCE_MOUNT)]),
+        volume_mounts: Some(vec![crate::pods::mount(SOURCE_VOLUME, SOURCE_MOUNT)]),
         ..pod::container(name, template, program, args.iter().map(|&arg| arg.into()).collect())
     };
     let [blank, save] = RESTORE_HELPERS;

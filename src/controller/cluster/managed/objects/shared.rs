@@ -3,23 +3,13 @@
 use std::collections::BTreeMap;
 
 use api::{ManagedStatus, Stage, names};
-use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
+use k8s_openapi::api::core::v1::{Service, ServiceSpec};
 use k8s_openapi::api::policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
-use super::pod::selector;
 use crate::controller::cluster::managed::layout::{CLIENT_PORT, Layout, PORTS};
 use crate::controller::cluster::managed::plan::{is_voter, majority};
-
-fn port((name, number): (&str, u16)) -> ServicePort {
-    ServicePort {
-        name: Some(name.to_owned()),
-        port: number.into(),
-        target_port: Some(IntOrString::Int(number.into())),
-        protocol: Some("TCP".to_owned()),
-        ..ServicePort::default()
-    }
-}
+use crate::pods::{selector, service_port};
 
 /// Selects voters by label, since in some etcd versions a learner is ready too.
 fn voters(layout: &Layout) -> BTreeMap<String, String> {
@@ -34,12 +24,12 @@ pub fn services(layout: &Layout) -> [Service; 2] {
         // Members have to find each other before any of them can be ready.
         publish_not_ready_addresses: Some(true),
         selector: Some(layout.labels(None)),
-        ports: Some(PORTS.map(port).into()),
+        ports: Some(PORTS.map(service_port).into()),
         ..ServiceSpec::default()
     };
     let client = ServiceSpec {
         selector: Some(voters(layout)),
-        ports: Some(vec![port(("client", CLIENT_PORT))]),
+        ports: Some(vec![service_port(("client", CLIENT_PORT))]),
         ..ServiceSpec::default()
     };
     [(layout.peer_service(), peer), (layout.client_service(), client)].map(|(name, spec)| {

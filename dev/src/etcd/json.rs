@@ -12,12 +12,12 @@ use super::{Access, Login};
 use crate::{tls, wait::PATIENCE};
 
 /// A logged-in client of the gateway of an etcd with TLS.
-pub struct Gateway {
+pub struct JsonClient {
     access: Access,
-    token: Option<String>,
+    pub(super) token: Option<String>,
 }
 
-impl Gateway {
+impl JsonClient {
     pub async fn login(access: &Access) -> Result<Self> {
         let Login { username, password } =
             access.login.as_ref().context("the gateway needs a password")?;

@@ -1,0 +1,115 @@
+//! Writes and deletes the gates of tenants that are served through a gateway.
+
+mod format;
+
+use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, Txn, TxnOp};
+
+pub use self::format::{
+    Area, AreaId, Credential, GATES, Gate, GateState, Limits, PasswordVerifier, REPLICAS, ROOT,
+    WATCHED,
+};
+use super::error::optional;
+use super::keys::STORE_KEY;
+use super::lease::for_each;
+use super::record::{Guards, Record, RecordEntry};
+use super::scan::PrefixSize;
+use super::{Connection, Error, Prefix, Result, revision};
+
+/// etcd's default `--max-txn-ops`, which a gateway's tenants have too.
+pub const MAX_TXN_OPS: usize = 128;
+/// etcd's default `--max-request-bytes`, likewise.
+pub const MAX_REQUEST_BYTES: usize = 1536 << 10;
+/// How many operations a gateway may add to a transaction.
+pub const EXTRA_TXN_OPS: usize = 3;
+/// Room for the area's prefix on every key of a request.
+pub const EXTRA_REQUEST_BYTES: usize = 256 << 10;
+/// How much more than `--max-request-bytes` etcd's gRPC server reads.
+pub const GRPC_OVERHEAD: usize = 512 << 10;
+
+pub(crate) fn delete_all(prefix: &Prefix) -> TxnOp {
+    TxnOp::delete(prefix.start(), Some(DeleteOptions::new().with_range(prefix.end())))
+}
+
+impl Connection {
+    /// Writes `record` and `gate` in one transaction, unless `entry` holds both already.
+    pub async fn write_gate(
+        &self,
+        entry: &mut RecordEntry,
+        (record, gate): (Record, Gate),
+        guards: &Guards,
+    ) -> Result<()> {
+        if entry.gate.as_ref() == Some(&gate) {
+            return self.write_record(entry, record, guards).await;
+        }
+        let (key, is_record_new) = (Gate::key(&entry.role), entry.record.as_ref() != Some(&record));
+        let mut conditions = entry.conditions(guards)?;
+        conditions.push(Compare::mod_revision(&*key, CompareOp::Equal, entry.gate_revision));
+        let mut writes = vec![TxnOp::put(key, gate.encode()?, None)];
+        writes.extend(is_record_new.then(|| entry.put(&record)).transpose()?);
+        // Writes may have gone uncounted, so the replicas have to count anew.
+        let counting = |gate: &Gate| (gate.state, gate.limits.quota_bytes.is_some());
+        if entry.gate.as_ref().map(counting) != Some(counting(&gate)) {
+            writes.push(delete_all(&gate.area.quota()));
+        }
+        entry.gate_revision = self.guarded(conditions, writes).await?;
+        entry.gate = Some(gate);
+        if is_record_new {
+            entry.wrote(record, entry.gate_revision);
+        }
+        Ok(())
+    }
+
+    /// Changes the state of the gate, if there is one. No write of a tenant that is now `Restoring`
+    /// commits above the returned revision.
+    pub async fn set_gate_state(&self, entry: &RecordEntry, state: GateState) -> Result<i64> {
+        let mut entry = entry.clone();
+        self.reload_gate(&mut entry).await?;
+        if let Some((record, gate)) = entry.record.clone().zip(entry.gate.clone()) {
+            let wanted = (record, Gate { state, ..gate });
+            self.write_gate(&mut entry, wanted, &Guards::default()).await?;
+        }
+        self.revision().await
+    }
+
+    pub async fn reload_gate(&self, entry: &mut RecordEntry) -> Result<()> {
+        let key = &Gate::key(&entry.role);
+        let reply = self.call(|mut etcd| async move { etcd.get(key.as_str(), None).await }).await?;
+        entry.saw_gate(reply.kvs().first());
+        Ok(())
+    }
+
+    /// Locks the tenant out. It is a delete, so it works on a full etcd too.
+    pub async fn delete_gate(&self, entry: &RecordEntry) -> Result<()> {
+        let delete = TxnOp::delete(Gate::key(&entry.role), None);
+        self.guarded(entry.unchanged()?, vec![delete]).await.map(drop)
+    }
+
+    /// Revokes the area's leases, with their keys. One with a long TTL would outlast its tenant.
+    pub(crate) async fn revoke_leases(&self, area: &Area) -> Result<()> {
+        let ids = self.leases_in_use(&area.lease_markers()).await?.into_keys().collect();
+        for_each(ids, |id| async move {
+            let reply = self.call(|mut etcd| async move { etcd.lease_revoke(id).await });
+            optional(reply.await).map(drop)
+        })
+        .await
+    }
+
+    /// The size of a tenant as its clients see it. See [`Connection::measure_until`].
+    pub async fn measure_tenant(&self, record: &Record, ceiling: i64) -> Result<PrefixSize> {
+        let size = self.measure_until(&record.keys(), ceiling).await?;
+        Ok(record.area.as_ref().map_or(size, |area| size.without_prefix(&area.data())))
+    }
+
+    /// Whether etcd takes a tenant's largest request with all that a gateway adds. It only reads.
+    pub async fn has_room_for_gateway(&self) -> Result<bool> {
+        let exists = Compare::version(STORE_KEY, CompareOp::Greater, 0);
+        let key = vec![b'_'; MAX_REQUEST_BYTES + GRPC_OVERHEAD + EXTRA_REQUEST_BYTES / 2];
+        let read = TxnOp::get(key, Some(GetOptions::new().with_count_only()));
+        let txn = Txn::new().when(vec![exists; MAX_TXN_OPS + EXTRA_TXN_OPS]).and_then([read]);
+        match self.transact(txn).await {
+            Ok(reply) => Ok(revision(reply.header()) > 0),
+            Err(Error::TooLarge(_)) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}

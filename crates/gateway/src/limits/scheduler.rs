@@ -1,0 +1,253 @@
+//! Shares one etcd among its tenants.
+//!
+//! A tenant can always have one light call in flight. All other calls take turns for a window of
+//! work, by their cost. While the window is in use and light calls are slower than they are without
+//! it, each call counts for more, until they are quick again.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep_until};
+
+/// The cost of the work in flight, where a small call costs 1.
+const WINDOW: u32 = 256;
+const BYTES_PER_COST: usize = 16 << 10;
+const LIGHT_COST: u32 = 4;
+/// Well below the backlog at which etcd refuses everyone.
+const MAX_FIRST_CALLS: usize = 1024;
+/// Under the most pressure the window still holds two small calls.
+const MAX_PRESSURE: f64 = 128.0;
+const PRESSURE_HALF_LIFE: Duration = Duration::from_secs(5);
+/// A call that overfills the window rests for at most this many times as long as it took.
+const MAX_REST_FACTOR: f64 = 30.0;
+const MAX_REST: Duration = Duration::from_secs(2);
+/// What a call that its client gave up is taken to cost etcd, which goes on with it.
+const ABANDONED_REST: Duration = Duration::from_millis(20);
+
+pub fn cost_of(bytes: usize) -> u32 {
+    1 + (bytes / BYTES_PER_COST).min(1 << 20) as u32
+}
+
+pub struct Scheduler {
+    window: Semaphore,
+    first_calls: Semaphore,
+    pressure: Mutex<Pressure>,
+}
+
+/// One tenant's place at a scheduler. Heavy calls queue apart, so its light ones can pass them.
+pub struct Queues {
+    first_call: Semaphore,
+    /// Only the call that holds one of these waits for the window, so tenants take turns.
+    heads: [tokio::sync::Mutex<()>; 2],
+    rests_until: Mutex<[Option<Instant>; 2]>,
+    /// The part of the window that the tenant holds.
+    in_window: AtomicU64,
+}
+
+impl Default for Queues {
+    fn default() -> Self {
+        let (heads, rests_until, in_window) = Default::default();
+        Self { first_call: Semaphore::new(1), heads, rests_until, in_window }
+    }
+}
+
+pub struct Turn<'a> {
+    scheduler: &'a Scheduler,
+    queues: &'a Queues,
+    permits: (SemaphorePermit<'a>, Option<SemaphorePermit<'a>>),
+    queue: usize,
+    began: Instant,
+    was_window_in_use: bool,
+    is_finished: bool,
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self {
+            window: Semaphore::new(WINDOW as usize),
+            first_calls: Semaphore::new(MAX_FIRST_CALLS),
+            pressure: Mutex::new(Pressure::new(Instant::now())),
+        }
+    }
+}
+
+impl Scheduler {
+    /// `at_head` runs when the call is next in its tenant's queue.
+    pub async fn admit<'a>(
+        &'a self,
+        queues: &'a Queues,
+        cost: u32,
+        at_head: impl Future<Output = ()>,
+    ) -> Option<Turn<'a>> {
+        let is_light = cost <= LIGHT_COST;
+        let queue = usize::from(!is_light);
+        let _head = queues.heads[queue].lock().await;
+        let rest = queues.rests_until.lock()[queue].take();
+        if let Some(end) = rest {
+            // Put back first, so that giving this call up does not end the rest.
+            queues.rest(queue, end);
+            sleep_until(end).await;
+            queues.rests_until.lock()[queue].take_if(|it| *it <= end);
+        }
+        at_head.await;
+        let pressure = self.pressure.lock().at(Instant::now());
+        let weight = (f64::from(cost) * pressure).min(WINDOW.into()) as u32;
+        let permits = tokio::select! {
+            biased;
+            own = queues.first_call.acquire(), if is_light => {
+                (own.ok()?, Some(self.first_calls.acquire().await.ok()?))
+            }
+            part = self.window.acquire_many(weight) => {
+                queues.in_window.fetch_add(weight.into(), Ordering::Relaxed);
+                (part.ok()?, None)
+            }
+        };
+        let (began, was_window_in_use) = (Instant::now(), self.is_window_in_use());
+        Some(Turn {
+            scheduler: self,
+            queues,
+            permits,
+            queue,
+            began,
+            was_window_in_use,
+            is_finished: false,
+        })
+    }
+
+    fn is_window_in_use(&self) -> bool {
+        self.window.available_permits() < WINDOW as usize
+    }
+}
+
+impl Queues {
+    fn rest(&self, queue: usize, end: Instant) {
+        let rest = &mut self.rests_until.lock()[queue];
+        *rest = (*rest).max(Some(end));
+    }
+}
+
+impl Turn<'_> {
+    /// `cost` is what the call has turned out to cost.
+    pub fn finish(mut self, cost: u32, is_write: bool) {
+        self.is_finished = true;
+        let (now, queues) = (Instant::now(), self.queues);
+        let took = now - self.began;
+        let mut pressure = self.scheduler.pressure.lock();
+        if self.permits.1.is_some() && cost <= LIGHT_COST {
+            let is_contended = self.was_window_in_use || self.scheduler.is_window_in_use();
+            // A tenant that slows itself needs no protection.
+            if queues.in_window.load(Ordering::Relaxed) == 0
+                && queues.heads.iter().all(|it| it.try_lock().is_ok())
+            {
+                pressure.observe(took, is_write, is_contended, now);
+            }
+        } else if let Some(rest) = rest_after(cost, took, pressure.at(now)) {
+            queues.rest(self.queue, now + rest);
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if self.permits.1.is_none() {
+            self.queues.in_window.fetch_sub(self.permits.0.num_permits() as u64, Ordering::Relaxed);
+        }
+        if !self.is_finished {
+            self.queues.rest(self.queue, Instant::now() + ABANDONED_REST);
+        }
+    }
+}
+
+/// A call cannot take more than the whole window, so it makes up for the rest in time.
+fn rest_after(cost: u32, took: Duration, pressure: f64) -> Option<Duration> {
+    let windows = f64::from(cost.min(WINDOW)) * pressure / f64::from(WINDOW);
+    (windows > 1.0).then(|| took.mul_f64((windows - 1.0).min(MAX_REST_FACTOR)).min(MAX_REST))
+}
+
+/// How many times its cost a call counts for. Pure.
+struct Pressure {
+    level: f64,
+    set_at: Instant,
+    /// In seconds, for reads and for writes: what 95% of light calls take while the window is unused.
+    usual: [f64; 2],
+}
+
+impl Pressure {
+    fn new(now: Instant) -> Self {
+        Self { level: 1.0, set_at: now, usual: [0.002; 2] }
+    }
+
+    fn at(&self, now: Instant) -> f64 {
+        (self.level * 0.5_f64.powf((now - self.set_at).div_duration_f64(PRESSURE_HALF_LIFE)))
+            .max(1.0)
+    }
+
+    fn observe(&mut self, took: Duration, is_write: bool, is_contended: bool, now: Instant) {
+        let (level, took) = (self.at(now), took.as_secs_f64());
+        let usual = &mut self.usual[usize::from(is_write)];
+        if !is_contended {
+            *usual *= if took > *usual { 1.1 } else { 0.995 };
+        } else if took > *usual * 1.5 {
+            // If the most pressure does not help, the window is not the cause.
+            *usual *= if level > MAX_PRESSURE * 0.99 { 1.002 } else { 1.0 };
+            (self.level, self.set_at) = ((level * 1.3).min(MAX_PRESSURE), now);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use futures::FutureExt;
+    use futures::future::join_all;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_never_holds_back_a_first_call_and_two_floods_share_by_turns() {
+        let scheduler = Scheduler::default();
+        let tenants: [Queues; 3] = Default::default();
+        let done = [0, 0].map(AtomicU64::new);
+        let client = async |tenant: usize| {
+            loop {
+                let turn = scheduler.admit(&tenants[tenant], 32, ready(())).await.unwrap();
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                turn.finish(32, true);
+                done[tenant].fetch_add(1, Ordering::Relaxed);
+            }
+        };
+        let floods = join_all((0..220).map(|index| client(usize::from(index >= 200))));
+        let quiet = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            assert!(scheduler.admit(&tenants[2], 1, ready(())).now_or_never().is_some());
+        };
+        tokio::select! { _ = floods => {}, () = quiet => {} }
+        let [many, few] = done.map(AtomicU64::into_inner);
+        assert!(many + few <= 800 && few * 10 >= many * 9, "{many} and {few}");
+    }
+
+    #[test]
+    fn pressure_rises_only_while_light_calls_suffer_and_then_fades() {
+        let now = Instant::now();
+        let mut pressure = Pressure::new(now);
+        let mut observe = |millis, is_contended| {
+            (0..300).for_each(|_| {
+                pressure.observe(Duration::from_millis(millis), true, is_contended, now)
+            });
+            pressure.at(now)
+        };
+        assert_eq!(
+            [observe(10, false), observe(12, true), observe(90, true)],
+            [1.0, 1.0, MAX_PRESSURE]
+        );
+        assert_eq!(pressure.at(now + PRESSURE_HALF_LIFE * 8), 1.0);
+        let took = Duration::from_millis(10);
+        assert_eq!(
+            (rest_after(9999, took, 1.0), rest_after(9999, took, 3.0)),
+            (None, Some(took * 2))
+        );
+    }
+}

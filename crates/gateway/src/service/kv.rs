@@ -1,0 +1,154 @@
+//! The KV service. Every call becomes one guarded transaction.
+
+use std::sync::atomic::Ordering;
+
+use etcd::gate::MAX_REQUEST_BYTES;
+use prost::Message;
+
+use super::guard::{Guard, Guarded};
+use super::quota::Puts;
+use super::{Caller, Work};
+use crate::wire::{
+    self, CompactionRequest, DeleteRangeRequest, DeleteRangeResponse, HeaderOnly, PutRequest,
+    PutResponse, RangeRequest, RangeResponse, RequestOp, ResponseHeader, ResponseOp, TxnRequest,
+    TxnResponse,
+};
+use crate::{Result, errors, upstream, validate};
+
+/// A guard fails when a gate, a compaction or a count has changed. None does so this often in a row.
+const MAX_TRIES: usize = 32;
+/// What a key takes in etcd's database beside its name and its value.
+pub const KEY_OVERHEAD: usize = 128;
+
+impl Caller {
+    pub async fn range(&self, request: RangeRequest) -> Result<RangeResponse> {
+        // Only outside a transaction does etcd take a negative revision for the current one.
+        let request = RangeRequest { revision: request.revision.max(0), ..request };
+        let (header, reply) = self.single(request).await?;
+        Ok(RangeResponse { header, ..*reply.response_range.ok_or(errors::BAD_REPLY)? })
+    }
+
+    pub async fn put(&self, request: PutRequest) -> Result<PutResponse> {
+        let (header, reply) = self.single(request).await?;
+        Ok(PutResponse { header, ..*reply.response_put.ok_or(errors::BAD_REPLY)? })
+    }
+
+    pub async fn delete_range(&self, request: DeleteRangeRequest) -> Result<DeleteRangeResponse> {
+        let (header, reply) = self.single(request).await?;
+        Ok(DeleteRangeResponse { header, ..*reply.response_delete_range.ok_or(errors::BAD_REPLY)? })
+    }
+
+    async fn single(
+        &self,
+        operation: impl Into<RequestOp>,
+    ) -> Result<(Option<ResponseHeader>, ResponseOp)> {
+        let mut reply = self.txn(TxnRequest::of([operation])).await?;
+        Ok((reply.header, reply.responses.pop().ok_or(errors::BAD_REPLY)?))
+    }
+
+    pub async fn txn(&self, request: TxnRequest) -> Result<TxnResponse> {
+        validate::txn(&request)?;
+        let (keys, activity) = (&self.tenant.keys, self.tenant.activity());
+        let (work, puts) = (work_of(&request), Puts::of(&request));
+        if work.written_bytes > MAX_REQUEST_BYTES {
+            return Err(errors::TOO_LARGE.into());
+        }
+        let reads_history =
+            request.any(&|it| it.request_range.as_ref().is_some_and(|it| it.revision != 0));
+        if puts.count > 0 {
+            self.writable_gate().await?;
+            let bytes = puts.bytes + (puts.count * (keys.prefix_len() + KEY_OVERHEAD)) as u64;
+            self.backend.claim_space(activity, bytes).await?;
+        }
+        for _ in 0..MAX_TRIES {
+            let known = if work.writes { self.writable_gate().await? } else { self.gate()? };
+            let mut guards = vec![(self.tenant.gate_key.clone(), known.revision)];
+            let compaction = *activity.compaction.lock();
+            if reads_history {
+                guards.push((keys.area.compaction_key().into(), compaction.mod_revision));
+            }
+            let mut epoch = None;
+            if let Some(quota) = known.gate.limits.quota_bytes.filter(|_| puts.count > 0) {
+                epoch = Some(self.charge(&request, puts.bytes, quota).await?);
+                guards.extend(epoch.map(|epoch| (self.epoch_key(), epoch)));
+            }
+            let mut physical = request.clone();
+            keys.txn_in(&mut physical, keys.floor(compaction.revision));
+            if let Some(mut reply) = self.try_guarded(physical, guards, work).await? {
+                let header = self.tenant.header(wire::revision(&reply.header));
+                keys.txn_out(&mut reply);
+                return Ok(TxnResponse { header, ..reply });
+            }
+            epoch.into_iter().for_each(|epoch| self.forget_credit(epoch));
+        }
+        Err(errors::UNREACHABLE.into())
+    }
+
+    /// Returns `None` if a guard has failed. The gate is then known anew.
+    async fn try_guarded(
+        &self,
+        txn: TxnRequest,
+        guards: Vec<Guard>,
+        work: Work,
+    ) -> Result<Option<TxnResponse>> {
+        let guarded = Guarded::new(txn, guards);
+        let reply = guarded.reply(self.send(upstream::TXN, &guarded.request, work).await?);
+        match &reply {
+            Some(reply) => self.saw_open_gate(wire::revision(&reply.header)),
+            None => drop(Box::pin(self.confirm()).await?),
+        }
+        Ok(reply)
+    }
+
+    /// Runs a transaction on the gateway's own keys in the area, while the gate lets the caller in.
+    pub(super) async fn own_txn(&self, txn: TxnRequest, work: Work) -> Result<TxnResponse> {
+        for _ in 0..MAX_TRIES {
+            let guards = vec![(self.tenant.gate_key.clone(), self.gate()?.revision)];
+            if let Some(reply) = Box::pin(self.try_guarded(txn.clone(), guards, work)).await? {
+                return Ok(reply);
+            }
+        }
+        Err(errors::UNREACHABLE.into())
+    }
+
+    /// Hides the tenant's history below a revision. It frees nothing: the operator compacts etcd.
+    pub async fn compact(&self, request: CompactionRequest) -> Result<HeaderOnly> {
+        let (keys, activity) = (&self.tenant.keys, self.tenant.activity());
+        for _ in 0..MAX_TRIES {
+            let current = self.confirm().await?;
+            let known = *activity.compaction.lock();
+            if request.revision <= keys.floor(known.revision) {
+                return Err(errors::COMPACTED.into());
+            }
+            if request.revision > keys.revision_out(current) {
+                return Err(errors::FUTURE_REVISION.into());
+            }
+            let (key, bytes) = (keys.area.compaction_key(), keys.prefix_len() + KEY_OVERHEAD);
+            self.backend.claim_space(activity, bytes as u64).await?;
+            let compare = vec![wire::Compare::modified_at(key.clone(), known.mod_revision)];
+            let raise = TxnRequest {
+                compare,
+                ..TxnRequest::of([PutRequest::of(key, request.revision.to_string())])
+            };
+            if self.own_txn(raise, Work::WRITE).await?.succeeded {
+                return Ok(HeaderOnly {
+                    header: self.tenant.header(activity.confirmed.load(Ordering::Relaxed)),
+                });
+            }
+        }
+        Err(errors::UNREACHABLE.into())
+    }
+}
+
+fn work_of(request: &TxnRequest) -> Work {
+    let reads_range = |it: &RequestOp| {
+        it.request_range.as_ref().is_some_and(|it| !it.range_end.is_empty())
+            || it
+                .request_delete_range
+                .as_ref()
+                .is_some_and(|it| it.prev_kv && !it.range_end.is_empty())
+    };
+    let writes = request.any(&RequestOp::writes);
+    let written_bytes = if writes { request.encoded_len() } else { 0 };
+    Work { writes, written_bytes, reads_range: request.any(&reads_range), is_internal: false }
+}

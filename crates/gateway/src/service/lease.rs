@@ -1,0 +1,128 @@
+//! The Lease service. etcd cannot make these calls conditional, so the gate is confirmed around them.
+
+use std::sync::atomic::Ordering;
+
+use super::kv::KEY_OVERHEAD;
+use super::{Caller, Work};
+use crate::backend::Route;
+use crate::metrics::Throttle;
+use crate::wire::{
+    self, Empty, HeaderOnly, LeaseGrantRequest, LeaseId, LeaseLeasesResponse, LeaseResponse,
+    LeaseTimeToLiveRequest, LeaseTimeToLiveResponse, PutRequest, RangeRequest, RangeResponse,
+    TxnRequest,
+};
+use crate::{Result, errors, upstream};
+
+/// etcd keeps every lease in memory, so there is a limit even if none is set.
+const DEFAULT_LEASES: u64 = 100_000;
+
+impl Caller {
+    fn physical(&self, id: i64) -> i64 {
+        self.tenant.keys.area.translate_lease(id)
+    }
+
+    pub async fn lease_grant(&self, request: LeaseGrantRequest) -> Result<LeaseResponse> {
+        self.writable_gate().await?;
+        let bytes = self.tenant.keys.prefix_len() + 2 * KEY_OVERHEAD;
+        self.backend.claim_space(self.tenant.activity(), bytes as u64).await?;
+        // etcd's own IDs are consecutive, and would show how many leases the neighbours take.
+        let id = if request.id == 0 { rand::random_range(1..i64::MAX) } else { request.id };
+        let caller = self.duplicate();
+        // On a task of its own, so that a client that hangs up leaves no lease without a marker.
+        let granted = tokio::spawn(async move { caller.grant(id, request.ttl).await }).await;
+        granted.map_err(|_| errors::RECONNECT)?
+    }
+
+    async fn grant(&self, id: i64, ttl: i64) -> Result<LeaseResponse> {
+        let _call = self.tenant.open(crate::tenant::Open::Call)?;
+        let lease = self.physical(id);
+        let granted: LeaseResponse = self
+            .send(upstream::LEASE_GRANT, &LeaseGrantRequest { ttl, id: lease }, Work::WRITE)
+            .await?;
+        let marker =
+            format!("{}{:016x}", self.tenant.keys.area.lease_markers(), id.cast_unsigned());
+        let mark = TxnRequest::of([PutRequest { lease, ..PutRequest::of(marker, "") }]);
+        let marked = async {
+            let reply = self.own_txn(mark, Work { is_internal: true, ..Work::WRITE }).await?;
+            self.check_lease_count().await.map(|()| wire::revision(&reply.header))
+        };
+        match marked.await {
+            Ok(revision) => {
+                Ok(LeaseResponse { header: self.tenant.header(revision), id, ttl: granted.ttl })
+            }
+            Err(error) => {
+                let route = Route::write(upstream::LEASE_REVOKE);
+                let _ = self.backend.call::<HeaderOnly>(route, &LeaseId { id: lease }, None).await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Counting takes as long as the tenant has leases, so far below the default limit it is rare.
+    async fn check_lease_count(&self) -> Result<()> {
+        let (activity, limit) = (self.tenant.activity(), self.gate()?.gate.limits.leases);
+        if limit.is_none() && activity.uncounted_leases.fetch_sub(1, Ordering::Relaxed) > 0 {
+            return Ok(());
+        }
+        let (count, _) = self.markers(true).await?;
+        let room = limit.unwrap_or(DEFAULT_LEASES).checked_sub(count.count.unsigned_abs());
+        activity.uncounted_leases.store((room.unwrap_or(0) / 64).cast_signed(), Ordering::Relaxed);
+        room.map(drop)
+            .ok_or_else(|| activity.metrics.refuse(Throttle::Leases, errors::TOO_MANY_LEASES))
+    }
+
+    async fn markers(&self, count_only: bool) -> Result<(RangeResponse, i64)> {
+        let read = RangeRequest {
+            count_only,
+            ..RangeRequest::under(&self.tenant.keys.area.lease_markers())
+        };
+        let work =
+            if count_only { Work::INTERNAL } else { Work { reads_range: true, ..Work::default() } };
+        let mut reply = self.own_txn(TxnRequest::of([read]), work).await?;
+        let found =
+            reply.responses.pop().and_then(|it| it.response_range).ok_or(errors::BAD_REPLY)?;
+        Ok((*found, wire::revision(&reply.header)))
+    }
+
+    pub async fn lease_revoke(&self, request: LeaseId) -> Result<HeaderOnly> {
+        self.confirm().await?;
+        self.writable_gate().await?;
+        let revoke = LeaseId { id: self.physical(request.id) };
+        let revoked: HeaderOnly = self.send(upstream::LEASE_REVOKE, &revoke, Work::WRITE).await?;
+        let revision = wire::revision(&revoked.header);
+        self.confirm_up_to(revision).await?;
+        Ok(HeaderOnly { header: self.tenant.header(revision) })
+    }
+
+    /// No rate and no quota holds a renewal back.
+    pub async fn lease_keep_alive(&self, request: LeaseId) -> Result<LeaseResponse> {
+        self.gate()?;
+        let (route, renew) =
+            (Route::read(upstream::LEASE_KEEP_ALIVE), LeaseId { id: self.physical(request.id) });
+        let (renewed, _) = {
+            let _permit = self.tenant.activity().renewals.acquire().await;
+            self.backend.call::<LeaseResponse>(route, &renew, None).await?
+        };
+        let revision = self.confirm().await?;
+        Ok(LeaseResponse { header: self.tenant.header(revision), id: request.id, ttl: renewed.ttl })
+    }
+
+    pub async fn lease_time_to_live(
+        &self,
+        request: LeaseTimeToLiveRequest,
+    ) -> Result<LeaseTimeToLiveResponse> {
+        let ask = LeaseTimeToLiveRequest { id: self.physical(request.id), ..request };
+        let work = Work { reads_range: request.keys, ..Work::default() };
+        let mut reply: LeaseTimeToLiveResponse =
+            self.send(upstream::LEASE_TIME_TO_LIVE, &ask, work).await?;
+        let header = self.tenant.header(self.confirm().await?);
+        reply.keys.retain_mut(|key| self.tenant.keys.key_out(key));
+        Ok(LeaseTimeToLiveResponse { header, id: request.id, ..reply })
+    }
+
+    pub async fn lease_leases(&self, _: Empty) -> Result<LeaseLeasesResponse> {
+        let (markers, revision) = self.markers(false).await?;
+        let leases = markers.kvs.iter().map(|kv| LeaseId { id: self.physical(kv.lease) }).collect();
+        Ok(LeaseLeasesResponse { header: self.tenant.header(revision), leases })
+    }
+}

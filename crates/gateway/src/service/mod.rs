@@ -1,0 +1,254 @@
+//! etcd's calls, for one tenant. Each is a method of [`Caller`].
+
+mod cluster;
+mod election;
+mod guard;
+mod kv;
+mod lease;
+mod quota;
+mod watch;
+mod watchers;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use etcd::gate::{Credential, GateState};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+pub use self::watch::WatchStream;
+use crate::backend::{Backend, Route};
+use crate::limits::memory::Reservation;
+use crate::limits::rate::Resource;
+use crate::limits::scheduler::cost_of;
+use crate::metrics::Throttle;
+use crate::tenant::{Compaction, KnownGate, Tenant};
+use crate::upstream::{self, Traffic};
+use crate::wire::{self, Message, RangeRequest, TxnRequest, TxnResponse};
+use crate::{Result, errors};
+
+/// How long the watch of the gates may take to bring a change that a call has run into.
+const GATE_LAG: Duration = Duration::from_secs(5);
+/// A wait for a turn that is shorter than this is not reported as throttling.
+const NOTABLE_WAIT: Duration = Duration::from_millis(1);
+
+/// A client that has shown the credential of a tenant, for the time of one call or stream.
+pub struct Caller {
+    pub backend: Arc<Backend>,
+    pub tenant: Arc<Tenant>,
+    pub credential: Credential,
+    /// The memory of etcd's last reply. It is held until the client has that reply.
+    reserved: Mutex<Option<Reservation>>,
+}
+
+/// What a call is expected to cost etcd.
+#[derive(Clone, Copy, Default)]
+struct Work {
+    writes: bool,
+    written_bytes: usize,
+    /// Whether it reads more than single keys.
+    reads_range: bool,
+    /// Whether the gateway makes it for its own needs, so that no rate counts it.
+    is_internal: bool,
+}
+
+impl Work {
+    const INTERNAL: Self =
+        Self { writes: false, written_bytes: 0, reads_range: false, is_internal: true };
+    const WRITE: Self = Self { writes: true, is_internal: false, ..Self::INTERNAL };
+}
+
+impl Caller {
+    pub fn new(backend: Arc<Backend>, tenant: Arc<Tenant>, credential: Credential) -> Self {
+        Self { backend, tenant, credential, reserved: Mutex::default() }
+    }
+
+    pub fn duplicate(&self) -> Self {
+        Self::new(Arc::clone(&self.backend), Arc::clone(&self.tenant), self.credential.clone())
+    }
+
+    pub fn take_reserved(&self) -> Option<Reservation> {
+        self.reserved.lock().take()
+    }
+
+    /// The caller's credential as `known` has it, if it is still valid.
+    fn credential_in<'a>(&self, known: &'a KnownGate) -> Option<&'a Credential> {
+        let Credential { user, password, .. } = &self.credential;
+        let own =
+            known.gate.credentials.iter().find(|it| (&it.user, &it.password) == (user, password));
+        own.filter(|it| it.until.is_none_or(|until| Timestamp::now() < until))
+    }
+
+    /// The gate as last heard of. Fails if it does not let this caller in.
+    fn gate(&self) -> Result<Arc<KnownGate>> {
+        let known = self.tenant.known_gate().filter(|it| self.credential_in(it).is_some());
+        let has_token = self.credential.password.is_some();
+        known.ok_or_else(|| {
+            if has_token { errors::INVALID_TOKEN } else { errors::PERMISSION_DENIED }.into()
+        })
+    }
+
+    async fn writable_gate(&self) -> Result<Arc<KnownGate>> {
+        let mut known = self.gate()?;
+        // A restore may have just ended.
+        if known.gate.state != GateState::Open {
+            Box::pin(self.confirm()).await?;
+            known = self.gate()?;
+        }
+        if known.gate.state == GateState::Open {
+            Ok(known)
+        } else {
+            Err(errors::PERMISSION_DENIED.into())
+        }
+    }
+
+    /// Waits until the credential has been revoked, or until it has been replaced and only `remaining`
+    /// of its grace period is left.
+    pub async fn revoked(&self, remaining: f64) {
+        let mut gates = self.tenant.gate.subscribe();
+        let mut end = None;
+        loop {
+            let known = gates.borrow_and_update().clone();
+            let Some(until) = known.and_then(|it| Some(self.credential_in(&it)?.until)) else {
+                return;
+            };
+            let left =
+                until.and_then(|it| Duration::try_from(it.duration_since(Timestamp::now())).ok());
+            end = until.and(
+                end.or(Some(Instant::now() + left.unwrap_or_default().mul_f64(1.0 - remaining))),
+            );
+            match end {
+                Some(end) if tokio::time::timeout_at(end, gates.changed()).await.is_err() => return,
+                Some(_) => {}
+                None => drop(gates.changed().await),
+            }
+        }
+    }
+
+    /// Reads the gate and the compaction revision from etcd. Afterwards both are known as they were
+    /// at some moment after this was called. Returns etcd's revision at that moment, or a later one.
+    async fn confirm(&self) -> Result<i64> {
+        let (asked, activity) = (Instant::now(), self.tenant.activity());
+        let mut last_began = activity.confirming.lock().await;
+        if last_began.is_none_or(|began| began <= asked) {
+            let began = Instant::now();
+            let gate =
+                RangeRequest { keys_only: true, ..RangeRequest::of(self.tenant.gate_key.clone()) };
+            let read =
+                TxnRequest::of([gate, RangeRequest::of(self.tenant.keys.area.compaction_key())]);
+            let (reply, _) =
+                self.backend.call::<TxnResponse>(Route::read(upstream::TXN), &read, None).await?;
+            let (mut gates, current) = (self.tenant.gate.subscribe(), reply.mod_revision(0));
+            let has_arrived = gates.wait_for(|known| {
+                known.as_ref().is_none_or(|it| current != 0 && it.revision >= current)
+            });
+            timeout(GATE_LAG, has_arrived).await.map(drop).map_err(|_| errors::UNREACHABLE)?;
+            if let Some(kv) = reply.found(1) {
+                let revision = str::from_utf8(&kv.value).ok().and_then(|it| it.parse().ok());
+                *activity.compaction.lock() =
+                    Compaction { revision: revision.unwrap_or(0), mod_revision: kv.mod_revision };
+            } else {
+                *activity.compaction.lock() = Compaction::NEVER;
+            }
+            self.gate()?;
+            self.saw_open_gate(wire::revision(&reply.header));
+            *last_began = Some(began);
+        }
+        self.gate().map(|_| activity.confirmed.load(Ordering::Relaxed))
+    }
+
+    /// No revision may reach a client unless its gate was there at it. Otherwise a client that has
+    /// been locked out could see its keys being erased, or go on from a revision that is not its own.
+    async fn confirm_up_to(&self, revision: i64) -> Result<()> {
+        if self.tenant.activity().confirmed.load(Ordering::Relaxed) < revision {
+            Box::pin(self.confirm()).await?;
+        }
+        self.gate().map(drop)
+    }
+
+    fn saw_open_gate(&self, revision: i64) {
+        self.tenant.activity().confirmed.fetch_max(revision, Ordering::Relaxed);
+        self.backend.saw_revision(revision);
+    }
+
+    /// The client's revision below which history is gone, as last heard of.
+    fn floor(&self) -> i64 {
+        self.tenant.keys.floor(self.tenant.activity().compaction.lock().revision)
+    }
+
+    /// Sends a request to etcd when it is the tenant's turn.
+    async fn send<R: Message>(
+        &self,
+        path: &'static str,
+        request: &impl prost::Message,
+        work: Work,
+    ) -> Result<R> {
+        let (tenant, activity, asked) = (&self.tenant, self.tenant.activity(), Instant::now());
+        drop(self.take_reserved());
+        let events = if work.writes { activity.watch_bytes.swap(0, Ordering::Relaxed) } else { 0 };
+        let base = cost_of(work.written_bytes + events);
+        let cost = if work.reads_range {
+            base.max(activity.range_cost.load(Ordering::Relaxed))
+        } else {
+            base
+        };
+        let at_head = async {
+            activity.replies.wait_for_room().await;
+            if !work.is_internal {
+                tenant.wait_for(Resource::Requests).await;
+                tenant
+                    .wait_for(if work.writes { Resource::WriteBytes } else { Resource::ReadBytes })
+                    .await;
+                tenant.spend(Resource::Requests, 1);
+                tenant.spend(Resource::WriteBytes, work.written_bytes);
+            }
+        };
+        let turn = self.backend.scheduler.admit(&activity.queues, cost, at_head).await;
+        let turn = turn.ok_or(errors::RECONNECT)?;
+        if asked.elapsed() > NOTABLE_WAIT {
+            activity.metrics.delayed(Throttle::Queue, asked.elapsed());
+        }
+        let traffic = if cost > cost_of(crate::limits::memory::SMALL) {
+            Traffic::Bulk
+        } else {
+            Traffic::Small
+        };
+        let route = Route { path, traffic, is_idempotent: !work.writes };
+        // The turn ends when etcd has done its work, however long the reply then waits for memory.
+        let turn = Mutex::new(Some(turn));
+        let finish = |bytes: usize| {
+            if let Some(turn) = turn.lock().take() {
+                turn.finish(base.max(cost_of(bytes)), work.writes);
+            }
+        };
+        let outcome = self.backend.call(route, request, Some((&activity.replies, &finish))).await;
+        finish(0);
+        let (reply, reserved) = outcome?;
+        let bytes = reserved.as_ref().map_or(0, |it| it.bytes);
+        if work.reads_range {
+            // It falls slowly, so that small ranges in between do not hide large ones.
+            let blend = |last: u32| Some(cost_of(bytes).max(last - last.div_ceil(4)));
+            let _ = activity.range_cost.fetch_update(Ordering::Relaxed, Ordering::Relaxed, blend);
+        }
+        if !work.is_internal {
+            tenant.spend(Resource::ReadBytes, bytes);
+        }
+        *self.reserved.lock() = reserved;
+        Ok(reply)
+    }
+
+    /// Paces the requests on watch streams, which etcd takes without limit.
+    async fn pace_watch_request(&self) {
+        const PER_SECOND: u64 = 2000;
+        let delay = {
+            let (mut bucket, now) = (self.tenant.activity().watch_requests.lock(), Instant::now());
+            bucket.take(1, PER_SECOND, now);
+            bucket.delay(now)
+        };
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+    }
+}
