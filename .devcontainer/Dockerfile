@@ -12,7 +12,7 @@ RUN rustup component add clippy rust-src rustfmt
 # protoc, and what the tests and the test node need.
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       buildah busybox-static conntrack containernetworking-plugins easy-rsa golang-cfssl iproute2 iptables \
-      libprotobuf-dev mkcert musl-tools nftables patroni postgresql protobuf-compiler python3-etcd python3-pip && \
+      libprotobuf-dev mkcert musl-tools nftables patroni postgresql protobuf-compiler python3-etcd python3-idna python3-pip && \
     rm -rf /var/lib/apt/lists/*
 
 ARG CRANE=0.21.6

@@ -245,3 +245,28 @@ tests:
             exp_annotations:
               summary: EtcdTenantRestore a/typo has failed.
               description: It is not tried again. Fix the cause that its Ready condition names, delete it, and apply it again.
+
+  - name: gateways
+    interval: 1m
+    input_series:
+      - series: etcdetcetc_gateway_ready{namespace="db", name="main"}
+        values: 0x20
+      - series: etcdetcetc_gateway_degraded{namespace="db", name="main"}
+        values: 1x20
+    alert_rule_test:
+      - {alertname: EtcdetcetcGatewayNotReady, eval_time: 1m}
+      - alertname: EtcdetcetcGatewayNotReady
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: db, name: main}
+            exp_annotations:
+              summary: EtcdGateway db/main is not Ready.
+              description: Its tenants may be cut off. Its Ready condition names the cause and the fix.
+      - {alertname: EtcdetcetcGatewayDegraded, eval_time: 14m}
+      - alertname: EtcdetcetcGatewayDegraded
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: main}
+            exp_annotations:
+              summary: EtcdGateway db/main lacks a replica, or cannot use an etcd.
+              description: Its Degraded condition names the cause.

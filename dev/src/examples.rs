@@ -11,6 +11,7 @@ const CLUSTER: &str = include_str!("../examples/cluster.yaml");
 const TENANTS: &str = include_str!("../examples/tenants.yaml");
 const MIGRATION: &str = include_str!("../examples/migration.yaml");
 const RESTORE: &str = include_str!("../examples/restore.yaml");
+const GATEWAY_TENANTS: &str = include_str!("../examples/gateway-tenants.yaml");
 const EXAMPLE_REVISION: &str = "revision: 1234";
 const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 const EXAMPLE_ENDPOINTS: &str = r#"["https://etcd.example.com:2379"]"#;
@@ -47,6 +48,13 @@ pub async fn back_up(kube: &Kube, folder: &Path) -> Result<()> {
 pub async fn apply_restore(kube: &Kube, revision: i64) -> Result<String> {
     ensure!(RESTORE.contains(EXAMPLE_REVISION), "the example must have `{EXAMPLE_REVISION}`");
     kube.apply_yaml(&RESTORE.replace(EXAMPLE_REVISION, &format!("revision: {revision}"))).await
+}
+
+/// Has the example cluster name the gateway `main`, and applies a tenant for each team.
+pub async fn apply_gateway_tenants(kube: &Kube) -> Result<String> {
+    let hub = kube.object(API_VERSION, "EtcdCluster", "etcd-system", "hub");
+    hub.patch_spec(json!({"gatewayRef": {"name": "main"}})).await?;
+    kube.apply_yaml(GATEWAY_TENANTS).await
 }
 
 async fn apply_on(kube: &Kube, yaml: &str, secret_name: &str, etcd: &Etcd) -> Result<String> {

@@ -48,7 +48,9 @@ impl Gateway {
             .collect::<Result<Vec<_>>>()?;
         let endpoints = Vec::from_iter(ports.iter().map(|[client, _]| client.url("https")));
         let metadata = json!({"namespace": namespace, "name": name});
-        let spec = json!({"replicas": count, "externalEndpoints": endpoints});
+        // If there is a node after all, neither the Deployment's pods nor ours may run on it.
+        let nowhere = json!({"nodeSelector": {"none": "none"}});
+        let spec = json!({"replicas": count, "externalEndpoints": endpoints, "pod": nowhere});
         let manifest = json!({"apiVersion": "etcdetcetc.io/v1alpha1", "kind": "EtcdGateway", "metadata": metadata, "spec": spec});
         let object = kube.apply(manifest).await?;
         kube.apply(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}))
@@ -88,7 +90,7 @@ impl Gateway {
         let process = Process::spawn(command, self.folder.file(&format!("{name}.log")))?;
         self.kube().show_log_on_failure(process.log_path());
         let named = json!([{"name": "client", "containerPort": client.port()}, {"name": "metrics", "containerPort": metrics.port()}]);
-        let spec = json!({"serviceAccountName": self.name, "containers": [{"name": "gateway", "image": "none", "ports": named}]});
+        let spec = json!({"serviceAccountName": self.name, "schedulerName": "none", "containers": [{"name": "gateway", "image": "none", "ports": named}]});
         let metadata = json!({"namespace": self.namespace, "name": name, "labels": {"etcdetcetc.io/gateway": self.name}});
         let manifest: Value =
             json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec});

@@ -21,7 +21,7 @@ fn ensure_in_reference<'a>(page: &str, names: impl IntoIterator<Item = &'a str>)
 #[tokio::test]
 async fn every_flag_is_in_the_reference() -> Result<()> {
     let mut help = String::new();
-    for words in [&["run"][..], &["backup", "restore"], &["backup", "verify"]] {
+    for words in [&["run"][..], &["gateway"], &["backup", "restore"], &["backup", "verify"]] {
         let mut command = sandbox::command(OPERATOR)?;
         command.args(words).arg("--help");
         help += &process::run(command).await?;

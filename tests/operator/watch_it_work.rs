@@ -223,21 +223,30 @@ async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts()
     let (folder, port) = (Folder::new("prometheus")?, Port::reserve()?);
     let scene = Scene::with(|operator| operator.set("--backup-dir", &folder.file(""))).await?;
     let listener = Listener::of(&scene.operator).await?;
-    let job = json!({"job_name": "operator", "static_configs": [{"targets": [listener.0]}]});
+    let etcd = Etcd::builder().clients(Clients::MutualTls).start().await?;
+    let (hub, tenant, _) = populate(&scene, &etcd).await?;
+    back_up(&scene, &folder, &hub, &tenant).await?;
+    let gateway = scene.gateway_for(&hub).await?;
+    hub.patch_spec(json!({"tenantLimits": {"requestsPerSecond": 1, "leases": 1}})).await?;
+    let mut client = through(&scene.tenant(&hub, "gated", json!({})).await?.access().await?, 0)
+        .connect()
+        .await?;
+    client.lease_grant(600, None).await?;
+    ensure_says(client.lease_grant(600, None).await, "as many leases")?;
+
+    let targets = [&listener.0, &gateway.replicas[0].metrics.0];
+    let job = json!({"job_name": "operator", "static_configs": [{"targets": targets}]});
     let config = json!({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]});
     let mut command = sandbox::command(tools::program("prometheus")?)?;
     command.args(["--config.file", &folder.write("config.json", config.to_string())?]);
     command.args(["--storage.tsdb.path", &folder.file("data")]);
     command.args(["--web.listen-address", &port.address().to_string()]);
     let prometheus = Process::spawn(command, folder.file("log"))?;
-    let etcd = Etcd::builder().clients(Clients::MutualTls).start().await?;
-    let (hub, tenant, _) = populate(&scene, &etcd).await?;
-    back_up(&scene, &folder, &hub, &tenant).await?;
 
     let dashboard: Value = serde_json::from_str(DASHBOARD)?;
     let panels = dashboard["panels"].as_array().context("no panels")?;
-    let targets = panels.iter().flat_map(|panel| panel["targets"].as_array()).flatten();
-    let queries: Vec<_> = targets.filter_map(|target| target["expr"].as_str()).collect();
+    let shown = panels.iter().flat_map(|panel| panel["targets"].as_array()).flatten();
+    let queries: Vec<_> = shown.filter_map(|target| target["expr"].as_str()).collect();
     assert!(queries.len() >= panels.len());
     // Only an etcd that went back in time has this series.
     let mut alerting = metrics_in(ALERTS);
@@ -258,7 +267,8 @@ async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts()
     }
 
     let reference = std::fs::read_to_string(in_checkout("doc/reference/metrics.md"))?;
-    let (_, exposed) = http_get(&listener.0, "/metrics").await?;
+    let exposed =
+        http_get(targets[0], "/metrics").await?.1 + &http_get(targets[1], "/metrics").await?.1;
     for family in exposed.lines().filter_map(|line| line.strip_prefix("# TYPE etcdetcetc_")) {
         let name = match family.split_once(' ').context("no type")? {
             (name, "counter") => format!("{name}_total"),

@@ -33,6 +33,7 @@ const PACKAGES: &[Package] = &[
     ("easy-rsa", Sign::File("/usr/share/easy-rsa/easyrsa")),
     ("patroni", Sign::Program("patroni")),
     ("python3-etcd", Sign::PythonModule("etcd")),
+    ("python3-idna", Sign::PythonModule("idna")),
     ("python3-pip", Sign::PythonModule("pip")),
     ("postgresql", Sign::Postgres),
 ];

@@ -167,3 +167,19 @@ groups:
         annotations:
           summary: EtcdTenantRestore {{ $labels.namespace }}/{{ $labels.name }} has failed.
           description: It is not tried again. Fix the cause that its Ready condition names, delete it, and apply it again.
+
+      - alert: EtcdetcetcGatewayNotReady
+        expr: max by (namespace, name) (etcdetcetc_gateway_ready) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: EtcdGateway {{ $labels.namespace }}/{{ $labels.name }} is not Ready.
+          description: Its tenants may be cut off. Its Ready condition names the cause and the fix.
+
+      - alert: EtcdetcetcGatewayDegraded
+        expr: max by (namespace, name) (etcdetcetc_gateway_degraded) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdGateway {{ $labels.namespace }}/{{ $labels.name }} lacks a replica, or cannot use an etcd.
+          description: Its Degraded condition names the cause.

@@ -12,8 +12,6 @@ pub const LEASE_PROVIDED: Known = Known(Code::InvalidArgument, "etcdserver: leas
 pub const INVALID_SORT: Known = Known(Code::InvalidArgument, "etcdserver: invalid sort option");
 pub const TOO_MANY_OPS: Known =
     Known(Code::InvalidArgument, "etcdserver: too many operations in txn request");
-pub const DUPLICATE_KEY: Known =
-    Known(Code::InvalidArgument, "etcdserver: duplicate key given in txn request");
 pub const TOO_LARGE: Known = Known(Code::InvalidArgument, "etcdserver: request is too large");
 pub const COMPACTED: Known =
     Known(Code::OutOfRange, "etcdserver: mvcc: required revision has been compacted");

@@ -19,12 +19,7 @@ fn ensure(condition: bool, error: Known) -> Checked {
 }
 
 pub fn txn(request: &TxnRequest) -> Checked {
-    nested(request, MAX_TXN_OPS, 0)?;
-    // A branch that is never taken is not sent, so etcd would not find its duplicates.
-    let failure = request.failure.iter().filter(|_| request.compare.is_empty());
-    let mut keys: Vec<_> = failure.filter_map(|it| Some(&it.request_put.as_ref()?.key)).collect();
-    keys.sort_unstable();
-    ensure(keys.windows(2).all(|pair| pair[0] != pair[1]), errors::DUPLICATE_KEY)
+    nested(request, MAX_TXN_OPS, 0)
 }
 
 fn nested(request: &TxnRequest, allowed: usize, depth: usize) -> Checked {

@@ -5,6 +5,7 @@ mod bystander;
 mod cycles;
 mod fleet;
 mod floor;
+mod gateway;
 mod keys;
 mod managed;
 mod migration;
@@ -68,6 +69,16 @@ enum Name {
     Migration,
     /// A base beside `etcdctl snapshot save`, the cost of the log, and a restore
     Backup,
+    /// The gateway, beside direct etcd and `etcd grpc-proxy`: all four of the next
+    Gateway,
+    /// CPU and latency of a put, a get and a watch event
+    GatewayPath,
+    /// A quiet tenant beside floods
+    GatewayNeighbours,
+    /// A replica with 10,000 tenants and watches (once)
+    GatewayMemory,
+    /// 1,000 gateway tenants, beside direct ones
+    GatewayTenants,
     /// A managed cluster from apply to three voters, beside a plain StatefulSet (needs root)
     Managed,
 }
@@ -114,6 +125,11 @@ impl Bench {
             Name::Cycles => cycles::run(self).await,
             Name::Migration => migration::run(self).await,
             Name::Backup => backup::run(self).await,
+            Name::Gateway => gateway::run(self).await,
+            Name::GatewayPath => gateway::data_path(self).await,
+            Name::GatewayNeighbours => gateway::neighbours(self).await,
+            Name::GatewayMemory => gateway::memory(self).await,
+            Name::GatewayTenants => gateway::provision(self).await,
             Name::Managed => managed::run(self).await,
         }
     }
@@ -123,8 +139,10 @@ impl Bench {
 async fn main() -> Result<()> {
     let Args { names, runs, scale, operator } = Args::parse();
     let mut bench = Bench { operator, runs: runs.into(), scale, report: Report::default() };
-    let names = if names.is_empty() { Name::value_variants() } else { &names };
-    for name in names {
+    let all = Vec::from_iter(
+        Name::value_variants().iter().copied().filter(|it| !matches!(it, Name::Gateway)),
+    );
+    for name in if names.is_empty() { &all } else { &names } {
         let value = name.to_possible_value().context("a benchmark has no name")?;
         bench.report.begin(value.get_name());
         let (start, stolen) = (Instant::now(), usage::stolen_time()?);

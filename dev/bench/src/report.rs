@@ -27,6 +27,12 @@ impl Samples {
         (at(self.0.len() / 2) + at(self.0.len().saturating_sub(1) / 2)) / 2.0
     }
 
+    /// The sample that this fraction of all is not above.
+    pub fn quantile(&self, fraction: f64) -> f64 {
+        let rank = (self.0.len() as f64 * fraction).ceil() as usize;
+        self.0.get(rank.saturating_sub(1)).copied().unwrap_or(f64::NAN)
+    }
+
     pub fn max(&self) -> f64 {
         self.0.last().copied().unwrap_or(f64::NAN)
     }

@@ -17,6 +17,9 @@ use crate::{
 /// Back-offs reach half a minute, and migrations of one tenant take turns.
 const PATIENCE: Duration = Duration::from_secs(300);
 
+const GATES: &str = "_etcdetcetc/gw/meta/gates/";
+const GATEWAY_USER: &str = "etcdetcetc-gateway-";
+
 /// Waits until every cluster and tenant is Ready, every cluster is backed up, and every migration has come to an end.
 pub async fn converge(environment: &Environment, fleet: &mut Fleet<'_>) -> Result<()> {
     let deadline = Instant::now() + PATIENCE;
@@ -90,23 +93,34 @@ async fn ensure_tidy(
 
     let mut tenants = environment.kube.list(API_VERSION, "EtcdTenant", TEAM).await?;
     tenants.retain(|tenant| tenant["status"]["cluster"] == cluster.reference());
-    let wanted = |field: &str| -> BTreeSet<&str> {
-        tenants.iter().filter_map(|tenant| tenant["status"][field].as_str()).collect()
+    let wanted = |field: &str, access: &[&str]| -> BTreeSet<&str> {
+        let chosen =
+            tenants.iter().filter(|it| access.iter().any(|mode| it["status"]["access"] == *mode));
+        chosen.filter_map(|tenant| tenant["status"][field].as_str()).collect()
     };
     let users = root.call(async |etcd| etcd.user_list().await).await?;
     let roles = root.call(async |etcd| etcd.role_list().await).await?;
     for (field, found) in [("username", users.users()), ("role", roles.roles())] {
-        let found: BTreeSet<_> =
-            found.iter().map(String::as_str).filter(|it| *it != "root").collect();
-        ensure!(found == wanted(field), "by {field}, it has {found:?}, not {:?}", wanted(field));
+        let found: BTreeSet<_> = found
+            .iter()
+            .map(String::as_str)
+            .filter(|it| *it != "root" && !it.starts_with(GATEWAY_USER))
+            .collect();
+        let wanted = wanted(field, &["Direct"]);
+        ensure!(found == wanted, "by {field}, it has {found:?}, not {wanted:?}");
     }
 
     let keys = root.list("").await?;
+    let gates = BTreeSet::from_iter(keys.keys().filter_map(|key| key.strip_prefix(GATES)));
+    ensure!(gates == wanted("role", &["Gateway"]), "it has the gates {gates:?}");
     for (key, value) in &keys {
         if let Some(role) = key.strip_prefix(RECORDS) {
             let record: Value = serde_json::from_str(value)?;
-            let states: &[&str] =
-                if wanted("role").contains(role) { &["Active"] } else { &["Moved", "Released"] };
+            let states: &[&str] = if wanted("role", &["Direct", "Gateway"]).contains(role) {
+                &["Active"]
+            } else {
+                &["Moved", "Released"]
+            };
             ensure!(states.iter().any(|state| record["state"] == *state), "{key} is {value}");
         } else if !key.starts_with("_etcdetcetc/") {
             let prefix = prefixes.iter().find(|prefix| key.starts_with(*prefix));
@@ -170,6 +184,7 @@ pub async fn everything_can_go(environment: &Environment, fleet: &Fleet<'_>) -> 
             ensure!(root.list(prefix).await?.is_empty(), "{cluster} keeps keys under {prefix}");
         }
     }
+    delete([&*environment.gateway]).await?;
     delete(environment.clusters()).await?;
     within(PATIENCE, "nothing to be left in Kubernetes", async || {
         for kind in ["Secret", "ConfigMap"] {

@@ -68,6 +68,7 @@ impl Client {
             keyring: keyring.clone(),
             checks: checks.clone(),
             cluster_name: None,
+            is_gated: false,
             tally: Tally { tenants: 1, ..Tally::default() },
         };
         Self::spawn(checks, |is_finishing| application.run(is_finishing))
@@ -112,6 +113,8 @@ struct Application {
     checks: Checks,
     /// The endpoints that it last used.
     cluster_name: Option<Vec<String>>,
+    /// Whether those are a gateway's.
+    is_gated: bool,
     tally: Tally,
 }
 
@@ -137,12 +140,17 @@ impl Application {
             if is_last {
                 return Ok(self.tally);
             }
-            self.trespass(&mut etcd).await?;
+            if !self.is_gated {
+                self.trespass(&mut etcd).await?;
+            }
             let mut failures = 0;
             for _ in 0..rand::random_range(STEPS) {
                 sleep(PAUSE.mul_f64(rand::random_range(0.0..2.0))).await;
                 match timeout(CALL_LIMIT, self.write(&mut etcd, session)).await {
-                    Ok(Ok(())) => self.tally.writes += 1,
+                    Ok(Ok(())) => {
+                        self.tally.writes += 1;
+                        self.tally.gateway_writes += usize::from(self.is_gated);
+                    }
                     Ok(Err(_)) if failures < 5 && self.checks.session() == session => failures += 1,
                     _ => break,
                 }
@@ -158,7 +166,10 @@ impl Application {
         let access = Access::from_outputs(&secret, &config_map)?;
         let endpoint = access.endpoints.choose(&mut rand::rng()).context("no endpoint")?;
         let mut etcd = access.dial(endpoint).await?;
-        let reply = etcd.get(self.prefix.as_str(), Some(GetOptions::new().with_prefix())).await?;
+        // Through a gateway it reads every key, so one of a neighbour would fail the comparison.
+        self.is_gated = config_map.contains_key("externalEndpoints");
+        let prefix = if self.is_gated { "" } else { self.prefix.as_str() };
+        let reply = etcd.get(prefix, Some(GetOptions::new().with_prefix())).await?;
         let found = reply.kvs().iter().map(|kv| Ok((kv.key_str()?.into(), kv.value_str()?.into())));
         let found = found.collect::<Result<_>>()?;
         let before = self.cluster_name.replace(access.endpoints.clone());

@@ -5,7 +5,7 @@ use std::{convert::Infallible, env, fs, path::Path, path::PathBuf, time::Duratio
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use testbed::{
-    Access, ControlPlane, Etcd, Faults, Kube, Node, Object, Operator, Proxy,
+    Access, ControlPlane, Etcd, Faults, Gateway, Kube, Node, Object, Operator, Proxy,
     etcd::{Clients, Version},
     kube::{Webhook, secret},
     node::Sidecar,
@@ -30,6 +30,8 @@ pub struct Environment {
     pub operators: Vec<Operator>,
     pub external: Vec<External>,
     pub managed: Option<Object>,
+    /// It serves a few tenants of the first external cluster.
+    pub gateway: Gateway,
     /// Counts the writes to the API server and to the external clusters.
     pub tap: Faults,
     pub plane: Plane,
@@ -95,7 +97,9 @@ impl Environment {
             External::apply(&kube, &tap, "trio", trio.root().without_login(), trio).await?,
             External::apply(&kube, &tap, "solo", solo.root(), solo).await?,
         ];
+        let gateway = Gateway::start(&kube, operator, (PLATFORM, "main"), 2).await?;
         Ok(Self {
+            gateway,
             kube,
             operators,
             external,
@@ -130,6 +134,10 @@ impl Environment {
     pub async fn keep_operators_running(&self) -> Result<Infallible> {
         loop {
             sleep(Duration::from_secs(1)).await;
+            for replica in &self.gateway.replicas {
+                let log = replica.process.log();
+                ensure!(!log.contains("panicked"), "a gateway panicked: {log}");
+            }
             for operator in &self.operators {
                 let log = operator.log();
                 let panic = log.lines().find(|line| line.contains("panicked"));
@@ -147,6 +155,9 @@ impl Environment {
         fs::create_dir_all(&folder)?;
         for (index, operator) in self.operators.iter().enumerate() {
             fs::copy(operator.process.log_path(), folder.join(format!("operator-{index}.log")))?;
+        }
+        for (index, replica) in self.gateway.replicas.iter().enumerate() {
+            fs::copy(replica.process.log_path(), folder.join(format!("gateway-{index}.log")))?;
         }
         Ok(folder)
     }

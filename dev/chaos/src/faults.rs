@@ -10,6 +10,7 @@ use testbed::{
     etcd::Member,
     eventually,
     node::{Rules, Sidecar},
+    process::Process,
 };
 
 use crate::{
@@ -29,6 +30,8 @@ pub enum Fault {
     RestartApiServer,
     KillMember,
     FreezeMember,
+    /// Kills or freezes a replica.
+    StopGateway,
     /// From the operator and the clients, but not from its peers.
     CutOffMember,
     /// From its peers, and sometimes from everyone.
@@ -40,6 +43,7 @@ pub enum Fault {
 enum Outage<'a> {
     Killed(&'a Member),
     Frozen(&'a Member),
+    GatewayStopped(&'a Process),
     CutOff(&'a Proxy),
     Partitioned(Rules),
     SidecarFailed(Box<Object>),
@@ -98,6 +102,16 @@ impl<'a> Outages<'a> {
             (Fault::FreezeMember, _) => {
                 member.freeze()?;
                 (Outage::Frozen(member), format!("freeze {name}"))
+            }
+            (Fault::StopGateway, _) => {
+                let replica =
+                    environment.gateway.replicas.choose(random).context("there is no replica")?;
+                let signal = if random.random() { "KILL" } else { "STOP" };
+                replica.process.signal(signal)?;
+                (
+                    Outage::GatewayStopped(&replica.process),
+                    format!("send {signal} to {}", replica.pod.name),
+                )
             }
             (Fault::CutOffMember, _) => {
                 cluster.proxies[index].stall();
@@ -167,6 +181,10 @@ impl Outage<'_> {
             // It may have been killed since.
             Self::Frozen(member) if member.process.exit_status().is_some() => {}
             Self::Frozen(member) => member.thaw()?,
+            Self::GatewayStopped(process) if process.exit_status().is_some() => {
+                process.restart()?
+            }
+            Self::GatewayStopped(process) => process.signal("CONT")?,
             Self::CutOff(proxy) => proxy.restore(),
             Self::Partitioned(_rules) => {}
             Self::SidecarFailed(pod) if pod.exists().await? => Sidecar::Ready.set(pod).await?,

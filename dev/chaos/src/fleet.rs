@@ -24,7 +24,9 @@ use crate::{
     restorer::{RESTORED, Restorer},
 };
 
-const MOST_TENANTS: usize = 16;
+const MOST_TENANTS: usize = 18;
+/// The tenants that the gateway serves. They cannot be moved.
+const GATED: [(&str, &str); 2] = [("gated-password", "Password"), ("gated-tls", "TLS")];
 const FEWEST_TENANTS: usize = 6;
 /// A longer queue would only make the run take longer to converge.
 const MOST_MIGRATIONS: usize = 6;
@@ -100,7 +102,7 @@ impl<'a> Fleet<'a> {
                 object.annotate("etcdetcetc.io/rotate", &serial.to_string()).await?;
                 format!("rotate {}", object.name)
             }
-            (UserAction::Migrate, Some(tenant)) => {
+            (UserAction::Migrate, Some(tenant)) if !is_gated(tenant) => {
                 let all = migrations(environment).await?;
                 self.has_seen_a_move |= all.iter().any(|(_, it)| it["phase"] == "Completed");
                 if all.iter().filter(|(_, status)| !has_ended(status)).count() >= MOST_MIGRATIONS {
@@ -129,7 +131,9 @@ impl<'a> Fleet<'a> {
                 format!("delete {migration}")
             }
             (UserAction::Delete, Some(tenant))
-                if count > FEWEST_TENANTS && tenant.object.name != RESTORED =>
+                if count > FEWEST_TENANTS
+                    && tenant.object.name != RESTORED
+                    && !is_gated(tenant) =>
             {
                 tenant.is_leaving = true;
                 tenant.client.finish();
@@ -160,6 +164,21 @@ impl<'a> Fleet<'a> {
         let client = Client::start(&object, &self.prefixes, &self.keyring);
         self.add(object, spec, client).await?;
         Ok(format!("create {name} on {}: {mode}, {policy}", cluster.name))
+    }
+
+    /// The cluster names the gateway only meanwhile, so its later tenants are direct.
+    pub async fn create_gated(&mut self) -> Result<()> {
+        let cluster = &self.environment.external.first().context("there is no cluster")?.object;
+        cluster.patch_spec(json!({"gatewayRef": {"name": self.environment.gateway.name}})).await?;
+        cluster.ready().await?;
+        for (name, mode) in GATED {
+            let spec = json!({"clusterRef": cluster.reference(), "credentialMode": mode, "deletionPolicy": "Retain"});
+            let object = self.environment.object("EtcdTenant", TEAM, name);
+            let client = Client::start(&object, &self.prefixes, &self.keyring);
+            self.add(object.clone(), spec, client).await?;
+            object.wait_field("/status/access", "Gateway".into()).await?;
+        }
+        cluster.patch_spec(json!({"gatewayRef": null})).await
     }
 
     /// Adds the tenant that is restored again and again, for as long as `has_faults` is set.
@@ -223,6 +242,10 @@ impl<'a> Fleet<'a> {
         }
         Ok(std::mem::take(&mut self.tally))
     }
+}
+
+fn is_gated(tenant: &Tenant) -> bool {
+    GATED.iter().any(|(name, _)| *name == tenant.object.name)
 }
 
 async fn migrate(

@@ -56,7 +56,19 @@ impl Keyring {
     /// Waits until etcd refuses each credential that is not current, and counts those.
     pub async fn ensure_revoked(&self, environment: &Environment) -> Result<usize> {
         let (mut refused, mut tried) = (0, 0);
-        for (cluster, root) in environment.roots().await? {
+        let (gateway, mut ways) = (&environment.gateway, environment.roots().await?);
+        let ca = environment
+            .kube
+            .secret(&gateway.namespace, "main-gateway")
+            .data()
+            .await?
+            .remove("ca.crt");
+        let endpoints = gateway.replicas.iter().map(|replica| replica.endpoint.clone()).collect();
+        ways.push((
+            &environment.external[0].object,
+            Access { endpoints, ca, identity: None, login: None },
+        ));
+        for (cluster, root) in ways {
             for credential in self.issued_for(&cluster.name, &root)? {
                 tried += 1;
                 if !credential.is_current(environment).await? {

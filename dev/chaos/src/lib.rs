@@ -1,6 +1,6 @@
 //! Runs clients on many tenants under random faults, and checks that nothing is lost.
 //!
-//! Every cluster is backed up, and one tenant is restored again and again.
+//! Every cluster is backed up, and one tenant is restored again and again. A gateway serves two others.
 //!
 //! Inside a test node, one of the clusters is a managed one, which is also scaled, partitioned and
 //! given sidecars.
@@ -55,7 +55,7 @@ const TIME_PER_RESTORE: Duration = Duration::from_secs(120);
 
 /// How often each action comes in one deck. Decks are shuffled and dealt to the end, so that a
 /// short run has some of each.
-const DECK: [(Action, usize); 20] = [
+const DECK: [(Action, usize); 21] = [
     (Action::UserAction(UserAction::Create), 4),
     (Action::UserAction(UserAction::Rotate), 6),
     (Action::UserAction(UserAction::Migrate), 12),
@@ -70,6 +70,7 @@ const DECK: [(Action, usize); 20] = [
     (Action::Fault(Fault::KillMember), 2),
     (Action::Fault(Fault::FreezeMember), 2),
     (Action::Fault(Fault::CutOffMember), 1),
+    (Action::Fault(Fault::StopGateway), 2),
     (Action::Fault(Fault::PartitionPod), 1),
     (Action::Fault(Fault::FailSidecars), 1),
     (Action::Snapshot, 2),
@@ -161,6 +162,7 @@ async fn direct(
     let has_faults = Arc::<AtomicBool>::default();
     // A broken fence has to be found by the ordinary clients.
     if !plan.break_fence {
+        fleet.create_gated().await?;
         fleet.create_restored(&has_faults).await?;
     }
     for number in 0..FIRST_TENANTS {
@@ -253,6 +255,7 @@ async fn direct(
     tally.add(rollbacks.tally());
     tally.add(fleet.stop_clients().await?);
     ensure!(tally.writes > 0 && tally.refusals > 0, "the clients did too little: {tally}");
+    ensure!(tally.gateway_writes > 0 || plan.break_fence, "the gateway served no write: {tally}");
     let owed = usize::try_from(plan.duration.as_secs() / TIME_PER_RESTORE.as_secs())?;
     let has_restored = tally.tenant_restores > 0 && tally.tenant_restores_under_faults >= owed;
     ensure!(has_restored || plan.break_fence, "too few restores of a tenant completed: {tally}");

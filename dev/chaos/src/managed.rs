@@ -34,8 +34,15 @@ pub async fn any_pod(kube: &Kube, random: &mut StdRng) -> Result<Object> {
     all_pods(kube).await?.choose(random).cloned().context("there is no pod")
 }
 
+/// Leaves out the gateway's.
+async fn list(kube: &Kube, version: &str, kind: &str) -> Result<Vec<serde_json::Value>> {
+    let mut all = kube.list(version, kind, PLATFORM).await?;
+    all.retain(|it| it["metadata"]["labels"]["etcdetcetc.io/gateway"].is_null());
+    Ok(all)
+}
+
 pub async fn all_pods(kube: &Kube) -> Result<Vec<Object>> {
-    let pods = kube.list("v1", "Pod", PLATFORM).await?;
+    let pods = list(kube, "v1", "Pod").await?;
     let names = pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str());
     Ok(names.map(|name| kube.object("v1", "Pod", PLATFORM, name)).collect())
 }
@@ -58,7 +65,7 @@ pub async fn ensure_parts(kube: &Kube, count: usize) -> Result<()> {
         ("v1", "Pod"),
         ("v1", "PersistentVolumeClaim"),
     ] {
-        let parts = kube.list(version, kind, PLATFORM).await?;
+        let parts = list(kube, version, kind).await?;
         let names: Vec<_> = parts.iter().map(|part| &part["metadata"]["name"]).collect();
         ensure!(names.len() == count, "for {count} members, there are these of {kind}: {names:?}");
     }

@@ -8,6 +8,7 @@ pub struct Tally {
     pub tenants: usize,
     pub moves: usize,
     pub writes: usize,
+    pub gateway_writes: usize,
     pub comparisons: usize,
     pub refusals: usize,
     pub restores: usize,
@@ -37,6 +38,7 @@ impl Tally {
         self.tenants += other.tenants;
         self.moves += other.moves;
         self.writes += other.writes;
+        self.gateway_writes += other.gateway_writes;
         self.comparisons += other.comparisons;
         self.refusals += other.refusals;
         self.restores += other.restores;
@@ -60,6 +62,7 @@ impl fmt::Display for Tally {
             (self.tenants, "tenants"),
             (self.moves, "moves"),
             (self.writes, "acknowledged writes"),
+            (self.gateway_writes, "of them through the gateway"),
             (self.comparisons, "comparisons of a tenant's keys"),
             (self.refusals, "refusals outside a prefix"),
             (self.restores, "restores of a snapshot"),

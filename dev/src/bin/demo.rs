@@ -5,17 +5,18 @@ use std::{fs, os::unix::fs::symlink, path::PathBuf, sync::LazyLock, time::Instan
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use testbed::{
-    Access, ControlPlane, Etcd, Kube, Operator, etcd::Version, examples, sandbox::Folder, tools,
+    Access, ControlPlane, Etcd, Gateway, Kube, Operator, etcd::Version, examples, sandbox::Folder,
+    tools,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Starts Kubernetes, two etcds and the operator on loopback, and waits for Ctrl-C.
+/// Starts Kubernetes, two etcds, the operator and a gateway on loopback, and waits for Ctrl-C.
 #[derive(Parser)]
 struct Args {
-    /// Exit after showing two tenants, a denial, a restore and a move.
+    /// Exit after showing two tenants, a denial, a restore, a move and a gateway.
     #[arg(long)]
     once: bool,
-    /// Show nothing, and leave the servers empty for the tutorial.
+    /// Show nothing, and leave the etcds empty for the tutorial.
     #[arg(long, conflicts_with = "once")]
     empty: bool,
     /// The operator's binary.
@@ -56,10 +57,15 @@ async fn demo(args: &Args) -> Result<()> {
         .set("--resync-interval", "10s")
         .start()?;
 
+    let kube = plane.admin().await?;
+    kube.show_log_on_failure(operator.process.log_path());
+    step("Starting the gateway etcd-system/main, with two replicas");
+    kube.create_namespace("etcd-system").await?;
+    let _gateway = Gateway::start(&kube, &args.operator, ("etcd-system", "main"), 2).await?;
+
     if !args.empty {
-        let kube = plane.admin().await?;
-        kube.show_log_on_failure(operator.process.log_path());
         walk_through(&kube, &hub, &spare, &backups).await?;
+        show_gateway(&kube).await?;
     }
     if args.once {
         return Ok(());
@@ -148,6 +154,25 @@ async fn walk_through(kube: &Kube, hub: &Etcd, spare: &Etcd, backups: &Folder) -
     let value = moved.get(&key).await?.context("the key did not move")?;
     team_a.ensure_denied(&key).await?;
     show(&format!("get {key} on the new endpoints: {value}\nget {key} on the old ones: denied"));
+    Ok(())
+}
+
+/// Has hub serve new tenants through the gateway, and gives two of them the same key.
+async fn show_gateway(kube: &Kube) -> Result<()> {
+    step("Serving hub's new tenants through the gateway");
+    show(&examples::apply_gateway_tenants(kube).await?);
+    wait_and_list(kube, "etcdtenants").await?;
+    let mut tenants = Vec::new();
+    for team in ["team-a", "team-b"] {
+        let (secret, config_map) =
+            (kube.secret(team, "own-etcd"), kube.config_map(team, "own-etcd"));
+        let access = Access::from_outputs(&secret.data().await?, &config_map.data().await?)?;
+        access.put("/registry/owner", team).await?;
+        tenants.push((team, access));
+    }
+    for (team, access) in tenants {
+        show(&format!("every key that {team} sees: {:?}", access.list("").await?));
+    }
     Ok(())
 }
 

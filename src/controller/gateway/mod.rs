@@ -48,6 +48,8 @@ pub struct GatewayReconciler {
     /// They restore a Secret that was deleted.
     keys: Option<Keys>,
     backends: Backends,
+    /// Whether every replica had the configuration at the last look.
+    is_loaded: bool,
     /// The reconciles in a row that found the replicas unsettled.
     polls: u32,
 }
@@ -107,7 +109,7 @@ impl Reconciler for GatewayReconciler {
 impl GatewayReconciler {
     pub fn new(context: &Arc<Context>, key: &ObjectKey) -> Self {
         let (context, key) = (Arc::clone(context), key.clone());
-        Self { context, key, keys: None, backends: Backends::default(), polls: 0 }
+        Self { context, key, keys: None, backends: Backends::default(), is_loaded: false, polls: 0 }
     }
 
     async fn serve(
@@ -134,6 +136,10 @@ impl GatewayReconciler {
         (scope.status.replicas, scope.status.ready_replicas) =
             (observed.pods as i32, observed.ready.len() as i32);
         self.backends.take_in(scope, &observed);
+        let was_loaded = std::mem::replace(&mut self.is_loaded, observed.is_configured(&config));
+        if self.is_loaded && !was_loaded {
+            scope.waker.wake();
+        }
         let degraded =
             observed.degraded(scope.object.spec.replicas, &config, &self.backends.problems);
         self.polls = if observed.is_settled(&config) { 0 } else { self.polls.saturating_add(1) };
@@ -162,10 +168,7 @@ impl GatewayReconciler {
             found.as_ref().and_then(|it| Config::parse(Contents(it).bytes(CONFIG_FILE)?).ok());
         let keys = keys::ensure(scope, layout, self.keys.as_ref(), earlier.is_some()).await?;
         let keys = &*self.keys.insert(keys);
-        let (external_endpoints, mut fault) = match external_endpoints(&scope.object) {
-            Ok(endpoints) => (endpoints, None),
-            Err(problem) => return Err(problem.into()),
-        };
+        let (external_endpoints, mut fault) = (external_endpoints(&scope.object)?, None);
         let held = found.as_ref().zip(earlier.as_ref()).and_then(|(secret, config)| {
             Some((config.server.identity().ok()?, Contents(secret).trust().ok()??))
         });
@@ -174,6 +177,12 @@ impl GatewayReconciler {
                 .await?,
             held,
         ) {
+            // Clients need both CAs until every replica shows the new certificate.
+            (Ok((server, trust)), Some((old, trusted)))
+                if !(trust.covers(&trusted) || self.is_loaded && server == old) =>
+            {
+                (server, trust.union(&trusted))
+            }
             (Ok(wanted), _) => wanted,
             (Err(problem), Some(held)) => {
                 fault = Some(problem);

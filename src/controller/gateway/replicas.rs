@@ -114,7 +114,7 @@ impl Observed {
         reports.find_map(|(name, report)| Some((name, report.error.as_ref()?)))
     }
 
-    fn is_configured(&self, config: &Config) -> bool {
+    pub fn is_configured(&self, config: &Config) -> bool {
         let digest = config.digest();
         self.ready.iter().all(|(_, report)| report.config == digest)
     }

@@ -26,7 +26,9 @@ pub async fn gateway_of(
     if record.is_some_and(|record| record.state != State::Released) {
         return held.map(|name| scope.gateway(&store.cluster.sibling(name))).transpose();
     }
-    let Some(name) = named.or(held) else { return Ok(None) };
+    let Some(name) = &named.or(held).or(scope.status.gateway.as_ref()).cloned() else {
+        return Ok(None);
+    };
     if held.is_none() {
         let was_direct =
             scope.status.prefix.is_some() && scope.status.access != Some(AccessMode::Gateway);

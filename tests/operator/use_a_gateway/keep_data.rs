@@ -124,7 +124,7 @@ async fn a_tenant_is_restored_cloned_and_loaded_into_other_etcds() -> Result<()>
     assert_eq!(plain.root().list("").await?, before);
     assert_eq!(plain.root().connect().await?.get("lock", None).await?.kvs()[0].lease(), lease);
 
-    // In a new Kubernetes, from the bucket alone.
+    // From the bucket alone, under another gateway. This test has other namespaces there.
     let (scene, etcd) = tokio::try_join!(Scene::start(), roomy_etcd().start())?;
     gated.operator.kill();
     vault.restore_into(&gated.hub, &etcd.root(), &[]).await?;
@@ -133,11 +133,14 @@ async fn a_tenant_is_restored_cloned_and_loaded_into_other_etcds() -> Result<()>
         .get(&format!("_etcdetcetc/tenants/{}", app.identity()))
         .await?
         .context("no record")?;
-    etcd.root().put(&format!("_etcdetcetc/tenants/{}_app", scene.team), &moved).await?;
+    etcd.root()
+        .put(
+            &format!("_etcdetcetc/tenants/{}_app", scene.team),
+            &moved.replace(&gated.team, &scene.team),
+        )
+        .await?;
     let hub = scene.hub(&etcd).await?;
     let _gateway = scene.gateway_for(&hub).await?;
-    let prefix = json!([{"namespace": scene.team, "name": "app", "prefix": app.prefix()}]);
-    hub.patch_spec(json!({"tenantOverrides": prefix})).await?;
     let again = scene.tenant(&hub, "app", json!({})).await?.access().await?;
     assert_eq!(again.list("").await?, before);
     assert_eq!(again.connect().await?.leases().await?.leases()[0].id(), lease);

@@ -145,6 +145,7 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     gateway.not_ready_saying("InvalidSecret", &[&host]).await?;
     app.ensure_works().await?;
     let mut open = access.connect().await?;
+    open.get("key", None).await?;
     supply(Profile::loopback_server().host(&host)).await?;
     app.secret().wait_key("ca.crt", authority.root()).await?;
     app.works().await?;

@@ -109,8 +109,19 @@ async fn two_kube_apiservers_use_registry_compact_alone_and_live_through_a_rotat
     Ok(())
 }
 
-/// They take revisions for consecutive, or a compaction for no write. See doc/reference/gateway.md.
-const STORAGE_TESTS_THAT_DIFFER: [&str; 0] = [];
+/// doc/reference/gateway.md gives the reason for each.
+const STORAGE_TESTS_THAT_DIFFER: [&str; 8] = [
+    "TestCompactConflict",
+    "TestGetListStreamMultiChunk",
+    "TestList",
+    "TestTooLargeResourceVersionErrorForWatchList",
+    "TestWatchChanSync",
+    "TestWatchChanSyncStreamCompactionError",
+    "TestWatchChanSyncStreamMatchesPaginated",
+    "TestWatchChanSyncStreamMetrics",
+];
+/// With their subtests, so that another of those cannot fail unseen.
+const DIFFERENCES: usize = 26;
 
 /// How each test and subtest has ended.
 async fn run_storage_tests(tenants: Option<&str>) -> Result<(BTreeMap<String, String>, String)> {
@@ -148,8 +159,6 @@ async fn the_storage_tests_of_kubernetes_end_as_on_a_plain_etcd() -> Result<()> 
     let file = gated.gateway.folder.write("tenants.json", json!(tenants).to_string())?;
     let ((control, control_log), (outcomes, log)) =
         tokio::try_join!(run_storage_tests(None), run_storage_tests(Some(&file)))?;
-    std::fs::write("/tmp/st.control", &control_log)?;
-    std::fs::write("/tmp/st.log", &log)?;
     let passed = control.values().filter(|it| *it == "PASS").count();
     ensure!(
         passed > 500 && !control.values().any(|it| it == "FAIL"),
@@ -157,7 +166,14 @@ async fn the_storage_tests_of_kubernetes_end_as_on_a_plain_etcd() -> Result<()> 
     );
     let differ =
         Vec::from_iter(control.keys().filter(|name| outcomes.get(*name) != control.get(*name)));
-    ensure!(differ == STORAGE_TESTS_THAT_DIFFER, "these differ: {differ:#?}");
-    println!("{passed} tests and subtests pass on a plain etcd, and {} differ", differ.len());
+    let whole_tests = differ.iter().filter(|name| !name.contains('/'));
+    let is_as_listed = whole_tests.map(|name| name.as_str()).eq(STORAGE_TESTS_THAT_DIFFER)
+        && differ.len() == DIFFERENCES;
+    let complaints = Vec::from_iter(
+        log.lines().filter(|line| line.starts_with("    ") && line.contains(".go:")),
+    );
+    ensure!(is_as_listed, "these differ: {differ:#?}\n{}", complaints.join("\n"));
+    let page = include_str!("../../../doc/reference/gateway.md");
+    ensure!(STORAGE_TESTS_THAT_DIFFER.iter().all(|name| page.contains(&format!("`{name}`"))));
     Ok(())
 }

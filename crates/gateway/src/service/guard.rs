@@ -28,12 +28,12 @@ pub struct Guarded {
 impl Guarded {
     pub fn new(mut txn: TxnRequest, guards: Vec<Guard>) -> Self {
         let revisions = guards.iter().map(|(_, revision)| *revision).collect();
-        let form = if txn.compare.is_empty() {
-            txn.failure.clear();
-            Form::Alone
-        } else if txn.failure.iter().any(|it| it.any(&RequestOp::writes)) {
+        let form = if txn.failure.iter().any(|it| it.any(&RequestOp::writes)) {
             txn = TxnRequest::of([txn]);
             Form::Nested
+        } else if txn.compare.is_empty() {
+            txn.failure.clear();
+            Form::Alone
         } else {
             let serializable =
                 !txn.any(&|it| it.request_range.as_ref().is_none_or(|it| !it.serializable));
