@@ -76,6 +76,11 @@ pub struct Dependents {
 }
 
 impl Dependents {
+    /// Tenants stay with their gateway when the cluster no longer names it.
+    pub fn use_a_gateway(&self) -> bool {
+        self.tenants.iter().any(|tenant| gateway_in_use(tenant).is_some())
+    }
+
     /// The number of tenants that are known to be on the cluster.
     pub fn count(&self) -> i64 {
         let known = self.tenants.iter().filter(|it| !it.current_cluster().is_some_and(is_unknown));

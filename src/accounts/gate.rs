@@ -1,6 +1,6 @@
 //! A gateway tenant's gate, which takes the place of its role and its users.
 
-use etcd::gate::{Credential, Gate, GateState, PasswordVerifier};
+use etcd::gate::{Area, Credential, Gate, GateState, PasswordVerifier};
 use etcd::record::{Guards, Record};
 
 use super::{Tenancy, identity};
@@ -8,6 +8,19 @@ use super::{Tenancy, identity};
 impl Tenancy {
     pub fn has_area(&self) -> bool {
         self.own_record().is_some_and(|record| record.area.is_some())
+    }
+
+    /// Where the tenant's keys are. If someone has deleted its record, its gate still says.
+    pub fn area(&self) -> Option<&Area> {
+        match &self.entry.record {
+            Some(_) => self.own_record()?.area.as_ref(),
+            None => self
+                .entry
+                .gate
+                .as_ref()
+                .filter(|it| it.cluster == self.store.cluster.name)
+                .map(|it| &it.area),
+        }
     }
 
     /// The gate that goes with `record`. `password` verifies its present user, unless that has a certificate.

@@ -94,8 +94,10 @@ impl Tenancy {
 
     /// Deletes the tenant's gate, or its users and role, unless they are another Kubernetes cluster's.
     pub async fn revoke(&self) -> etcd::Result<()> {
-        let has_lost_record = self.entry.record.is_none() && self.entry.gate.is_some();
-        if self.has_area() || has_lost_record {
+        if self.entry.record.is_none() {
+            return self.store.connection.close_gate(&self.entry).await;
+        }
+        if self.has_area() {
             return self.delete_gate().await;
         }
         // If the record has no user, a role of that name is someone else's.

@@ -51,6 +51,11 @@ pub enum Compaction {
 impl Policy {
     /// Also returns the first invalid field. Such a field sets no quota and causes no compaction.
     pub fn new(spec: &ClusterSpec) -> (Self, Option<Problem>) {
+        Self::with_gateway(spec, spec.gateway_ref.is_some())
+    }
+
+    /// `has_gateway` says whether a gateway serves any of the cluster's tenants, or is to.
+    pub fn with_gateway(spec: &ClusterSpec, has_gateway: bool) -> (Self, Option<Problem>) {
         let mut refused = None;
         let maintenance = spec.maintenance.clone().unwrap_or_default();
         let compact_after = maintenance.compact_after.map(|text| {
@@ -67,7 +72,7 @@ impl Policy {
         };
         let quota = spec.tenant_quota.as_ref();
         let default_quota = quota.and_then(|quota| quota.bytes.as_ref());
-        let (is_managed, has_gateway) = (spec.managed.is_some(), spec.gateway_ref.is_some());
+        let is_managed = spec.managed.is_some();
         let compaction = match compact_after {
             Some(Duration::ZERO) => Compaction::Off,
             Some(history) => Compaction::After(history),

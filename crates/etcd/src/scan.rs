@@ -164,8 +164,18 @@ impl Connection {
 
     /// Like `measure`, but `newest_revision` ignores keys that were modified after `ceiling`.
     pub async fn measure_until(&self, prefix: &Prefix, ceiling: i64) -> Result<PrefixSize> {
+        self.measure_at(prefix, None, ceiling).await
+    }
+
+    /// Like `measure_until`, at `revision` if there is one.
+    pub async fn measure_at(
+        &self,
+        prefix: &Prefix,
+        revision: Option<i64>,
+        ceiling: i64,
+    ) -> Result<PrefixSize> {
         let mut size = PrefixSize::default();
-        let mut scan = Scan::new(self, prefix, None);
+        let mut scan = Scan::new(self, prefix, revision);
         while let Some(page) = scan.next().await? {
             page.iter().for_each(|kv| size.add(kv));
             let revisions = page.iter().map(KeyValue::mod_revision).filter(|it| *it <= ceiling);

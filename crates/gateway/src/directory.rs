@@ -1,6 +1,8 @@
 //! All backends of a replica, and finding the tenant that a token, a password or a certificate belongs to.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use crate::backend::{Backend, Shared};
 use crate::errors::{self, Known};
 use crate::key::is_same;
+use crate::limits::rate::Bucket;
 use crate::metrics::Throttle;
 use crate::service::Caller;
 use crate::tenant::Open;
@@ -22,6 +25,9 @@ use crate::{Config, ConfigError, Key, ReplicaReport, Result};
 /// How long to wait for the gate of a tenant that may be new. It also slows the guessing of passwords.
 const GATE_WAIT: Duration = Duration::from_millis(300);
 const LOGINS_PER_SECOND: u64 = 200;
+const ATTEMPTS_PER_SECOND: u64 = 1000;
+/// Addresses share these, so that their number costs no memory.
+const ADDRESS_BUCKETS: usize = 4096;
 const MAX_LOGIN_DELAY: Duration = Duration::from_secs(5);
 
 /// What a client shows.
@@ -41,6 +47,9 @@ pub struct Directory {
     /// By the backend's name.
     tasks: Mutex<BTreeMap<String, JoinSet<()>>>,
     shared: Shared,
+    /// The logins from each address.
+    attempts: Vec<Mutex<Bucket>>,
+    hasher: RandomState,
 }
 
 struct State {
@@ -56,6 +65,8 @@ impl Directory {
             state: RwLock::new(Arc::new(state)),
             tasks: Mutex::default(),
             shared: Shared::default(),
+            attempts: (0..ADDRESS_BUCKETS).map(|_| Mutex::default()).collect(),
+            hasher: RandomState::new(),
         };
         directory.configure(config).map(|()| directory)
     }
@@ -116,25 +127,21 @@ impl Directory {
         }
     }
 
-    /// Returns the caller and its token. Guesses count against the same rate as logins.
-    pub async fn log_in(&self, user: &str, password: &str) -> Result<(Caller, String)> {
-        if let Some(tenant) = self.backends().iter().find_map(|it| it.tenants.by_user(user)) {
-            let (_call, activity) = (tenant.open(Open::Call)?, tenant.activity());
-            let delay = {
-                let (mut logins, now) = (activity.logins.lock(), Instant::now());
-                let delay = logins.delay(now);
-                if delay > MAX_LOGIN_DELAY {
-                    return Err(activity.metrics.refuse(Throttle::Rate, errors::TOO_MANY_REQUESTS));
-                }
-                logins.take(1, LOGINS_PER_SECOND, now);
-                delay
-            };
-            if !delay.is_zero() {
-                activity.metrics.delayed(Throttle::Rate, delay);
-                sleep(delay).await;
-            }
-        }
+    /// Returns the caller and its token. Guesses count against their address, and not against the
+    /// tenant, which they would lock out.
+    pub async fn log_in(
+        &self,
+        peer: Option<IpAddr>,
+        user: &str,
+        password: &str,
+    ) -> Result<(Caller, String)> {
+        let attempts = &self.attempts[self.hasher.hash_one(peer) as usize % ADDRESS_BUCKETS];
+        pace(attempts, ATTEMPTS_PER_SECOND).await.ok_or(errors::TOO_MANY_REQUESTS)?;
         let caller = self.identify(Proof::Password { user, password }).await?;
+        let (_call, activity) = (caller.tenant.open(Open::Call)?, caller.tenant.activity());
+        let refuse = || activity.metrics.refuse(Throttle::Rate, errors::TOO_MANY_REQUESTS);
+        let delay = pace(&activity.logins, LOGINS_PER_SECOND).await.ok_or_else(refuse)?;
+        activity.metrics.delayed(Throttle::Rate, delay);
         let verifier = caller.credential.password.as_ref().ok_or(errors::AUTH_FAILED)?;
         let token = format!("{}.{user}", self.state.read().key.token_signature(user, verifier));
         Ok((caller, token))
@@ -162,6 +169,20 @@ impl Directory {
             Proof::Password { .. } => errors::AUTH_FAILED,
         }
     }
+}
+
+/// Waits for a login's turn, unless that would take too long. Returns how long it has waited.
+async fn pace(bucket: &Mutex<Bucket>, rate: u64) -> Option<Duration> {
+    let delay = {
+        let (mut bucket, now) = (bucket.lock(), Instant::now());
+        let delay = Some(bucket.delay(now)).filter(|delay| *delay <= MAX_LOGIN_DELAY)?;
+        bucket.take(1, rate, now);
+        delay
+    };
+    if !delay.is_zero() {
+        sleep(delay).await;
+    }
+    Some(delay)
 }
 
 impl<'a> Proof<'a> {

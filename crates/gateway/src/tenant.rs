@@ -1,7 +1,7 @@
 //! What a replica knows and counts of one tenant. It lasts for as long as the gate names the same area.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ use crate::keyspace::{KeySpace, NEVER_COMPACTED};
 use crate::limits::memory::{Budget, Pools};
 use crate::limits::rate::{Bucket, Resource, Usage, share};
 use crate::limits::scheduler::Queues;
+use crate::limits::space::Footprint;
 use crate::metrics::{TenantMetrics, Throttle};
 use crate::wire::ResponseHeader;
 use crate::{Result, errors};
@@ -65,8 +66,7 @@ pub struct Activity {
     pub range_cost: AtomicU32,
     /// The bytes of watch events since its last write, which the next one pays for.
     pub watch_bytes: AtomicUsize,
-    /// Its part of etcd's database. See [`crate::limits::space`].
-    pub footprint: AtomicU64,
+    pub footprint: Mutex<Footprint>,
     /// The highest of etcd's revisions at which the gate is known to have been there.
     pub confirmed: AtomicI64,
     /// When the last confirmation began.
@@ -135,7 +135,8 @@ impl Drop for Counted {
 #[derive(Clone, Copy)]
 pub enum Open {
     Call,
-    Stream,
+    /// With the bytes that it holds. It counts once more for each KiB.
+    Stream(usize),
     Connection,
 }
 
@@ -185,7 +186,7 @@ impl Tenant {
         let activity = self.activity();
         let counted = match kind {
             Open::Call => activity.calls.add(1, MAX_CALLS),
-            Open::Stream => activity.streams.add(1, MAX_STREAMS),
+            Open::Stream(bytes) => activity.streams.add(1 + (bytes >> 10), MAX_STREAMS),
             Open::Connection => activity.connections.add(1, MAX_CONNECTIONS),
         };
         counted.ok_or_else(|| activity.metrics.refuse(Throttle::Queue, errors::TOO_MANY_REQUESTS))
@@ -248,7 +249,7 @@ impl Activity {
             // Until a range has been read, its size may be anything.
             range_cost: AtomicU32::new(64),
             watch_bytes: AtomicUsize::new(0),
-            footprint: AtomicU64::new(0),
+            footprint: Mutex::default(),
             confirmed: AtomicI64::new(0),
             confirming: tokio::sync::Mutex::default(),
             compaction: Mutex::new(Compaction::NEVER),

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
-use crate::limits::memory::{Budget, Reservation};
+use crate::limits::memory::{Budget, HUGE_BYTES, Reservation};
 use crate::wire::frame::{self, Deframer};
 use crate::wire::{AuthenticateRequest, AuthenticateResponse, Message};
 use crate::{Result, errors};
@@ -29,7 +29,6 @@ pub const LEASE_TIME_TO_LIVE: &str = "/etcdserverpb.Lease/LeaseTimeToLive";
 pub const STATUS: &str = "/etcdserverpb.Maintenance/Status";
 pub const AUTHENTICATE: &str = "/etcdserverpb.Auth/Authenticate";
 
-const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Streams that are not read must never use up the window of their connection.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 const AUTH_CHANGE_PAUSE: Duration = Duration::from_millis(5);
@@ -231,7 +230,7 @@ impl Stream {
         };
         loop {
             if let Some(length) = self.deframer.announced().map_err(|_| errors::BAD_REPLY)? {
-                if length > MAX_REPLY_BYTES {
+                if length > HUGE_BYTES {
                     return Err(errors::REPLY_TOO_LARGE.into());
                 }
                 if let Some((budget, on_length)) = budget.filter(|_| self.reserved.is_none()) {

@@ -45,7 +45,8 @@ impl Checker {
         dependents: &Dependents,
     ) -> Outcome<Checked> {
         let is_managed = scope.object.spec.managed.is_some();
-        let (policy, policy_error) = Policy::new(&scope.object.spec);
+        let has_gateway = scope.object.spec.gateway_ref.is_some() || dependents.use_a_gateway();
+        let (policy, policy_error) = Policy::with_gateway(&scope.object.spec, has_gateway);
         // The expiries stay, since an expired certificate may be why this check fails.
         (self.metrics.db_bytes, self.metrics.used_bytes) = (None, None);
         self.timeline.begin_check();
@@ -84,7 +85,6 @@ impl Checker {
 
         // A managed member that is down has the same flags as the others. Probing it would only time out.
         health.members.retain(|member| !is_managed || member.contact.is_some());
-        let has_gateway = policy.gateway.is_some();
         let results = self
             .probes
             .results(scope.context, &connection, &health, config.issuer.as_ref(), has_gateway)

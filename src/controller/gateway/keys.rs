@@ -62,7 +62,7 @@ pub async fn ensure(
         output::check_ownership(Some(&found), &*scope.object)?;
         return Ok(Keys::read(Contents(&found))?);
     }
-    let keys = match known.filter(|_| has_served) {
+    let keys = match known {
         Some(known) => known.clone(),
         None => Keys {
             authority: Authority::generate("gateway", CA_LIFETIME, Timestamp::now())

@@ -45,8 +45,8 @@ pub fn watch(watches: &mut Watches<Context>, context: &Context) {
 pub struct GatewayReconciler {
     context: Arc<Context>,
     key: ObjectKey,
-    /// They restore a Secret that was deleted.
-    keys: Option<Keys>,
+    /// They restore a Secret that was deleted. With the UID of the gateway that they belong to.
+    keys: Option<(Option<String>, Keys)>,
     backends: Backends,
     /// Whether every replica had the configuration at the last look.
     is_loaded: bool,
@@ -155,7 +155,7 @@ impl GatewayReconciler {
         Ok("a replica serves".to_owned())
     }
 
-    /// Writes the replicas' Secret. The problem is that of a certificate which was left as it is.
+    /// Writes the replicas' Secret. The problem is that of a certificate or an endpoint that was left out.
     async fn configure(
         &mut self,
         scope: &mut GatewayScope<'_>,
@@ -166,9 +166,12 @@ impl GatewayReconciler {
         output::check_ownership(found.as_ref(), &*scope.object)?;
         let earlier =
             found.as_ref().and_then(|it| Config::parse(Contents(it).bytes(CONFIG_FILE)?).ok());
-        let keys = keys::ensure(scope, layout, self.keys.as_ref(), earlier.is_some()).await?;
-        let keys = &*self.keys.insert(keys);
-        let (external_endpoints, mut fault) = (external_endpoints(&scope.object)?, None);
+        let uid = scope.object.metadata.uid.clone();
+        let known = self.keys.as_ref().filter(|(of, _)| *of == uid).map(|(_, keys)| keys);
+        let has_served = earlier.is_some() || scope.status.tenants > 0;
+        let keys = keys::ensure(scope, layout, known, has_served).await?;
+        let (_, keys) = &*self.keys.insert((uid, keys));
+        let (mut external_endpoints, mut fault) = external_endpoints(&scope.object);
         let held = found.as_ref().zip(earlier.as_ref()).and_then(|(secret, config)| {
             Some((config.server.identity().ok()?, Contents(secret).trust().ok()??))
         });
@@ -190,6 +193,7 @@ impl GatewayReconciler {
             }
             (Err(problem), None) => return Err(problem.into()),
         };
+        external_endpoints.retain(|endpoint| server.leaf().check_name(endpoint.host()).is_ok());
         let mut config = Config::new(
             scope.key.name.clone(),
             keys.key(),
@@ -229,7 +233,8 @@ impl GatewayReconciler {
     }
 }
 
-fn external_endpoints(gateway: &EtcdGateway) -> Result<Vec<Endpoint>, Problem> {
+/// Those that can be used, and what is wrong with the first other one.
+fn external_endpoints(gateway: &EtcdGateway) -> (Vec<Endpoint>, Option<Problem>) {
     let parse = |(index, text): (usize, &String)| {
         let endpoint = Endpoint::parse(text, true).and_then(|it| {
             if it.tls { Ok(it) } else { Err("is not https, and a gateway always uses TLS") }
@@ -238,5 +243,6 @@ fn external_endpoints(gateway: &EtcdGateway) -> Result<Vec<Endpoint>, Problem> {
             Reason::InvalidSpec.because(format!("spec.externalEndpoints[{index}] {fault}"))
         })
     };
-    gateway.spec.external_endpoints.iter().enumerate().map(parse).collect()
+    let parsed = gateway.spec.external_endpoints.iter().enumerate().map(parse);
+    (parsed.clone().flatten().collect(), parsed.filter_map(Result::err).next())
 }

@@ -47,10 +47,12 @@ async fn clean_up(scope: &mut TenantScope<'_>) -> Outcome<()> {
     match cleanup {
         Cleanup::Erase { may_have_copies } => {
             scope.confirm_current().await?;
-            if may_have_copies {
-                // The record is deleted last, because it says where the stale copies are.
+            if may_have_copies || record.area.is_some() {
+                // The record is deleted last, because it says where the stale copies and the leases are.
                 // It is released first, so that a backup's last live record still has its keys.
                 tenancy.update_unless_full(released).await?;
+            }
+            if may_have_copies {
                 connection.erase_keys(&tenancy.entry).await?;
                 copies::erase_stale(scope, &tenancy, &record).await?;
             }

@@ -21,8 +21,7 @@ pub async fn gateway_of(
     tenancy: &Tenancy,
 ) -> Outcome<Option<Arc<OpenGateway>>> {
     let (store, record) = (&tenancy.store, tenancy.own_record());
-    let (held, named) =
-        (record.and_then(|it| Some(&it.area.as_ref()?.gateway)), store.policy.gateway.as_ref());
+    let (held, named) = (tenancy.area().map(|it| &it.gateway), store.policy.gateway.as_ref());
     if record.is_some_and(|record| record.state != State::Released) {
         return held.map(|name| scope.gateway(&store.cluster.sibling(name))).transpose();
     }
@@ -32,12 +31,12 @@ pub async fn gateway_of(
     if held.is_none() {
         let was_direct =
             scope.status.prefix.is_some() && scope.status.access != Some(AccessMode::Gateway);
-        // Retained or adopted keys lie under the prefix itself, where only a direct tenant finds them.
-        let chosen = store.policy.chosen_prefixes.get(scope.key);
         if was_direct {
             return Ok(None);
         }
-        for prefix in record.map(|it| &it.prefix).into_iter().chain(chosen) {
+        // Retained, restored or adopted keys lie under the prefix itself, where only a direct tenant finds them.
+        let permitted = identity::permitted_prefix(scope.key, &store.policy.chosen_prefixes).ok();
+        for prefix in record.map(|it| &it.prefix).into_iter().chain(&permitted) {
             if store.connection.has_keys(prefix).await? {
                 return Ok(None);
             }
@@ -59,6 +58,9 @@ pub async fn register(
     (gateway, credentials): (&OpenGateway, &Credentials),
 ) -> Outcome<(Record, bool)> {
     let (store, stored) = (Arc::clone(&tenancy.store), tenancy.own_record().cloned());
+    if tenancy.area().is_none() {
+        gateway.check_serves(&store)?;
+    }
     let live = stored.as_ref().filter(|record| record.state != State::Released);
     let (prefix, guards) = match (live, &stored) {
         (Some(record), _) => (record.prefix.clone(), Guards::default()),
@@ -78,7 +80,7 @@ pub async fn register(
         }
     };
     let (name, timeline) = (&gateway.key.name, &store.timeline.id);
-    let area = match stored.as_ref().and_then(|record| record.area.as_ref()) {
+    let area = match tenancy.area() {
         Some(area) if area.timeline == *timeline => area.clone(),
         // Clients that outlive a tenant's record have seen revisions too.
         None if scope.status.prefix.is_none() => Area::new(name, timeline),
@@ -110,6 +112,9 @@ pub async fn register(
         scope.status.gateway = None;
         return Err(gateways::not_found(&gateway.key));
     }
+    // Only now, since a gateway serves a cluster that no longer names it for the tenants that do.
+    // But before the write, since a new password locks out the published one until it is verified.
+    gateway.check_serves(&store)?;
     let has_changed = tenancy.entry.gate.as_ref() != Some(&gate);
     store.connection.write_gate(&mut tenancy.entry, (record.clone(), gate), &guards).await?;
     Ok((record, has_changed))

@@ -118,8 +118,6 @@ impl TenantReconciler {
 
         let is_published = published.as_ref().is_some_and(|it| it.is_equivalent_to(&credentials));
         let (record, target) = if let Some(gateway) = &gateway {
-            // First, since a new password would lock out the published one until it is verified.
-            gateway.check_serves(&store)?;
             let (record, has_changed) =
                 gated::register(scope, tenancy, (gateway, &credentials)).await?;
             let is_unchanged = was_working && is_published && !has_changed;

@@ -24,6 +24,8 @@ async fn keys_are_retained_or_erased_and_tenants_from_before_stay_direct() -> Re
         assert_eq!(tenant.text("/status/access").await?, "Direct");
         assert!(tenant.access().await?.get(&key).await?.is_some());
     }
+    etcd.root().put(&format!("/{}_stray/key", scene.team), "restored").await?;
+    scene.apply_tenant(&hub, "stray", json!({})).await?.not_ready("PrefixConflict").await?;
     assert_eq!(old.ensure_works().await?.endpoints, etcd.endpoints());
 
     let app = scene.tenant(&hub, "app", json!({})).await?;
@@ -45,16 +47,23 @@ async fn keys_are_retained_or_erased_and_tenants_from_before_stay_direct() -> Re
         .await?
         .not_ready_saying("InvalidSpec", &["cannot be moved"])
         .await?;
+    etcd.ctl(&["del", &format!("_etcdetcetc/tenants/{}", app.identity())]).await?;
+    follow_advice(&app, "DataLost", ACCEPT_DATA_LOSS).await?;
+    assert_eq!(app.works().await?.list("any").await?, data([("any", "key")]));
     app.delete().await?;
     app.gone().await?;
     first.ensure_denied("any").await?;
 
     // Its keys are laid out for a gateway, whatever the cluster says by now.
     hub.patch_spec(json!({"gatewayRef": null})).await?;
+    let has_user =
+        async || anyhow::Ok(etcd.users().await?.iter().any(|it| it.contains("-gateway-")));
+    eventually("the gateway to drop the cluster", async || Ok(ensure!(!has_user().await?))).await?;
     let app = scene
         .tenant(&hub, "app", json!({"credentialMode": "TLS", "deletionPolicy": "Delete"}))
         .await?;
-    assert_eq!(app.access().await?.list("").await?, data([("any", "key")]));
+    assert_eq!(app.access().await?.list("any").await?, data([("any", "key")]));
+    hub.wait_condition("FullLimits", "True").await?;
     hub.patch_spec(json!({"gatewayRef": {"name": "main"}})).await?;
     app.delete().await?;
     app.gone().await?;
@@ -116,6 +125,13 @@ async fn a_tenant_is_restored_cloned_and_loaded_into_other_etcds() -> Result<()>
     let (clone, cloned) = gated.app("clone", json!({})).await?;
     clone.restore("clone", json!({"from": {"name": "app"}})).await?;
     assert_eq!(cloned.list("").await?, before);
+
+    clone.patch_spec(json!({"deletionPolicy": "Delete"})).await?;
+    clone.delete().await?;
+    clone.gone().await?;
+    let (heir, inherited) = gated.app("heir", json!({})).await?;
+    heir.restore("deleted", json!({"from": {"name": "clone"}})).await?;
+    assert_eq!(inherited.list("").await?, before);
 
     let plain = Etcd::builder().start().await?;
     vault

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use etcd_client::{DeleteOptions, GetOptions};
+use etcd_client::{DeleteOptions, GetOptions, PutOptions};
 use futures::future::try_join_all;
 use testbed::{etcd::RawClient, gateway::Replica};
 
@@ -170,7 +170,12 @@ async fn with_no_limit_set_neither_keys_nor_history_of_one_tenant_fill_etcd() ->
         let mut client = through(&greedy, writer % 2).connect().await?;
         for number in 0..200 {
             let key = if is_one_key { "key".to_owned() } else { format!("{writer}/{number}") };
-            if let Err(error) = client.put(key, "v".repeat(100_000), None).await {
+            // etcd writes the old value again.
+            let outcome = match is_one_key && number > 0 {
+                true => client.put(key, "", Some(PutOptions::new().with_ignore_value())).await,
+                false => client.put(key, "v".repeat(100_000), None).await,
+            };
+            if let Err(error) = outcome {
                 return ensure_says::<(), _>(Err(error), NO_SPACE);
             }
         }
@@ -267,4 +272,24 @@ async fn bad_requests_and_clients_that_stop_reading_cost_bounded_memory() -> Res
     let growth = peak_mebibytes(replica)? - before;
     assert!(growth < 128, "the replica has grown by {growth} MiB");
     through(&rude, 0).put("key", "it reads again").await
+}
+
+#[tokio::test]
+async fn a_tenant_at_the_limit_of_its_memory_never_waits_for_itself() -> Result<()> {
+    let gated = Gated::start().await?;
+    let (_, access) = gated.app("app", tls_mode()).await?;
+    let mut client = through(&access, 0).connect().await?;
+    let held = client.lock("lock", None).await?;
+    let (mut waiter, value) = (client.clone(), "v".repeat(1 << 20));
+    let waiting = tokio::spawn(async move { waiter.lock("lock", None).await });
+    eventually("a waiter", async || Ok(ensure!(access.list("lock/").await?.len() == 2))).await?;
+
+    // Three times its budget, on one connection. Then a reply that needs all of the budget.
+    let put = async |index| client.clone().put(format!("large/{index}"), &*value, None).await;
+    try_join_all((0..48).map(put)).await?;
+    let mut reader = client.kv_client().max_decoding_message_size(usize::MAX);
+    assert_eq!(reader.get("large/", Some(GetOptions::new().with_prefix())).await?.kvs().len(), 48);
+    client.unlock(held.key()).await?;
+    waiting.await??;
+    Ok(())
 }

@@ -115,7 +115,10 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     let (keys, user) =
         (kube.secret(platform, "main-gateway-keys"), own["username"].as_str().context("no user")?);
     let held = keys.data().await?;
+    scene.operator.process.signal("STOP")?;
     keys.delete().await?;
+    parts[3].delete().await?;
+    scene.operator.process.signal("CONT")?;
     keys.wait_key("tls.key", &held["tls.key"]).await?;
     etcd.ctl(&["user", "delete", user]).await?;
     etcd.ctl(&["del", &format!("_etcdetcetc/gw/meta/gates/{}", app.identity())]).await?;
@@ -132,6 +135,14 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     gateway.patch_spec(json!({"service": {"annotations": {"a": null}}})).await?;
     parts[1].wait_field("/metadata/annotations/a", Value::Null).await?;
     assert_eq!(parts[1].field("/spec/ports/0/nodePort").await?, port);
+
+    let external = gateway.field("/spec/externalEndpoints").await?;
+    let with_mistake =
+        [external.as_array().context("none")?, &[json!("http://example.com")][..]].concat();
+    gateway.patch_spec(json!({"externalEndpoints": with_mistake})).await?;
+    gateway.not_ready_saying("InvalidSpec", &["externalEndpoints[2]"]).await?;
+    scene.tenant(&hub, "late", json!({})).await?.delete().await?;
+    gateway.patch_spec(json!({"externalEndpoints": external})).await?;
 
     // A certificate that does not fit leaves the one in use, and one that fits is loaded live.
     let (authority, host) = (Authority::new("company")?, format!("main-gateway.{platform}.svc"));

@@ -46,8 +46,8 @@ impl Connection {
         conditions.push(Compare::mod_revision(&*key, CompareOp::Equal, entry.gate_revision));
         let mut writes = vec![TxnOp::put(key, gate.encode()?, None)];
         writes.extend(is_record_new.then(|| entry.put(&record)).transpose()?);
-        // Writes may have gone uncounted, so the replicas have to count anew.
-        let counting = |gate: &Gate| (gate.state, gate.limits.quota_bytes.is_some());
+        // Writes may have gone uncounted, or credit may pass the new quota, so the replicas have to count anew.
+        let counting = |gate: &Gate| (gate.state, gate.limits.quota_bytes);
         if entry.gate.as_ref().map(counting) != Some(counting(&gate)) {
             writes.push(delete_all(&gate.area.quota()));
         }
@@ -84,9 +84,29 @@ impl Connection {
         self.guarded(entry.unchanged()?, vec![delete]).await.map(drop)
     }
 
-    /// Revokes the area's leases, with their keys. One with a long TTL would outlast its tenant.
-    pub(crate) async fn revoke_leases(&self, area: &Area) -> Result<()> {
-        let ids = self.leases_in_use(&area.lease_markers()).await?.into_keys().collect();
+    /// Locks out a tenant whose record is gone. The gate stays, as the last key that names its area.
+    pub async fn close_gate(&self, entry: &RecordEntry) -> Result<()> {
+        let Some(gate) = entry.gate.clone().filter(|it| !it.credentials.is_empty()) else {
+            return Ok(());
+        };
+        let closed = Gate { credentials: Vec::new(), ..gate }.encode()?;
+        match self
+            .guarded(entry.unchanged()?, vec![TxnOp::put(Gate::key(&entry.role), closed, None)])
+            .await
+        {
+            Err(Error::NoSpace) => self.delete_gate(entry).await,
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// The leases of the entry's area, if it has one.
+    pub(crate) async fn leases_of(&self, entry: &RecordEntry) -> Result<Vec<i64>> {
+        let Some(area) = entry.area() else { return Ok(Vec::new()) };
+        Ok(self.leases_in_use(&area.lease_markers()).await?.into_keys().collect())
+    }
+
+    /// One with a long TTL would outlast its tenant.
+    pub(crate) async fn revoke_leases(&self, ids: Vec<i64>) -> Result<()> {
         for_each(ids, |id| async move {
             let reply = self.call(|mut etcd| async move { etcd.lease_revoke(id).await });
             optional(reply.await).map(drop)

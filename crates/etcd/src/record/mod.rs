@@ -98,7 +98,7 @@ impl RecordEntry {
         Ok(conditions)
     }
 
-    fn area(&self) -> Option<&Area> {
+    pub(crate) fn area(&self) -> Option<&Area> {
         self.record.as_ref()?.area.as_ref()
     }
 
@@ -198,12 +198,17 @@ impl Connection {
 
     /// Atomically deletes the record and all keys under its prefix.
     pub async fn erase_tenant(&self, entry: &RecordEntry) -> Result<()> {
-        if entry.area().is_some() {
+        // A backup's last live record has to have all its keys, so then the leases go last.
+        if entry.area().is_some()
+            && entry.record.as_ref().is_some_and(|it| it.state == State::Released)
+        {
             self.erase_keys(entry).await?;
         }
+        let leases = self.leases_of(entry).await?;
         let mut deletes = vec![TxnOp::delete(entry.key(), None)];
         deletes.extend(entry.record.as_ref().map(delete_keys));
-        self.guarded(entry.unchanged()?, deletes).await.map(drop)
+        self.guarded(entry.unchanged()?, deletes).await?;
+        self.revoke_leases(leases).await
     }
 
     /// Rewrites the record unchanged, so that every in-flight write that is guarded by it fails.
@@ -219,7 +224,7 @@ impl Connection {
         if let Some(area) = entry.area() {
             // Revoking a lease deletes keys, and cannot be made conditional.
             self.guarded(entry.unchanged()?, vec![delete_all(&area.data())]).await?;
-            self.revoke_leases(area).await?;
+            self.revoke_leases(self.leases_of(entry).await?).await?;
         }
         let deletes = entry.record.iter().map(delete_keys).collect();
         self.guarded(entry.unchanged()?, deletes).await.map(drop)

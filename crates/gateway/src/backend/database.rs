@@ -2,14 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{Backend, Route};
-use crate::limits::space::Space;
+use crate::limits::space::{Footprint, Space};
 use crate::metrics::Throttle;
 use crate::tenant::Activity;
 use crate::wire::{Empty, StatusResponse};
@@ -42,17 +41,21 @@ struct State {
 }
 
 impl Backend {
-    /// Waits until the tenant may add `bytes` to the database.
-    pub async fn claim_space(self: &Arc<Self>, activity: &Activity, bytes: u64) -> Result<()> {
+    /// Waits until the tenant may add `write` to the database.
+    pub async fn claim_space(
+        self: &Arc<Self>,
+        activity: &Activity,
+        write: Footprint,
+    ) -> Result<()> {
         let began = Instant::now();
         loop {
             let (is_admitted, age, is_outdated) = {
                 let (mut state, now) = (self.database.state.lock(), Instant::now());
-                let is_admitted =
-                    state.space.admits(activity.footprint.load(Ordering::Relaxed), bytes);
+                let mut held = activity.footprint.lock();
+                let is_admitted = state.space.admits(*held, write);
                 if is_admitted {
-                    state.add(bytes, now);
-                    activity.footprint.fetch_add(bytes, Ordering::Relaxed);
+                    state.add(write.bytes, now);
+                    *held = held.plus(write);
                 }
                 (is_admitted, state.read_at.map(|it| now - it), state.space.is_outdated())
             };
@@ -100,10 +103,9 @@ impl Backend {
         let before = self.database.state.lock().update(used, quota, began);
         // A compaction has freed history, and most of it was that of those who wrote most.
         if let Some(used) = used.filter(|used| *used < before / 100 * 99) {
-            let shrink = |bytes| Some((bytes as f64 * used as f64 / before as f64) as u64);
             for activity in self.tenants.all().iter().filter_map(|it| it.activity_if_any()) {
-                let _ =
-                    activity.footprint.fetch_update(Ordering::Relaxed, Ordering::Relaxed, shrink);
+                let mut held = activity.footprint.lock();
+                *held = held.scaled(used as f64 / before as f64);
             }
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! A tenant can always have one light call in flight. All other calls take turns for a window of
 //! work, by their cost. While the window is in use and light calls are slower than they are without
-//! it, each call counts for more, until they are quick again.
+//! it, each call counts for more, until they are quick again. Watch responses are then spread out too.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -17,14 +17,23 @@ const BYTES_PER_COST: usize = 16 << 10;
 const LIGHT_COST: u32 = 4;
 /// Well below the backlog at which etcd refuses everyone.
 const MAX_FIRST_CALLS: usize = 1024;
-/// Under the most pressure the window still holds two small calls.
-const MAX_PRESSURE: f64 = 128.0;
+/// Under the most pressure the window holds one small call, half of the time.
+const MAX_PRESSURE: f64 = 512.0;
 const PRESSURE_HALF_LIFE: Duration = Duration::from_secs(5);
 /// A call that overfills the window rests for at most this many times as long as it took.
-const MAX_REST_FACTOR: f64 = 30.0;
-const MAX_REST: Duration = Duration::from_secs(2);
+const MAX_REST_FACTOR: f64 = 120.0;
+const MAX_REST: Duration = Duration::from_secs(4);
 /// What a call that its client gave up is taken to cost etcd, which goes on with it.
 const ABANDONED_REST: Duration = Duration::from_millis(20);
+
+/// The time between a tenant's small watch responses: for each level of pressure, and at most.
+const RESPONSE_GAP: Duration = Duration::from_micros(20);
+const MAX_RESPONSE_GAP: Duration = Duration::from_millis(1);
+/// How far a tenant's watch responses may run ahead of that.
+const RESPONSE_BURST: Duration = Duration::from_millis(2);
+/// A tenant with this many watch responses in a period competes with light calls.
+const BUSY_RESPONSES: u32 = 32;
+const BUSY_PERIOD: Duration = Duration::from_millis(20);
 
 pub fn cost_of(bytes: usize) -> u32 {
     1 + (bytes / BYTES_PER_COST).min(1 << 20) as u32
@@ -34,6 +43,36 @@ pub struct Scheduler {
     window: Semaphore,
     first_calls: Semaphore,
     pressure: Mutex<Pressure>,
+    /// Until when watch responses count as a use of the window.
+    busy_until: Mutex<Instant>,
+}
+
+/// The pace of one tenant's watch responses. Pure.
+#[derive(Default)]
+struct Responses {
+    paid_until: Option<Instant>,
+    /// The start of the present period, and the cost in it.
+    period: Option<(Instant, u32)>,
+    busy_at: Option<Instant>,
+}
+
+impl Responses {
+    fn is_busy(&self, now: Instant) -> bool {
+        self.busy_at.is_some_and(|at| now - at < BUSY_PERIOD)
+    }
+
+    /// Returns when the response may go, and whether the tenant is busy.
+    fn add(&mut self, cost: u32, pressure: f64, now: Instant) -> (Instant, bool) {
+        let due = self.paid_until.map_or(now, |paid| paid.max(now));
+        self.paid_until = Some(due + RESPONSE_GAP.mul_f64(pressure).min(MAX_RESPONSE_GAP) * cost);
+        let (began, spent) =
+            self.period.filter(|(began, _)| now - *began < BUSY_PERIOD).unwrap_or((now, 0));
+        self.period = Some((began, spent.saturating_add(cost)));
+        if spent >= BUSY_RESPONSES {
+            self.busy_at = Some(now);
+        }
+        (if due > now + RESPONSE_BURST { due } else { now }, self.is_busy(now))
+    }
 }
 
 /// One tenant's place at a scheduler. Heavy calls queue apart, so its light ones can pass them.
@@ -44,12 +83,13 @@ pub struct Queues {
     rests_until: Mutex<[Option<Instant>; 2]>,
     /// The part of the window that the tenant holds.
     in_window: AtomicU64,
+    responses: Mutex<Responses>,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        let (heads, rests_until, in_window) = Default::default();
-        Self { first_call: Semaphore::new(1), heads, rests_until, in_window }
+        let (heads, rests_until, in_window, responses) = Default::default();
+        Self { first_call: Semaphore::new(1), heads, rests_until, in_window, responses }
     }
 }
 
@@ -69,6 +109,7 @@ impl Default for Scheduler {
             window: Semaphore::new(WINDOW as usize),
             first_calls: Semaphore::new(MAX_FIRST_CALLS),
             pressure: Mutex::new(Pressure::new(Instant::now())),
+            busy_until: Mutex::new(Instant::now()),
         }
     }
 }
@@ -116,8 +157,22 @@ impl Scheduler {
         })
     }
 
+    /// Spaces out a tenant's watch responses. One write can cause thousands.
+    pub async fn pace_response(&self, queues: &Queues, cost: u32) {
+        let now = Instant::now();
+        let pressure = self.pressure.lock().at(now);
+        let (due, is_busy) = queues.responses.lock().add(cost, pressure, now);
+        if is_busy {
+            *self.busy_until.lock() = now + BUSY_PERIOD;
+        }
+        if due > now {
+            Box::pin(sleep_until(due)).await;
+        }
+    }
+
     fn is_window_in_use(&self) -> bool {
         self.window.available_permits() < WINDOW as usize
+            || Instant::now() < *self.busy_until.lock()
     }
 }
 
@@ -139,6 +194,7 @@ impl Turn<'_> {
             let is_contended = self.was_window_in_use || self.scheduler.is_window_in_use();
             // A tenant that slows itself needs no protection.
             if queues.in_window.load(Ordering::Relaxed) == 0
+                && !queues.responses.lock().is_busy(now)
                 && queues.heads.iter().all(|it| it.try_lock().is_ok())
             {
                 pressure.observe(took, is_write, is_contended, now);
@@ -227,6 +283,21 @@ mod tests {
         tokio::select! { _ = floods => {}, () = quiet => {} }
         let [many, few] = done.map(AtomicU64::into_inner);
         assert!(many + few <= 800 && few * 10 >= many * 9, "{many} and {few}");
+    }
+
+    #[test]
+    fn a_storm_of_watch_responses_is_spread_out_only_under_pressure() {
+        let now = Instant::now();
+        let last = |count, pressure| {
+            let mut responses = Responses::default();
+            let (due, is_busy) =
+                (0..count).map(|_| responses.add(1, pressure, now)).last().unwrap();
+            ((due - now).as_millis(), is_busy)
+        };
+        assert_eq!(
+            [last(4, MAX_PRESSURE), last(101, 1.0), last(101, MAX_PRESSURE)],
+            [(0, false), (0, true), (100, true)]
+        );
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -18,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Server, routes};
 use crate::service::Caller;
-use crate::tenant::{Counted, Open};
+use crate::tenant::{Counted, Gauge, Open};
 use crate::{Result, errors};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -48,7 +49,10 @@ pub struct Connection {
     pub draining: CancellationToken,
     /// Cancelled to drop the connection at once.
     pub closed: CancellationToken,
-    anonymous_calls: crate::tenant::Gauge,
+    anonymous_calls: Gauge,
+    /// The part of its window that is taken by requests which wait for memory.
+    unread: Gauge,
+    pub peer: Option<IpAddr>,
     /// The first caller on it.
     owner: OnceLock<(Caller, Counted)>,
     has_owner: Notify,
@@ -56,7 +60,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    fn new(server: Arc<Server>) -> Self {
+    fn new(server: Arc<Server>, peer: Option<IpAddr>) -> Self {
         let (closed, mut anonymous) = (CancellationToken::new(), server.anonymous.0.lock());
         anonymous.0 += 1;
         let number = anonymous.0;
@@ -65,9 +69,20 @@ impl Connection {
             anonymous.1.pop_first().inspect(|(_, oldest)| oldest.cancel());
         }
         drop(anonymous);
-        let (common_name, anonymous_calls, owner, has_owner) = Default::default();
+        let (common_name, anonymous_calls, unread, owner, has_owner) = Default::default();
         let draining = server.draining.child_token();
-        Self { server, common_name, draining, closed, anonymous_calls, owner, has_owner, number }
+        Self {
+            server,
+            common_name,
+            draining,
+            closed,
+            anonymous_calls,
+            unread,
+            peer,
+            owner,
+            has_owner,
+            number,
+        }
     }
 
     /// Counts a call until it is known whose it is.
@@ -75,6 +90,17 @@ impl Connection {
         let limit =
             if self.owner.get().is_some() { MAX_STREAMS as usize } else { MAX_ANONYMOUS_CALLS };
         self.anonymous_calls.add(1, limit).ok_or(errors::TOO_MANY_REQUESTS.into())
+    }
+
+    /// Counts a call that needs no credentials against the tenant that the connection belongs to.
+    pub fn admit_without_login(&self) -> Result<Option<Counted>> {
+        self.owner.get().map(|(caller, _)| caller.tenant.open(Open::Call)).transpose()
+    }
+
+    /// Lets a request wait unread, unless too many do. They would take the whole window, and then
+    /// those that they wait for could never be read either.
+    pub fn leave_unread(&self, length: usize) -> Option<Counted> {
+        self.unread.add(length.min(STREAM_WINDOW as usize), CONNECTION_WINDOW as usize / 2)
     }
 
     /// Counts the connection against the tenant that uses it first.
@@ -107,7 +133,7 @@ impl Drop for Connection {
 }
 
 pub async fn serve(server: Arc<Server>, socket: TcpStream) {
-    let connection = Arc::new(Connection::new(server));
+    let connection = Arc::new(Connection::new(server, socket.peer_addr().ok().map(|it| it.ip())));
     connection.closed.run_until_cancelled(run(&connection, socket)).await;
     connection.closed.cancel();
 }

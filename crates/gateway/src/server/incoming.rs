@@ -5,20 +5,24 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use etcd::gate::{GRPC_OVERHEAD, MAX_REQUEST_BYTES};
+use futures::FutureExt;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use serde::de::IgnoredAny;
 use tonic::Status;
 
+use super::connection::Connection;
 use crate::limits::memory::Reservation;
+use crate::metrics::Throttle;
 use crate::tenant::Activity;
 use crate::wire::frame::{self, Deframer};
 use crate::wire::{self, Message, TxnRequest};
 use crate::{Result, errors};
 
 const MAX_MESSAGE: usize = MAX_REQUEST_BYTES + GRPC_OVERHEAD;
-/// The limit for a message on a stream, and for one from a client that has not logged in.
-const MAX_SMALL_MESSAGE: usize = 16 << 10;
+const MAX_STREAM_MESSAGE: usize = 16 << 10;
+/// The limit for a client that has not logged in.
+const MAX_LOGIN_MESSAGE: usize = 2 << 10;
 /// A client that sends part of a message holds memory, so it has only this long for the rest.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -51,8 +55,9 @@ impl Messages {
     pub async fn single<M: Message>(
         &mut self,
         activity: Option<&Activity>,
+        connection: &Connection,
     ) -> Result<(M, Option<Reservation>)> {
-        let limit = if activity.is_some() { MAX_MESSAGE } else { MAX_SMALL_MESSAGE };
+        let limit = if activity.is_some() { MAX_MESSAGE } else { MAX_LOGIN_MESSAGE };
         let read = async {
             let length = match self.format {
                 Format::Grpc => self.announced(limit).await?.ok_or_else(truncated)?,
@@ -63,14 +68,26 @@ impl Messages {
                     .map_or(usize::MAX, |it| it as usize)
                     .min(base64_size(limit)),
             };
-            let reserved = match activity {
-                Some(activity) => Some(activity.requests.reserve(length).await),
-                None => None,
-            };
+            let (mut reserved, mut overdraft) = (None, None);
+            if let Some(activity) = activity {
+                reserved = activity.requests.reserve(length).now_or_never();
+            }
+            if let Some(activity) = activity.filter(|_| reserved.is_none()) {
+                if let Some(_unread) = connection.leave_unread(length) {
+                    reserved = Some(activity.requests.reserve(length).await);
+                } else {
+                    let refuse =
+                        || activity.metrics.refuse(Throttle::Queue, errors::TOO_MANY_REQUESTS);
+                    overdraft = Some(activity.requests.overdraw(length).ok_or_else(refuse)?);
+                }
+            }
             let message = match self.format {
                 Format::Grpc => self.next_frame(limit).await?.ok_or_else(truncated)?,
                 Format::Json => self.whole_json(base64_size(limit)).await?,
             };
+            if let Some(activity) = activity.filter(|_| overdraft.is_some()) {
+                reserved = Some(activity.requests.reserve(length).await);
+            }
             Result::Ok((message, reserved))
         };
         let (message, reserved) =
@@ -83,7 +100,7 @@ impl Messages {
     /// The next message of a stream. It is cancel safe.
     pub async fn next<M: Message>(&mut self) -> Result<Option<M>> {
         let message = match self.format {
-            Format::Grpc => self.next_frame(MAX_SMALL_MESSAGE).await?,
+            Format::Grpc => self.next_frame(MAX_STREAM_MESSAGE).await?,
             Format::Json => self.next_json().await?,
         };
         message.map(|message| decode(message, self.format)).transpose()
@@ -142,8 +159,8 @@ impl Messages {
             if let Some(message) = split_json(&mut self.json)? {
                 return Ok(Some(message));
             }
-            if self.json.len() > base64_size(MAX_SMALL_MESSAGE) {
-                return Err(too_large(self.json.len(), base64_size(MAX_SMALL_MESSAGE)));
+            if self.json.len() > base64_size(MAX_STREAM_MESSAGE) {
+                return Err(too_large(self.json.len(), base64_size(MAX_STREAM_MESSAGE)));
             }
             match self.chunk().await? {
                 Some(chunk) => self.json.extend_from_slice(&chunk),

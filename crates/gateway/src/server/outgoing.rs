@@ -52,7 +52,11 @@ impl Body for Reply {
             match (self.format, outcome) {
                 (Format::Grpc, outcome) => self.trailers = Some(trailers(outcome.err().as_ref())),
                 (Format::Json, Err(status)) => {
-                    self.first = Some(format!("{}\n", json!({"error": describe(&status)})).into())
+                    // APISIX's client reads `http_code`, which etcd 3.5 sends.
+                    let mut error = describe(&status);
+                    error["grpc_code"] = (status.code() as i32).into();
+                    error["http_code"] = http_status(status.code()).as_u16().into();
+                    self.first = Some(format!("{}\n", json!({"error": error})).into())
                 }
                 (Format::Json, Ok(())) => {}
             }

@@ -14,6 +14,7 @@ use super::incoming::{Format, Messages};
 use super::outgoing::{self, Reply};
 use super::streams;
 use crate::directory::Proof;
+use crate::limits::memory::Reservation;
 use crate::metrics::Call;
 use crate::probe::AREA_HEADER;
 use crate::service::Caller;
@@ -163,16 +164,18 @@ async fn call(
     let mut exchange =
         Exchange { connection: &connection, requests: Messages::new(body, format), format };
     if method == Method::Authenticate {
+        let _counted = connection.admit_without_login()?;
         return Ok(Reply::single(format, Box::pin(exchange.authenticate()).await?));
     }
     let caller = identify(&connection, &head.headers).await;
     if method == Method::MemberList {
+        let _counted = connection.admit_without_login()?;
         return Ok(Reply::single(format, Box::pin(exchange.list_members(&head, caller)).await?));
     }
     let caller = caller?;
     drop((anonymous, head));
     if matches!(method, Method::Watch | Method::KeepAlive | Method::Observe) {
-        let (counted, requests) = (caller.tenant.open(Open::Stream)?, exchange.requests);
+        let (counted, requests) = (caller.tenant.open(Open::Stream(0))?, exchange.requests);
         caller.tenant.activity().metrics.called(kind, None, None);
         return Ok(Reply::stream(format, connection, async move |sink| {
             let (caller, sink, _counted) = (&caller, &sink, counted);
@@ -189,7 +192,7 @@ async fn call(
         }));
     }
     let waits = matches!(method, Method::Lock | Method::Campaign);
-    let _counted = caller.tenant.open(if waits { Open::Stream } else { Open::Call })?;
+    let _counted = (!waits).then(|| caller.tenant.open(Open::Call)).transpose()?;
     let reply = exchange.dispatch(method, &caller).await;
     caller.tenant.activity().metrics.called(
         kind,
@@ -234,9 +237,9 @@ impl Exchange<'_> {
             Method::Revoke => Box::pin(self.run(caller, |it| caller.lease_revoke(it))),
             Method::TimeToLive => Box::pin(self.run(caller, |it| caller.lease_time_to_live(it))),
             Method::Leases => Box::pin(self.run(caller, |it| caller.lease_leases(it))),
-            Method::Lock => Box::pin(self.run(caller, |it| caller.lock(it, stopping))),
+            Method::Lock => Box::pin(self.wait(caller, |it| caller.lock(it, stopping))),
             Method::Unlock => Box::pin(self.run(caller, |it| caller.unlock(it))),
-            Method::Campaign => Box::pin(self.run(caller, |it| caller.campaign(it, stopping))),
+            Method::Campaign => Box::pin(self.wait(caller, |it| caller.campaign(it, stopping))),
             Method::Proclaim => Box::pin(self.run(caller, |it| caller.proclaim(it))),
             Method::Leader => Box::pin(self.run(caller, |it| caller.leader(it))),
             Method::Resign => Box::pin(self.run(caller, |it| caller.resign(it))),
@@ -252,8 +255,28 @@ impl Exchange<'_> {
         caller: &Caller,
         handle: impl FnOnce(Q) -> F,
     ) -> Result<Bytes> {
-        let (request, _reserved) = self.requests.single(Some(caller.tenant.activity())).await?;
+        let (request, _reserved) = self.request(Some(caller)).await?;
         self.reply(handle(request).await?, Some(caller)).await
+    }
+
+    /// For a call that may wait for ever. It must not hold the memory that the one to end its wait needs.
+    async fn wait<Q: Message, R: Message, F: Future<Output = Result<R>>>(
+        &mut self,
+        caller: &Caller,
+        handle: impl FnOnce(Q) -> F,
+    ) -> Result<Bytes> {
+        let reading = caller.tenant.open(Open::Call)?;
+        let (request, reserved) = self.request(Some(caller)).await?;
+        drop(reading);
+        let _counted = caller.tenant.open(Open::Stream(reserved.map_or(0, |it| it.bytes)))?;
+        self.reply(handle(request).await?, Some(caller)).await
+    }
+
+    async fn request<Q: Message>(
+        &mut self,
+        caller: Option<&Caller>,
+    ) -> Result<(Q, Option<Reservation>)> {
+        self.requests.single(caller.map(|it| it.tenant.activity()), self.connection).await
     }
 
     async fn reply(&mut self, message: impl Message, caller: Option<&Caller>) -> Result<Bytes> {
@@ -261,8 +284,9 @@ impl Exchange<'_> {
     }
 
     async fn authenticate(&mut self) -> Result<Bytes> {
-        let (AuthenticateRequest { name, password }, _) = self.requests.single(None).await?;
-        let (caller, token) = self.connection.server.directory.log_in(&name, &password).await?;
+        let (AuthenticateRequest { name, password }, _) = self.request(None).await?;
+        let (directory, peer) = (&self.connection.server.directory, self.connection.peer);
+        let (caller, token) = directory.log_in(peer, &name, &password).await?;
         self.connection.claim(&caller)?;
         self.reply(AuthenticateResponse { header: caller.tenant.header(0), token }, None).await
     }
@@ -273,7 +297,7 @@ impl Exchange<'_> {
         head: &http::request::Parts,
         caller: Result<Caller>,
     ) -> Result<Bytes> {
-        self.requests.single::<Empty>(None).await?;
+        self.request::<Empty>(None).await?;
         let caller = match caller {
             Err(status) if errors::USER_EMPTY.is(&status) => None,
             caller => Some(caller?),

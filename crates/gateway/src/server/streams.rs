@@ -5,11 +5,12 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesOrdered;
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::incoming::Messages;
 use super::outgoing::Sink;
 use crate::service::{Caller, WatchStream};
-use crate::wire::{LeaderRequest, LeaseId};
+use crate::wire::{LeaderRequest, LeaseId, LeaseResponse};
 use crate::{Result, errors};
 
 /// One client may renew thousands of leases on a stream.
@@ -48,14 +49,19 @@ pub async fn keep_alive(caller: &Caller, mut requests: Messages, sink: &Sink) ->
     while is_open || !renewals.is_empty() {
         tokio::select! {
             request = requests.next::<LeaseId>(), if is_open && renewals.len() < CONCURRENT_RENEWALS => match request? {
-                Some(lease) => renewals.push_back(caller.lease_keep_alive(lease)),
+                Some(lease) => renewals.push_back(renew(caller.duplicate(), lease)),
                 None => is_open = false,
             },
-            Some(renewed) = renewals.next() => sink.send(caller, renewed?).await?,
+            Some(renewed) = renewals.next() => sink.send(caller, renewed.map_err(|_| errors::RECONNECT)??).await?,
             () = sink.connection.draining.cancelled(), if renewals.is_empty() => return reconnect().await,
         }
     }
     Ok(())
+}
+
+/// A task of its own, since it takes locks that the tenant's other clients need while this one is slow.
+fn renew(caller: Caller, lease: LeaseId) -> AbortOnDropHandle<Result<LeaseResponse>> {
+    AbortOnDropHandle::new(tokio::spawn(async move { caller.lease_keep_alive(lease).await }))
 }
 
 pub async fn observe(caller: &Caller, mut requests: Messages, sink: &Sink) -> Result<()> {

@@ -35,7 +35,7 @@ impl Caller {
         if is_due && let Ok(measuring) = Arc::clone(&activity.measuring).try_lock_owned() {
             let caller = self.duplicate();
             let scan = tokio::spawn(async move {
-                (caller.measure(Instant::now()).await.is_ok(), drop(measuring))
+                (caller.measure(Instant::now(), None).await.is_ok(), drop(measuring))
             });
             let _ = timeout(SIZE_WAIT, scan).await;
         }

@@ -1,13 +1,15 @@
 //! The KV service. Every call becomes one guarded transaction.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering;
 
 use etcd::gate::MAX_REQUEST_BYTES;
 use prost::Message;
 
 use super::guard::{Guard, Guarded};
-use super::quota::Puts;
+use super::quota::{Puts, puts_in};
 use super::{Caller, Work};
+use crate::limits::space::Footprint;
 use crate::wire::{
     self, CompactionRequest, DeleteRangeRequest, DeleteRangeResponse, HeaderOnly, PutRequest,
     PutResponse, RangeRequest, RangeResponse, RequestOp, ResponseHeader, ResponseOp, TxnRequest,
@@ -17,6 +19,8 @@ use crate::{Result, errors, upstream, validate};
 
 /// A guard fails when a gate, a compaction or a count has changed. None does so this often in a row.
 const MAX_TRIES: usize = 32;
+/// More single keys than this count as a range.
+const MAX_LIGHT_READS: usize = 2;
 /// What a key takes in etcd's database beside its name and its value.
 pub const KEY_OVERHEAD: usize = 128;
 
@@ -49,7 +53,7 @@ impl Caller {
     pub async fn txn(&self, request: TxnRequest) -> Result<TxnResponse> {
         validate::txn(&request)?;
         let (keys, activity) = (&self.tenant.keys, self.tenant.activity());
-        let (work, puts) = (work_of(&request), Puts::of(&request));
+        let (mut work, puts) = (work_of(&request), Puts::of(&request));
         if work.written_bytes > MAX_REQUEST_BYTES {
             return Err(errors::TOO_LARGE.into());
         }
@@ -57,8 +61,14 @@ impl Caller {
             request.any(&|it| it.request_range.as_ref().is_some_and(|it| it.revision != 0));
         if puts.count > 0 {
             self.writable_gate().await?;
-            let bytes = puts.bytes + (puts.count * (keys.prefix_len() + KEY_OVERHEAD)) as u64;
-            self.backend.claim_space(activity, bytes).await?;
+            let kept =
+                if puts.keeps_values { Box::pin(self.kept_bytes(&request)).await? } else { 0 };
+            work.written_bytes += kept;
+            let overhead = puts.count * (keys.prefix_len() + KEY_OVERHEAD) as u64;
+            let values = puts.bytes.saturating_sub(puts.key_bytes) + kept as u64;
+            self.backend
+                .claim_space(activity, Footprint::of(puts.key_bytes + overhead, values))
+                .await?;
         }
         for _ in 0..MAX_TRIES {
             let known = if work.writes { self.writable_gate().await? } else { self.gate()? };
@@ -82,6 +92,19 @@ impl Caller {
             epoch.into_iter().for_each(|epoch| self.forget_credit(epoch));
         }
         Err(errors::UNREACHABLE.into())
+    }
+
+    /// The size of the values that puts with `ignore_value` make etcd write again.
+    async fn kept_bytes(&self, txn: &TxnRequest) -> Result<usize> {
+        let mut bytes = 0;
+        for put in puts_in(txn).into_iter().filter(|put| put.ignore_value) {
+            let mut read = TxnRequest::of([RangeRequest::of(put.key.clone())]);
+            self.tenant.keys.txn_in(&mut read, 0);
+            bytes +=
+                self.own_txn(read, Work::INTERNAL).await?.found(0).map_or(0, |kv| kv.value.len());
+        }
+        drop(self.take_reserved());
+        Ok(bytes)
     }
 
     /// Returns `None` if a guard has failed. The gate is then known anew.
@@ -124,7 +147,7 @@ impl Caller {
                 return Err(errors::FUTURE_REVISION.into());
             }
             let (key, bytes) = (keys.area.compaction_key(), keys.prefix_len() + KEY_OVERHEAD);
-            self.backend.claim_space(activity, bytes as u64).await?;
+            self.backend.claim_space(activity, Footprint::of(bytes as u64, 0)).await?;
             let compare = vec![wire::Compare::modified_at(key.clone(), known.mod_revision)];
             let raise = TxnRequest {
                 compare,
@@ -141,14 +164,36 @@ impl Caller {
 }
 
 fn work_of(request: &TxnRequest) -> Work {
-    let reads_range = |it: &RequestOp| {
-        it.request_range.as_ref().is_some_and(|it| !it.range_end.is_empty())
-            || it
-                .request_delete_range
-                .as_ref()
-                .is_some_and(|it| it.prev_kv && !it.range_end.is_empty())
-    };
+    let (reads, reads_range) = (Cell::new(0), Cell::new(false));
+    let ranged = |txn: &TxnRequest| txn.compare.iter().any(|it| !it.range_end.is_empty());
+    let compares_range =
+        ranged(request) || request.any(&|it| it.request_txn.as_deref().is_some_and(ranged));
+    request.any(&|it| {
+        let returned =
+            it.request_delete_range.as_ref().filter(|it| it.prev_kv).map(|it| &it.range_end);
+        if let Some(end) = it.request_range.as_ref().map(|it| &it.range_end).or(returned) {
+            reads.set(reads.get() + 1);
+            reads_range.set(reads_range.get() || !end.is_empty());
+        }
+        false
+    });
     let writes = request.any(&RequestOp::writes);
     let written_bytes = if writes { request.encoded_len() } else { 0 };
-    Work { writes, written_bytes, reads_range: request.any(&reads_range), is_internal: false }
+    let reads_range = reads_range.get() || reads.get() > MAX_LIGHT_READS;
+    Work { writes, written_bytes, reads_range, compares_range, is_internal: false }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_single_reads_and_a_compare_over_a_range_are_heavy_work() {
+        let gets = |count| TxnRequest::of(vec![RangeRequest::of("a"); count]);
+        assert_eq!([1, 2, 3].map(|count| work_of(&gets(count)).reads_range), [false, false, true]);
+        let compare =
+            vec![wire::Compare { range_end: "b".into(), ..wire::Compare::created_at("a", 0) }];
+        assert!(work_of(&TxnRequest::of([TxnRequest { compare, ..gets(1) }])).compares_range);
+        assert!(!work_of(&gets(1)).compares_range);
+    }
 }

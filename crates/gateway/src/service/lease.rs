@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use super::kv::KEY_OVERHEAD;
 use super::{Caller, Work};
 use crate::backend::Route;
+use crate::limits::space::Footprint;
 use crate::metrics::Throttle;
 use crate::wire::{
     self, Empty, HeaderOnly, LeaseGrantRequest, LeaseId, LeaseLeasesResponse, LeaseResponse,
@@ -24,7 +25,7 @@ impl Caller {
     pub async fn lease_grant(&self, request: LeaseGrantRequest) -> Result<LeaseResponse> {
         self.writable_gate().await?;
         let bytes = self.tenant.keys.prefix_len() + 2 * KEY_OVERHEAD;
-        self.backend.claim_space(self.tenant.activity(), bytes as u64).await?;
+        self.backend.claim_space(self.tenant.activity(), Footprint::of(bytes as u64, 0)).await?;
         // etcd's own IDs are consecutive, and would show how many leases the neighbours take.
         let id = if request.id == 0 { rand::random_range(1..i64::MAX) } else { request.id };
         let caller = self.duplicate();

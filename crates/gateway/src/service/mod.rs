@@ -31,6 +31,8 @@ use crate::{Result, errors};
 
 /// How long the watch of the gates may take to bring a change that a call has run into.
 const GATE_LAG: Duration = Duration::from_secs(5);
+/// What a compare over a range is taken to read.
+const RANGE_COMPARE_BYTES: usize = 256 << 10;
 /// A wait for a turn that is shorter than this is not reported as throttling.
 const NOTABLE_WAIT: Duration = Duration::from_millis(1);
 
@@ -50,13 +52,20 @@ struct Work {
     written_bytes: usize,
     /// Whether it reads more than single keys.
     reads_range: bool,
+    /// etcd reads such a range whole, and its reply does not show how large that was.
+    compares_range: bool,
     /// Whether the gateway makes it for its own needs, so that no rate counts it.
     is_internal: bool,
 }
 
 impl Work {
-    const INTERNAL: Self =
-        Self { writes: false, written_bytes: 0, reads_range: false, is_internal: true };
+    const INTERNAL: Self = Self {
+        writes: false,
+        written_bytes: 0,
+        reads_range: false,
+        compares_range: false,
+        is_internal: true,
+    };
     const WRITE: Self = Self { writes: true, is_internal: false, ..Self::INTERNAL };
 }
 
@@ -188,7 +197,8 @@ impl Caller {
         let (tenant, activity, asked) = (&self.tenant, self.tenant.activity(), Instant::now());
         drop(self.take_reserved());
         let events = if work.writes { activity.watch_bytes.swap(0, Ordering::Relaxed) } else { 0 };
-        let base = cost_of(work.written_bytes + events);
+        let unseen = if work.compares_range { RANGE_COMPARE_BYTES } else { 0 };
+        let base = cost_of(work.written_bytes + events + unseen);
         let cost = if work.reads_range {
             base.max(activity.range_cost.load(Ordering::Relaxed))
         } else {

@@ -24,24 +24,41 @@ const INTERNAL_WRITE: Work = Work { writes: true, ..Work::INTERNAL };
 /// The most that a transaction can put, whichever branches it takes.
 #[derive(Clone, Copy, Default)]
 pub struct Puts {
-    pub count: usize,
+    pub count: u64,
     pub bytes: u64,
+    pub key_bytes: u64,
+    /// Whether one has `ignore_value`.
+    pub keeps_values: bool,
 }
 
 impl Puts {
     pub fn of(txn: &TxnRequest) -> Self {
         let [then, otherwise] =
             [&txn.success, &txn.failure].map(|it| it.iter().fold(Self::default(), Self::with));
-        Self { count: then.count.max(otherwise.count), bytes: then.bytes.max(otherwise.bytes) }
+        then.combine(otherwise, u64::max)
     }
 
     fn with(self, operation: &RequestOp) -> Self {
         let more = match (&operation.request_put, &operation.request_txn) {
-            (Some(put), _) => Self { count: 1, bytes: size(&put.key, &put.value) },
+            (Some(put), _) => Self {
+                count: 1,
+                bytes: size(&put.key, &put.value),
+                key_bytes: put.key.len() as u64,
+                keeps_values: put.ignore_value,
+            },
             (_, Some(txn)) => Self::of(txn),
             _ => Self::default(),
         };
-        Self { count: self.count + more.count, bytes: self.bytes + more.bytes }
+        self.combine(more, u64::saturating_add)
+    }
+
+    fn combine(self, other: Self, join: fn(u64, u64) -> u64) -> Self {
+        Self {
+            count: join(self.count, other.count),
+            bytes: join(self.bytes, other.bytes),
+            key_bytes: join(self.key_bytes, other.key_bytes),
+            keeps_values: self.keeps_values || other.keeps_values,
+        }
     }
 }
 
@@ -49,11 +66,14 @@ fn size(key: &[u8], value: &[u8]) -> u64 {
     (key.len() + value.len()) as u64
 }
 
-fn collect_puts<'a>(txn: &'a TxnRequest, found: &mut Vec<&'a PutRequest>) {
+/// The puts of all branches.
+pub fn puts_in(txn: &TxnRequest) -> Vec<&PutRequest> {
+    let mut found = Vec::new();
     for operation in txn.success.iter().chain(&txn.failure) {
         found.extend(operation.request_put.as_deref());
-        operation.request_txn.iter().for_each(|txn| collect_puts(txn, found));
+        found.extend(operation.request_txn.iter().flat_map(|txn| puts_in(txn)));
     }
+    found
 }
 
 /// The tenant holds at most `base + drawn` bytes.
@@ -130,6 +150,8 @@ impl Caller {
     async fn charge_slowly(&self, txn: &TxnRequest, bytes: u64, quota: u64) -> Result<i64> {
         let (asked, activity) = (Instant::now(), self.tenant.activity());
         loop {
+            // Whoever holds the lock may need the memory of this call's last reply.
+            drop(self.take_reserved());
             let mut last = activity.recounting.lock().await;
             if let Some(epoch) = self.draw(bytes, quota).await? {
                 return Ok(epoch);
@@ -150,6 +172,7 @@ impl Caller {
                 }
                 None => drop(last),
             }
+            drop(self.take_reserved());
             activity
                 .metrics
                 .delayed(Throttle::Quota, due.saturating_duration_since(Instant::now()));
@@ -212,9 +235,11 @@ impl Caller {
             PutRequest::of(self.epoch_key(), "").into(),
             RequestOp::from(RangeRequest::of(self.count_key())),
         ];
-        let earlier = Stored::of(&self.own_txn(TxnRequest::of(begin), INTERNAL_WRITE).await?, 1);
+        let begun = self.own_txn(TxnRequest::of(begin), INTERNAL_WRITE).await?;
+        let earlier = Stored::of(&begun, 1);
         *self.tenant.activity().credit.lock() = Credit::default();
-        let measured = self.measure(began).await?;
+        // At the start of the epoch: a put that replaces a key counts on that key being measured.
+        let measured = self.measure(began, Some(wire::revision(&begun.header))).await?;
         let mut stored = Some(self.stored_count().await?);
         // The operator deletes the count when keys may have been written past it.
         let is_same =
@@ -228,8 +253,7 @@ impl Caller {
 
     /// By how much the puts of `txn` would grow the tenant, and the epoch in which that was read.
     async fn growth(&self, txn: &TxnRequest) -> Result<(u64, i64)> {
-        let (keys, mut puts, mut growth) = (&self.tenant.keys, Vec::new(), 0);
-        collect_puts(txn, &mut puts);
+        let (keys, puts, mut growth) = (&self.tenant.keys, puts_in(txn), 0);
         let epoch = self.stored_count().await?.epoch;
         for puts in puts.chunks(MAX_TXN_OPS) {
             let mut read = TxnRequest::of(puts.iter().map(|put| RangeRequest::of(put.key.clone())));
@@ -244,10 +268,14 @@ impl Caller {
     }
 
     /// Scans the tenant's keys.
-    pub(super) async fn measure(&self, began: Instant) -> Result<Measured> {
+    pub(super) async fn measure(&self, began: Instant, revision: Option<i64>) -> Result<Measured> {
         let data = self.tenant.keys.area.data();
-        let size =
-            self.backend.connection().measure(&data).await.map_err(|_| errors::UNREACHABLE)?;
+        let size = self
+            .backend
+            .connection()
+            .measure_at(&data, revision, i64::MAX)
+            .await
+            .map_err(|_| errors::UNREACHABLE)?;
         let measured =
             Measured { bytes: size.without_prefix(&data).bytes, began, took: began.elapsed() };
         *self.tenant.activity().size.lock() = Some(measured);

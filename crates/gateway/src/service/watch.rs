@@ -15,6 +15,7 @@ use super::Caller;
 use super::watchers::{Watcher, Watchers, fragments};
 use crate::limits::memory::Reservation;
 use crate::limits::rate::Resource;
+use crate::limits::scheduler::cost_of;
 use crate::metrics::Throttle;
 use crate::upstream::{self, Link, Stream, Traffic};
 use crate::wire::{
@@ -208,6 +209,8 @@ impl<'a> WatchStream<'a> {
         let Some(Upstream { link, stream, .. }) = &mut self.upstream else {
             return std::future::pending().await;
         };
+        // The wait may be long, and a huge reply needs all of the tenant's memory.
+        drop(self.caller.take_reserved());
         let budget = &self.caller.tenant.activity().replies;
         let next = link.closed.run_until_cancelled(stream.next(Some((budget, &|_| ())))).await;
         next.unwrap_or(Err(errors::CONNECTION_LOST.into()))
@@ -285,6 +288,7 @@ impl<'a> WatchStream<'a> {
         watcher.reached(last);
         caller.backend.saw_revision(last);
         activity.watch_bytes.fetch_add(bytes + RESPONSE_COST, Ordering::Relaxed);
+        caller.backend.scheduler.pace_response(&activity.queues, cost_of(bytes)).await;
         if tenant.share(Resource::ReadBytes).is_some() {
             Box::pin(tenant.wait_for(Resource::ReadBytes)).await;
             tenant.spend(Resource::ReadBytes, bytes);

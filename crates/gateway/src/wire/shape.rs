@@ -35,8 +35,8 @@ impl Txn {
 pub fn check_txn_shape(message: &[u8], is_json: bool) -> Result<()> {
     let parts = match is_json {
         _ if message.len() <= HARMLESS_BYTES => 0,
-        // Keys and values are base64, and an operation takes two objects.
-        true => message.iter().filter(|byte| **byte == b'{').count() / 2,
+        // Keys and values are base64. An operation takes two objects, for which serde also takes arrays.
+        true => message.iter().filter(|byte| matches!(byte, b'{' | b'[')).count() / 2,
         // The decoding that follows reports what is malformed, once it has got that far.
         false => {
             let mut txn = Txn::default();
@@ -57,6 +57,8 @@ mod tests {
         assert!(check_txn_shape(&flood[2..], false).is_ok());
         assert!(check_txn_shape(&flood, false).is_err());
         assert!(check_txn_shape(&[&flood[..], &[0xff]].concat(), false).is_err());
-        assert!(check_txn_shape("{},".repeat(3 * MAX_PARTS).as_bytes(), true).is_err());
+        for part in ["{},", "[],"] {
+            assert!(check_txn_shape(part.repeat(3 * MAX_PARTS).as_bytes(), true).is_err());
+        }
     }
 }

@@ -84,18 +84,10 @@ async fn start_proxy(
         "--endpoints",
         &etcd.endpoints()[0],
     ]);
-    command.args([
-        "--listen-addr",
-        &port.address().to_string(),
-        "--advertise-client-url",
-        &port.address().to_string(),
-    ]);
-    command.args([
-        "--data-dir",
-        &folder.file("data"),
-        "--cacert",
-        &folder.write("ca.crt", etcd.server_ca.root())?,
-    ]);
+    // With an advertised URL it calls itself, and exits since it does not trust its own certificate.
+    command.args(["--listen-addr", &port.address().to_string(), "--advertise-client-url="]);
+    // It takes no `--cacert` without a client certificate.
+    command.args(["--data-dir", &folder.file("data"), "--insecure-skip-tls-verify"]);
     command.args([
         "--cert-file",
         &folder.write("tls.crt", &identity.cert)?,
