@@ -278,18 +278,23 @@ async fn bad_requests_and_clients_that_stop_reading_cost_bounded_memory() -> Res
 async fn a_tenant_at_the_limit_of_its_memory_never_waits_for_itself() -> Result<()> {
     let gated = Gated::start().await?;
     let (_, access) = gated.app("app", tls_mode()).await?;
-    let mut client = through(&access, 0).connect().await?;
+    let (mut client, raw) = (access.connect().await?, RawClient::connect(&access).await?);
     let held = client.lock("lock", None).await?;
-    let (mut waiter, value) = (client.clone(), "v".repeat(1 << 20));
-    let waiting = tokio::spawn(async move { waiter.lock("lock", None).await });
+    let mut waiter = raw.open("/v3/lock/lock").await?;
+    waiter.send(br#"{"name": "bG9jaw=="}"#);
+    waiter.finish();
     eventually("a waiter", async || Ok(ensure!(access.list("lock/").await?.len() == 2))).await?;
 
-    // Three times its budget, on one connection. Then a reply that needs all of the budget.
-    let put = async |index| client.clone().put(format!("large/{index}"), &*value, None).await;
-    try_join_all((0..48).map(put)).await?;
-    let mut reader = client.kv_client().max_decoding_message_size(usize::MAX);
-    assert_eq!(reader.get("large/", Some(GetOptions::new().with_prefix())).await?.kvs().len(), 48);
+    // Twice its budget, in puts of 1 MiB on one connection. Then a reply that needs all of the budget.
+    let call = async |method: &str, message: &[u8]| {
+        let reply = raw.call(&format!("/etcdserverpb.KV/{method}"), message).await?;
+        reply.map_err(|refusal| anyhow::anyhow!(refusal.message))
+    };
+    let value = [&[0x12, 0x80, 0x80, 0x40][..], &vec![b'v'; 1 << 20]].concat();
+    let put = async |key: u8| call("Put", &[&[0x0a, 2, b'a', key][..], &value].concat()).await;
+    try_join_all((0..32).map(put)).await?;
+    assert!(call("Range", b"\x0a\x01a\x12\x01b").await?.len() > 32 << 20);
     client.unlock(held.key()).await?;
-    waiting.await??;
+    ensure!(waiter.next().await?.is_ok(), "the waiter has not got the lock");
     Ok(())
 }

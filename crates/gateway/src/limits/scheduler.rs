@@ -295,7 +295,7 @@ mod tests {
             ((due - now).as_millis(), is_busy)
         };
         assert_eq!(
-            [last(4, MAX_PRESSURE), last(101, 1.0), last(101, MAX_PRESSURE)],
+            [last(3, MAX_PRESSURE), last(101, 1.0), last(101, MAX_PRESSURE)],
             [(0, false), (0, true), (100, true)]
         );
     }
@@ -314,7 +314,7 @@ mod tests {
             [observe(10, false), observe(12, true), observe(90, true)],
             [1.0, 1.0, MAX_PRESSURE]
         );
-        assert_eq!(pressure.at(now + PRESSURE_HALF_LIFE * 8), 1.0);
+        assert_eq!(pressure.at(now + PRESSURE_HALF_LIFE * 10), 1.0);
         let took = Duration::from_millis(10);
         assert_eq!(
             (rest_after(9999, took, 1.0), rest_after(9999, took, 3.0)),

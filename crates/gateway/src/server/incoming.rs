@@ -184,6 +184,8 @@ fn split_json(buffer: &mut BytesMut) -> Result<Option<Bytes>> {
             let length = values.byte_offset();
             Ok(Some(buffer.split_to(length).freeze()))
         }
+        // serde_json takes a number that is cut after its sign or its point for a wrong one.
+        Some(Err(_)) if matches!(buffer.last(), Some(b'-' | b'+' | b'.' | b'e' | b'E')) => Ok(None),
         Some(Err(error)) if !error.is_eof() => Err(Status::invalid_argument(error.to_string())),
         _ => Ok(None),
     }
