@@ -14,8 +14,14 @@ use crate::cargo::{self, Cargo, OPERATOR};
 use crate::{process, protoc};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const CRATES: [&str; 5] =
-    [OPERATOR, "etcdetcetc-api", "etcdetcetc-pki", "etcdetcetc-etcd", "etcdetcetc-backup"];
+const CRATES: [&str; 6] = [
+    OPERATOR,
+    "etcdetcetc-api",
+    "etcdetcetc-pki",
+    "etcdetcetc-etcd",
+    "etcdetcetc-backup",
+    "etcdetcetc-gateway",
+];
 
 struct Trial<'a> {
     cargo: &'a Cargo<'a>,

@@ -1,6 +1,8 @@
 //! The listeners of a replica, the reloading of its configuration, and its orderly stop.
 
+mod collector;
 mod connection;
+mod handshake;
 mod incoming;
 mod outgoing;
 mod probes;
@@ -98,7 +100,7 @@ async fn accept(server: &Arc<Server>, mut listener: TcpListener, connections: &T
     loop {
         // It waits out a lack of file descriptors.
         let (socket, _) = axum::serve::Listener::accept(&mut listener).await;
-        connections.spawn(connection::serve(Arc::clone(server), socket));
+        connections.spawn(handshake::serve(Arc::clone(server), socket));
     }
 }
 
