@@ -58,7 +58,11 @@ async fn keys_are_retained_or_erased_and_tenants_from_before_stay_direct() -> Re
     hub.patch_spec(json!({"gatewayRef": null})).await?;
     let has_user =
         async || anyhow::Ok(etcd.users().await?.iter().any(|it| it.contains("-gateway-")));
-    eventually("the gateway to drop the cluster", async || Ok(ensure!(!has_user().await?))).await?;
+    eventually("the gateway to drop the cluster", async || {
+        ensure!(!has_user().await?);
+        Ok(())
+    })
+    .await?;
     let app = scene
         .tenant(&hub, "app", json!({"credentialMode": "TLS", "deletionPolicy": "Delete"}))
         .await?;

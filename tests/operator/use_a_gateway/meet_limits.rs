@@ -283,7 +283,11 @@ async fn a_tenant_at_the_limit_of_its_memory_never_waits_for_itself() -> Result<
     let mut waiter = raw.open("/v3/lock/lock").await?;
     waiter.send(br#"{"name": "bG9jaw=="}"#);
     waiter.finish();
-    eventually("a waiter", async || Ok(ensure!(access.list("lock/").await?.len() == 2))).await?;
+    eventually("a waiter", async || {
+        ensure!(access.list("lock/").await?.len() == 2);
+        Ok(())
+    })
+    .await?;
 
     // Twice its budget, in puts of 1 MiB on one connection. Then a reply that needs all of the budget.
     let call = async |method: &str, message: &[u8]| {

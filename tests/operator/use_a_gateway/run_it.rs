@@ -107,7 +107,8 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     let settled = versions().await?;
     scene.operator.restart()?;
     app.throughout(A_RESYNC, "nothing is written", async || {
-        Ok(ensure!(versions().await? == settled && app.is_ready().await?))
+        ensure!(versions().await? == settled && app.is_ready().await?);
+        Ok(())
     })
     .await?;
 
