@@ -45,7 +45,9 @@ fn a_tool_without_a_release_is_left_out_with_a_warning() {
     let output = download(&home, Releases::new().serve(None)).output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{stderr}");
-    assert!(stderr.contains(&format!("warning: {ONLY_ON_CONDA} comes only from")), "{stderr}");
+    for tool in ONLY_ON_CONDA {
+        assert!(stderr.contains(&format!("warning: {tool} needs conda-forge")), "{stderr}");
+    }
 }
 
 #[test]

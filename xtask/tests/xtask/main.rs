@@ -13,8 +13,8 @@ use std::process::Command;
 const KUBERNETES_PROGRAMS: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kubectl"];
 const OTHER_PROGRAMS: [&str; 6] =
     ["helm", "helm3", "prometheus", "promtool", "kube-apiserver-oldest", "kube-apiserver-newest"];
-/// No release of it can be downloaded.
-const ONLY_ON_CONDA: &str = "weed";
+/// No release of these can be downloaded.
+const ONLY_ON_CONDA: [&str; 3] = ["storage-tests", "linearizable", "weed"];
 const ETCD_VERSIONS: [&str; 5] = ["3.4.23", "3.5.16", "3.5.30", "3.6.18", "3.7.5"];
 
 fn programs() -> impl Iterator<Item = &'static str> {

@@ -6,7 +6,7 @@ use crate::*;
 fn a_flat_folder_with_further_etcds_in_subfolders_works() {
     let home = tempdir().unwrap();
     let folder = home.path().join("my tools");
-    for program in programs().chain([ONLY_ON_CONDA]) {
+    for program in programs().chain(ONLY_ON_CONDA) {
         write_program(&folder.join(program), program);
     }
     write_etcd(&folder, "3.5.30");
@@ -21,7 +21,7 @@ fn a_flat_folder_with_further_etcds_in_subfolders_works() {
 fn the_test_beds_layout_works_and_a_removed_etcd_is_unlinked() {
     let home = tempdir().unwrap();
     let folder = home.path().join("tools");
-    for program in programs().chain([ONLY_ON_CONDA]) {
+    for program in programs().chain(ONLY_ON_CONDA) {
         write_program(&folder.join("bin").join(program), program);
     }
     for version in ETCD_VERSIONS.into_iter().chain(["3.6.0"]) {
@@ -50,7 +50,7 @@ fn everything_that_a_folder_lacks_is_named() {
         &mut command,
         &[
             "lacks kube-apiserver, kube-controller-manager, kube-apiserver-oldest,",
-            ONLY_ON_CONDA,
+            ONLY_ON_CONDA[2],
             "etcd 3.4",
             "etcd 3.5 (versions needed: 2, found: 1)",
         ],
