@@ -92,12 +92,17 @@ async fn an_etcd_full_of_live_keys_keeps_its_alarm() -> Result<()> {
     let scene = Scene::start().await?;
     // Small values, since each rewrite of a large one leaves its size free in the file.
     let mut client = etcd.root().connect().await?;
-    for number in 0..2000 {
-        if client.put(format!("live-{number:04}"), vec![0; 16 << 10], None).await.is_err() {
-            break;
+    // The second round fills what the first defragmentation has freed.
+    for round in 0..2 {
+        etcd.ctl(&["alarm", "disarm"]).await?;
+        for number in 0..2000 {
+            let key = format!("live-{round}-{number:04}");
+            if client.put(key, vec![0; 16 << 10], None).await.is_err() {
+                break;
+            }
         }
+        etcd.ctl(&["defrag"]).await?;
     }
-    etcd.ctl(&["defrag"]).await?;
     let maintenance = json!({"maintenance": {"compactAfter": "1s", "defragment": true}});
     let hub = scene.apply_cluster("hub", &etcd.root(), maintenance).await?;
     hub.not_ready_saying("AlarmActive", &["NOSPACE"]).await?;

@@ -168,6 +168,8 @@ async fn no_password_or_key_reaches_a_log_an_event_or_a_status() -> Result<()> {
 
     let mut published = scene.operator.log();
     assert!(published.contains("generated"), "the log must say something: {published}");
+    // kubectl looks a category up only in its cache, which may be from before the CRDs.
+    scene.kube.kubectl(&["api-resources"]).await?;
     for namespace in [&scene.platform, &scene.team] {
         published += &scene
             .kube

@@ -145,7 +145,10 @@ async fn a_short_manifest_gives_a_secure_cluster_that_rests_and_is_repaired() ->
             Ok(())
         })
         .await?;
-        assert!(faults.calls("/statefulsets") > 6, "the operator never looked");
+        let has_looked =
+            async || (faults.calls("/statefulsets") > 6).then_some(()).context("not yet");
+        hub.eventually("the operator to look at its members", has_looked).await?;
+        ensure!(faults.writes().is_empty(), "{:#?}", faults.writes());
         assert_eq!(hub.pod_uids().await?, pods);
 
         // Even in the foreground, a deletion stops nothing that a tenant uses.
