@@ -116,13 +116,15 @@ pub fn run(
     let mut passed;
     if arguments.is_empty() && obstacle.is_none() {
         let end_to_end = || cargo_test(&["--test=operator"]);
-        let (mut most, mut chaos) = (cargo_test(&[])?, end_to_end()?);
+        let mut chaos = end_to_end()?;
         chaos.args(["--exact", CHAOS_TEST]);
         passed = if env::var_os(THREADS_VARIABLE).is_some() {
-            failures.watch(most.args(["--skip", CHAOS_TEST]))? & failures.watch(&mut chaos)?
+            failures.watch(cargo_test(&[])?.args(["--skip", CHAOS_TEST]))?
+                & failures.watch(&mut chaos)?
         } else {
             // The node needs binaries that `--test=operator` does not build.
             process::run(&mut cargo_test(&["--no-run"])?)?;
+            let mut most = cargo_test(&[&runner("dev/in-own-cgroup", &[])])?;
             failures.watch_all(
                 [end_to_end()?.args([NODE_TESTS, "--skip", CHAOS_TEST]), &mut chaos],
                 most.args(["--skip", NODE_TESTS]).env(THREADS_VARIABLE, THREADS_BESIDE_NODE),
@@ -137,8 +139,7 @@ pub fn run(
         let (for_kind, left_out): (Vec<_>, Vec<_>) =
             node_tests(&listing).partition(|name| *in_kind && !name.starts_with(TILT_TEST));
         if !for_kind.is_empty() {
-            let runner = json!([cargo::workspace().join("dev/kind/run"), kind::CLUSTER]);
-            let runner = format!("--config=target.'cfg(all())'.runner={runner}");
+            let runner = runner("dev/kind/run", &[kind::CLUSTER]);
             passed &= failures
                 .watch(cargo_test(&["--test=operator", &runner])?.arg("--exact").args(for_kind))?;
         }
@@ -147,6 +148,13 @@ pub fn run(
     }
     ensure!(passed, "the tests failed{}", failures.summary());
     Ok(())
+}
+
+/// The flag that has cargo run each test binary through a script of the workspace.
+fn runner(script: &str, arguments: &[&str]) -> String {
+    let script = cargo::workspace().join(script);
+    let command = json!([&[&*script.to_string_lossy()], arguments].concat());
+    format!("--config=target.'cfg(all())'.runner={command}")
 }
 
 fn node_tests(listing: &str) -> impl Iterator<Item = &str> {
