@@ -5,6 +5,7 @@
 //! (one etcd). `keyspace` translates it, and `limits` decides when it goes.
 
 mod backend;
+mod batching;
 mod config;
 mod directory;
 mod errors;

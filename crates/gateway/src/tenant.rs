@@ -64,8 +64,6 @@ pub struct Activity {
     pub watch_requests: Mutex<Bucket>,
     /// What its last read of a range cost. The next one is expected to cost as much.
     pub range_cost: AtomicU32,
-    /// The bytes of watch events since its last write, which the next one pays for.
-    pub watch_bytes: AtomicUsize,
     pub footprint: Mutex<Footprint>,
     /// The highest of etcd's revisions at which the gate is known to have been there.
     pub confirmed: AtomicI64,
@@ -248,7 +246,6 @@ impl Activity {
             watch_requests: Mutex::default(),
             // Until a range has been read, its size may be anything.
             range_cost: AtomicU32::new(64),
-            watch_bytes: AtomicUsize::new(0),
             footprint: Mutex::default(),
             confirmed: AtomicI64::new(0),
             confirming: tokio::sync::Mutex::default(),

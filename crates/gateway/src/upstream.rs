@@ -8,7 +8,7 @@ use etcd::{Endpoint, Login, Target};
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{RecvStream, SendStream};
 use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderMap, HeaderValue, Request, Uri, header};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri, header};
 use parking_lot::RwLock;
 use secrecy::ExposeSecret;
 use tokio_util::sync::CancellationToken;
@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 use crate::limits::memory::{Budget, HUGE_BYTES, Reservation};
 use crate::wire::frame::{self, Deframer};
 use crate::wire::{AuthenticateRequest, AuthenticateResponse, Message};
-use crate::{Result, errors};
+use crate::{Result, batching, errors};
 
 pub const TXN: &str = "/etcdserverpb.KV/Txn";
 pub const WATCH: &str = "/etcdserverpb.Watch/Watch";
@@ -28,6 +28,8 @@ pub const LEASE_KEEP_ALIVE: &str = "/etcdserverpb.Lease/LeaseKeepAlive";
 pub const LEASE_TIME_TO_LIVE: &str = "/etcdserverpb.Lease/LeaseTimeToLive";
 pub const STATUS: &str = "/etcdserverpb.Maintenance/Status";
 pub const AUTHENTICATE: &str = "/etcdserverpb.Auth/Authenticate";
+
+pub const TOKEN: HeaderName = HeaderName::from_static("token");
 
 /// Streams that are not read must never use up the window of their connection.
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
@@ -64,7 +66,7 @@ impl Link {
         let closed = CancellationToken::new();
         let connect = async |window: u32| {
             let socket = etcd::transport::dial(endpoint, tls.clone()).await;
-            let socket = socket.map_err(|error| unreachable(error.to_string()))?;
+            let (socket, batch) = batching::new(socket.map_err(|it| unreachable(it.to_string()))?);
             let (sender, connection) = h2::client::Builder::new()
                 .initial_window_size(window)
                 .initial_connection_window_size(CONNECTION_WINDOW)
@@ -75,7 +77,7 @@ impl Link {
                 .map_err(|error| unreachable(error.to_string()))?;
             let guard = closed.clone().drop_guard();
             let drive = tokio::spawn(async move {
-                let _ = connection.await;
+                let _ = batch.send_after(connection).await;
                 drop(guard);
             });
             Result::Ok((sender, AbortOnDropHandle::new(drive)))
@@ -108,8 +110,8 @@ impl Link {
         let request = frame::encode(&AuthenticateRequest { name, password }).into();
         let mut stream = self.start(AUTHENTICATE, Traffic::Small, None, false)?;
         let (reply, _) = stream.exchange::<AuthenticateResponse>(request, None).await?;
-        let mut token = HeaderValue::try_from(reply.token).map_err(|_| errors::BAD_REPLY)?;
-        token.set_sensitive(true);
+        // Marked as sensitive, it would be encoded anew for each call.
+        let token = HeaderValue::try_from(reply.token).map_err(|_| errors::BAD_REPLY)?;
         *self.token.write() = Some(token);
         Ok(())
     }
@@ -164,10 +166,13 @@ impl Link {
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         headers.insert(header::TE, HeaderValue::from_static("trailers"));
         if needs_leader {
-            headers.insert("hasleader", HeaderValue::from_static("true"));
+            headers.insert(
+                const { HeaderName::from_static("hasleader") },
+                HeaderValue::from_static("true"),
+            );
         }
         if let Some(token) = token {
-            headers.insert("token", token);
+            headers.insert(TOKEN, token);
         }
         let sent = self.senders[traffic as usize].clone().send_request(request, false);
         let (response, sender) = sent.map_err(|_| errors::UNREACHABLE)?;

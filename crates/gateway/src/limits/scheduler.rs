@@ -26,6 +26,10 @@ const MAX_REST: Duration = Duration::from_secs(4);
 /// What a call that its client gave up is taken to cost etcd, which goes on with it.
 const ABANDONED_REST: Duration = Duration::from_millis(20);
 
+/// What a watch response costs etcd beside its size.
+const RESPONSE_BYTES: usize = 2 << 10;
+/// etcd sends a write's events after its reply. This is about how long it takes for each unit of their cost.
+const EVENT_TIME: Duration = Duration::from_micros(100);
 /// The time between a tenant's small watch responses: for each level of pressure, and at most.
 const RESPONSE_GAP: Duration = Duration::from_micros(20);
 const MAX_RESPONSE_GAP: Duration = Duration::from_millis(1);
@@ -54,15 +58,23 @@ struct Responses {
     /// The start of the present period, and the cost in it.
     period: Option<(Instant, u32)>,
     busy_at: Option<Instant>,
+    /// Those since the tenant's last write. The next write is expected to cause as many.
+    unpaid_bytes: usize,
 }
 
 impl Responses {
+    fn unpaid_cost(&self) -> u32 {
+        cost_of(self.unpaid_bytes) - 1
+    }
+
     fn is_busy(&self, now: Instant) -> bool {
         self.busy_at.is_some_and(|at| now - at < BUSY_PERIOD)
     }
 
     /// Returns when the response may go, and whether the tenant is busy.
-    fn add(&mut self, cost: u32, pressure: f64, now: Instant) -> (Instant, bool) {
+    fn add(&mut self, bytes: usize, pressure: f64, now: Instant) -> (Instant, bool) {
+        let cost = cost_of(bytes);
+        self.unpaid_bytes = self.unpaid_bytes.saturating_add(bytes + RESPONSE_BYTES);
         let due = self.paid_until.map_or(now, |paid| paid.max(now));
         self.paid_until = Some(due + RESPONSE_GAP.mul_f64(pressure).min(MAX_RESPONSE_GAP) * cost);
         let (began, spent) =
@@ -75,12 +87,12 @@ impl Responses {
     }
 }
 
-/// One tenant's place at a scheduler. Heavy calls queue apart, so its light ones can pass them.
+/// One tenant's place at a scheduler. Light reads, light writes and heavy calls queue apart, so each can pass the others.
 pub struct Queues {
     first_call: Semaphore,
     /// Only the call that holds one of these waits for the window, so tenants take turns.
-    heads: [tokio::sync::Mutex<()>; 2],
-    rests_until: Mutex<[Option<Instant>; 2]>,
+    heads: [tokio::sync::Mutex<()>; 3],
+    rests_until: Mutex<[Option<Instant>; 3]>,
     /// The part of the window that the tenant holds.
     in_window: AtomicU64,
     responses: Mutex<Responses>,
@@ -98,6 +110,9 @@ pub struct Turn<'a> {
     queues: &'a Queues,
     permits: (SemaphorePermit<'a>, Option<SemaphorePermit<'a>>),
     queue: usize,
+    is_write: bool,
+    /// The cost of the watch responses that it pays for.
+    events: u32,
     began: Instant,
     was_window_in_use: bool,
     is_finished: bool,
@@ -119,38 +134,45 @@ impl Scheduler {
     pub async fn admit<'a>(
         &'a self,
         queues: &'a Queues,
-        cost: u32,
+        (cost, is_write): (u32, bool),
         at_head: impl Future<Output = ()>,
     ) -> Option<Turn<'a>> {
-        let is_light = cost <= LIGHT_COST;
-        let queue = usize::from(!is_light);
+        let queue = if cost > LIGHT_COST { 2 } else { usize::from(is_write) };
         let _head = queues.heads[queue].lock().await;
-        let rest = queues.rests_until.lock()[queue].take();
-        if let Some(end) = rest {
-            // Put back first, so that giving this call up does not end the rest.
-            queues.rest(queue, end);
-            sleep_until(end).await;
-            queues.rests_until.lock()[queue].take_if(|it| *it <= end);
-        }
         at_head.await;
-        let pressure = self.pressure.lock().at(Instant::now());
-        let weight = (f64::from(cost) * pressure).min(WINDOW.into()) as u32;
-        let permits = tokio::select! {
-            biased;
-            own = queues.first_call.acquire(), if is_light => {
-                (own.ok()?, Some(self.first_calls.acquire().await.ok()?))
+        let (permits, events) = loop {
+            while let Some(end) = queues.rest_end(queue) {
+                Box::pin(sleep_until(end)).await;
             }
-            part = self.window.acquire_many(weight) => {
-                queues.in_window.fetch_add(weight.into(), Ordering::Relaxed);
-                (part.ok()?, None)
+            let events = if is_write { queues.responses.lock().unpaid_cost() } else { 0 };
+            let (cost, pressure) = (cost + events, self.pressure.lock().at(Instant::now()));
+            let weight = (f64::from(cost) * pressure).min(WINDOW.into()) as u32;
+            let permits = tokio::select! {
+                biased;
+                own = queues.first_call.acquire(), if cost <= LIGHT_COST => {
+                    (own.ok()?, Some(self.first_calls.acquire().await.ok()?))
+                }
+                part = self.window.acquire_many(weight) => (part.ok()?, None),
+            };
+            // The call that this one has waited for may have earned a rest.
+            if queues.rest_end(queue).is_none() {
+                break (permits, events);
             }
         };
+        if is_write {
+            queues.responses.lock().unpaid_bytes = 0;
+        }
+        if permits.1.is_none() {
+            queues.in_window.fetch_add(permits.0.num_permits() as u64, Ordering::Relaxed);
+        }
         let (began, was_window_in_use) = (Instant::now(), self.is_window_in_use());
         Some(Turn {
             scheduler: self,
             queues,
             permits,
             queue,
+            is_write,
+            events,
             began,
             was_window_in_use,
             is_finished: false,
@@ -158,10 +180,10 @@ impl Scheduler {
     }
 
     /// Spaces out a tenant's watch responses. One write can cause thousands.
-    pub async fn pace_response(&self, queues: &Queues, cost: u32) {
+    pub async fn pace_response(&self, queues: &Queues, bytes: usize) {
         let now = Instant::now();
         let pressure = self.pressure.lock().at(now);
-        let (due, is_busy) = queues.responses.lock().add(cost, pressure, now);
+        let (due, is_busy) = queues.responses.lock().add(bytes, pressure, now);
         if is_busy {
             *self.busy_until.lock() = now + BUSY_PERIOD;
         }
@@ -177,6 +199,10 @@ impl Scheduler {
 }
 
 impl Queues {
+    fn rest_end(&self, queue: usize) -> Option<Instant> {
+        self.rests_until.lock()[queue].filter(|end| *end > Instant::now())
+    }
+
     fn rest(&self, queue: usize, end: Instant) {
         let rest = &mut self.rests_until.lock()[queue];
         *rest = (*rest).max(Some(end));
@@ -185,8 +211,9 @@ impl Queues {
 
 impl Turn<'_> {
     /// `cost` is what the call has turned out to cost.
-    pub fn finish(mut self, cost: u32, is_write: bool) {
+    pub fn finish(mut self, cost: u32) {
         self.is_finished = true;
+        let (cost, is_write) = (cost + self.events, self.is_write);
         let (now, queues) = (Instant::now(), self.queues);
         let took = now - self.began;
         let mut pressure = self.scheduler.pressure.lock();
@@ -199,7 +226,9 @@ impl Turn<'_> {
             {
                 pressure.observe(took, is_write, is_contended, now);
             }
-        } else if let Some(rest) = rest_after(cost, took, pressure.at(now)) {
+        } else if let Some(rest) =
+            rest_after(cost, took + EVENT_TIME * self.events, pressure.at(now))
+        {
             queues.rest(self.queue, now + rest);
         }
     }
@@ -269,16 +298,16 @@ mod tests {
         let done = [0, 0].map(AtomicU64::new);
         let client = async |tenant: usize| {
             loop {
-                let turn = scheduler.admit(&tenants[tenant], 32, ready(())).await.unwrap();
+                let turn = scheduler.admit(&tenants[tenant], (32, true), ready(())).await.unwrap();
                 tokio::time::sleep(Duration::from_millis(10)).await;
-                turn.finish(32, true);
+                turn.finish(32);
                 done[tenant].fetch_add(1, Ordering::Relaxed);
             }
         };
         let floods = join_all((0..220).map(|index| client(usize::from(index >= 200))));
         let quiet = async {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            assert!(scheduler.admit(&tenants[2], 1, ready(())).now_or_never().is_some());
+            assert!(scheduler.admit(&tenants[2], (1, true), ready(())).now_or_never().is_some());
         };
         tokio::select! { _ = floods => {}, () = quiet => {} }
         let [many, few] = done.map(AtomicU64::into_inner);

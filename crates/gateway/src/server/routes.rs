@@ -20,7 +20,7 @@ use crate::probe::AREA_HEADER;
 use crate::service::Caller;
 use crate::tenant::Open;
 use crate::wire::{AuthenticateRequest, AuthenticateResponse, Empty, MemberListResponse, Message};
-use crate::{Result, errors};
+use crate::{Result, errors, upstream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Method {
@@ -138,9 +138,10 @@ fn page(connection: &Connection, path: &str) -> Result<Response<Reply>> {
 
 /// A token wins over a certificate, as in etcd.
 async fn identify(connection: &Connection, headers: &HeaderMap) -> Result<Caller> {
-    let token = headers.get("token").or_else(|| headers.get(header::AUTHORIZATION));
+    let token = headers.get(upstream::TOKEN).or_else(|| headers.get(header::AUTHORIZATION));
     let token = token
-        .map(|it| it.to_str().unwrap_or("?").trim_start_matches("Bearer "))
+        .map(|it| it.to_str().unwrap_or("?"))
+        .map(|it| it.strip_prefix("Bearer ").unwrap_or(it))
         .filter(|it| !it.is_empty());
     let certificate = connection.common_name.get().map(|name| Proof::Certificate(name));
     let proof = token.map(Proof::Token).or(certificate).ok_or(errors::USER_EMPTY)?;

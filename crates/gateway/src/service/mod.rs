@@ -196,9 +196,8 @@ impl Caller {
     ) -> Result<R> {
         let (tenant, activity, asked) = (&self.tenant, self.tenant.activity(), Instant::now());
         drop(self.take_reserved());
-        let events = if work.writes { activity.watch_bytes.swap(0, Ordering::Relaxed) } else { 0 };
         let unseen = if work.compares_range { RANGE_COMPARE_BYTES } else { 0 };
-        let base = cost_of(work.written_bytes + events + unseen);
+        let base = cost_of(work.written_bytes + unseen);
         let cost = if work.reads_range {
             base.max(activity.range_cost.load(Ordering::Relaxed))
         } else {
@@ -215,7 +214,8 @@ impl Caller {
                 tenant.spend(Resource::WriteBytes, work.written_bytes);
             }
         };
-        let turn = self.backend.scheduler.admit(&activity.queues, cost, at_head).await;
+        let turn =
+            self.backend.scheduler.admit(&activity.queues, (cost, work.writes), at_head).await;
         let turn = turn.ok_or(errors::RECONNECT)?;
         if asked.elapsed() > NOTABLE_WAIT {
             activity.metrics.delayed(Throttle::Queue, asked.elapsed());
@@ -230,7 +230,7 @@ impl Caller {
         let turn = Mutex::new(Some(turn));
         let finish = |bytes: usize| {
             if let Some(turn) = turn.lock().take() {
-                turn.finish(base.max(cost_of(bytes)), work.writes);
+                turn.finish(base.max(cost_of(bytes)));
             }
         };
         let outcome = self.backend.call(route, request, Some((&activity.replies, &finish))).await;

@@ -15,7 +15,6 @@ use super::Caller;
 use super::watchers::{Watcher, Watchers, fragments};
 use crate::limits::memory::Reservation;
 use crate::limits::rate::Resource;
-use crate::limits::scheduler::cost_of;
 use crate::metrics::Throttle;
 use crate::upstream::{self, Link, Stream, Traffic};
 use crate::wire::{
@@ -28,8 +27,6 @@ use crate::{Result, errors};
 const DEFAULT_WATCHES: u64 = 20_000;
 /// A watcher with long keys counts as several.
 const BYTES_PER_WATCH: usize = 1 << 10;
-/// What a response costs etcd beside its size, in bytes.
-const RESPONSE_COST: usize = 2 << 10;
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 const PROGRESS_WAIT: Duration = Duration::from_millis(300);
 const REOPEN_PAUSE: Duration = Duration::from_millis(50);
@@ -287,8 +284,7 @@ impl<'a> WatchStream<'a> {
         }
         watcher.reached(last);
         caller.backend.saw_revision(last);
-        activity.watch_bytes.fetch_add(bytes + RESPONSE_COST, Ordering::Relaxed);
-        caller.backend.scheduler.pace_response(&activity.queues, cost_of(bytes)).await;
+        caller.backend.scheduler.pace_response(&activity.queues, bytes).await;
         if tenant.share(Resource::ReadBytes).is_some() {
             Box::pin(tenant.wait_for(Resource::ReadBytes)).await;
             tenant.spend(Resource::ReadBytes, bytes);

@@ -27,7 +27,7 @@ pub struct Watcher {
 #[derive(Default)]
 pub struct Watchers {
     /// By the ID that etcd knows. Such an ID is never used twice, so a late event finds no watcher.
-    pub open: BTreeMap<i64, Watcher>,
+    pub open: BTreeMap<i64, Box<Watcher>>,
     /// From the client's ID to etcd's. As in etcd, a compacted watcher keeps its ID until it is cancelled.
     ids: HashMap<i64, (i64, Option<Counted>)>,
     next_client_id: i64,
@@ -52,14 +52,14 @@ impl Watchers {
         self.last_etcd_id += 1;
         watcher.request.watch_id = self.last_etcd_id;
         self.ids.insert(watcher.id, (self.last_etcd_id, None));
-        self.open.insert(self.last_etcd_id, watcher);
+        self.open.insert(self.last_etcd_id, Box::new(watcher));
         self.last_etcd_id
     }
 
     /// Ends a watcher that the client has yet to cancel.
     pub fn end(&mut self, etcd_id: i64) {
-        if let Some(Watcher { id, _counted: counted, .. }) = self.open.remove(&etcd_id) {
-            self.ids.insert(id, (etcd_id, Some(counted)));
+        if let Some(watcher) = self.open.remove(&etcd_id) {
+            self.ids.insert(watcher.id, (etcd_id, Some(watcher._counted)));
         }
     }
 
