@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
+use crate::limits::PART_BYTES;
 use crate::limits::memory::{Budget, HUGE_BYTES, Reservation};
 use crate::wire::frame::{self, Deframer};
 use crate::wire::{AuthenticateRequest, AuthenticateResponse, Message};
@@ -43,8 +44,16 @@ pub enum Traffic {
     Watch,
 }
 
-/// The budget that a reply's memory comes from, and what to call with its length before waiting for that.
-pub type Metering<'a> = Option<(&'a Budget, &'a (dyn Fn(usize) + Sync))>;
+/// How to read the reply to a tenant's call.
+#[derive(Clone, Copy)]
+pub struct Metering<'a> {
+    /// Where its memory comes from.
+    pub budget: &'a Budget,
+    /// Called with its length, before the wait for that memory.
+    pub on_length: &'a (dyn Fn(usize) + Sync),
+    /// After each [`PART_BYTES`] of it.
+    pub part_pause: Option<Duration>,
+}
 
 pub struct Link {
     senders: [SendRequest<Bytes>; 3],
@@ -137,12 +146,12 @@ impl Link {
         &self,
         (path, traffic): (&'static str, Traffic),
         request: &Bytes,
-        budget: Metering<'_>,
+        metering: Option<Metering<'_>>,
     ) -> Result<(R, Option<Reservation>)> {
         loop {
             let token = self.token();
             let mut stream = self.start(path, traffic, token.clone(), true)?;
-            match stream.exchange(request.clone(), budget).await {
+            match stream.exchange(request.clone(), metering).await {
                 Err(status) if self.renew(token.as_ref(), status.message()).await? => {}
                 outcome => return outcome,
             }
@@ -210,10 +219,10 @@ impl Stream {
     async fn exchange<R: Message>(
         &mut self,
         request: Bytes,
-        budget: Metering<'_>,
+        metering: Option<Metering<'_>>,
     ) -> Result<(R, Option<Reservation>)> {
         let _ = self.sender.send_data(request, true);
-        let (message, reserved) = self.next(budget).await?;
+        let (message, reserved) = self.next(metering).await?;
         // The trailers follow at once. Without them the stream would have to be reset.
         if let Replies::Open(body) = &mut self.replies {
             let _ = body.trailers().await;
@@ -221,8 +230,11 @@ impl Stream {
         Ok((decode(message).await?, reserved))
     }
 
-    /// The next message, with the memory that `budget` has given for it. It is cancel safe.
-    pub async fn next(&mut self, budget: Metering<'_>) -> Result<(Bytes, Option<Reservation>)> {
+    /// The next message, with the memory that was reserved for it. It is cancel safe.
+    pub async fn next(
+        &mut self,
+        metering: Option<Metering<'_>>,
+    ) -> Result<(Bytes, Option<Reservation>)> {
         let body = loop {
             match &mut self.replies {
                 Replies::Open(body) => break body,
@@ -233,14 +245,15 @@ impl Stream {
                 }
             }
         };
+        let mut unpaused = 0;
         loop {
             if let Some(length) = self.deframer.announced().map_err(|_| errors::BAD_REPLY)? {
                 if length > HUGE_BYTES {
                     return Err(errors::REPLY_TOO_LARGE.into());
                 }
-                if let Some((budget, on_length)) = budget.filter(|_| self.reserved.is_none()) {
-                    on_length(length);
-                    self.reserved = Some(budget.reserve(length).await);
+                if let Some(metering) = metering.filter(|_| self.reserved.is_none()) {
+                    (metering.on_length)(length);
+                    self.reserved = Some(metering.budget.reserve(length).await);
                 }
                 if let Some(message) = self.deframer.take(length) {
                     return Ok((message, self.reserved.take()));
@@ -251,7 +264,14 @@ impl Stream {
                 return Err(failure_in(&trailers).unwrap_or(errors::CONNECTION_LOST.into()));
             };
             body.flow_control().release_capacity(chunk.len()).map_err(lost)?;
+            unpaused += chunk.len();
             self.deframer.push(chunk);
+            if let Some(pause) =
+                metering.and_then(|it| it.part_pause).filter(|_| unpaused >= PART_BYTES)
+            {
+                unpaused = 0;
+                Box::pin(tokio::time::sleep(pause)).await;
+            }
         }
     }
 }

@@ -142,7 +142,7 @@ async fn list(backend: &Backend, (revision, synced): (i64, i64), has_fallen: boo
     }
     tenants.retain(|role| gates.contains_key(role));
     gates.into_iter().for_each(|(role, gate)| tenants.set(&role, Some(gate)));
-    tenants.all().iter().for_each(|tenant| tenant.peers.lock().clear());
+    peers::forget_all(backend);
     reports.iter().for_each(|(replica, report)| peers::note(backend, replica, report));
     Ok(())
 }

@@ -48,6 +48,7 @@ pub struct Backend {
     pub database: Database,
     /// The ID under which this replica reports its use of limits.
     replica: String,
+    loads: peers::Loads,
     /// With the operator's kind of connection, for scans and for etcd's metrics.
     settings: RwLock<(ClusterConfig, Arc<Connection>)>,
     /// Set only while the gates are known to be current on that member.
@@ -94,6 +95,7 @@ impl Backend {
             scheduler: Scheduler::default(),
             database: Database::default(),
             replica: format!("{:016x}", rand::random::<u64>()),
+            loads: peers::Loads::default(),
             settings: RwLock::new((config.clone(), connect(config)?)),
             link: watch::Sender::new(None),
             highest: AtomicI64::new(0),
@@ -102,6 +104,7 @@ impl Backend {
         let mut tasks = JoinSet::new();
         tasks.spawn(gates::follow(Arc::clone(&backend)));
         tasks.spawn(peers::report(Arc::clone(&backend)));
+        tasks.spawn(peers::time_reads(Arc::clone(&backend)));
         Ok((backend, tasks))
     }
 
@@ -165,13 +168,13 @@ impl Backend {
         &self,
         route: Route,
         request: &impl prost::Message,
-        budget: Metering<'_>,
+        metering: Option<Metering<'_>>,
     ) -> Result<(R, Option<Reservation>)> {
         let (request, began) = (Bytes::from(frame::encode(request)), Instant::now());
         loop {
             let link = self.link().await?;
             let limit = if route.is_idempotent { READ_TIMEOUT } else { WRITE_TIMEOUT };
-            let call = link.call((route.path, route.traffic), &request, budget);
+            let call = link.call((route.path, route.traffic), &request, metering);
             let outcome = tokio::select! {
                 biased;
                 outcome = timeout_at(Instant::now() + limit, call) => outcome.map_err(|_| errors::TIMED_OUT)?,

@@ -2,7 +2,8 @@
 //!
 //! A tenant can always have one light call in flight. All other calls take turns for a window of
 //! work, by their cost. While the window is in use and light calls are slower than they are without
-//! it, each call counts for more, until they are quick again. Watch responses are then spread out too.
+//! it, each call counts for more, until they are quick again. Watch responses and large messages are then
+//! spread out too.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -11,80 +12,45 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep_until};
 
+use super::pressure::{MAX_PRESSURE, Pressure};
+use super::responses::{BUSY_PERIOD, Responses};
+
 /// The cost of the work in flight, where a small call costs 1.
 const WINDOW: u32 = 256;
-const BYTES_PER_COST: usize = 16 << 10;
 const LIGHT_COST: u32 = 4;
 /// Well below the backlog at which etcd refuses everyone.
 const MAX_FIRST_CALLS: usize = 1024;
-/// Under the most pressure the window holds one small call, half of the time.
-const MAX_PRESSURE: f64 = 512.0;
-const PRESSURE_HALF_LIFE: Duration = Duration::from_secs(5);
 /// A call that overfills the window rests for at most this many times as long as it took.
 const MAX_REST_FACTOR: f64 = 120.0;
 const MAX_REST: Duration = Duration::from_secs(4);
 /// What a call that its client gave up is taken to cost etcd, which goes on with it.
 const ABANDONED_REST: Duration = Duration::from_millis(20);
 
-/// What a watch response costs etcd beside its size.
-const RESPONSE_BYTES: usize = 2 << 10;
 /// etcd sends a write's events after its reply. This is about how long it takes for each unit of their cost.
 const EVENT_TIME: Duration = Duration::from_micros(100);
-/// The time between a tenant's small watch responses: for each level of pressure, and at most.
-const RESPONSE_GAP: Duration = Duration::from_micros(20);
-const MAX_RESPONSE_GAP: Duration = Duration::from_millis(1);
-/// How far a tenant's watch responses may run ahead of that.
-const RESPONSE_BURST: Duration = Duration::from_millis(2);
-/// A tenant with this many watch responses in a period competes with light calls.
-const BUSY_RESPONSES: u32 = 32;
-const BUSY_PERIOD: Duration = Duration::from_millis(20);
+/// For each unit of its cost, how long a huge reply or its events are on their way once the call has ended.
+const TRANSFER_TIME: Duration = Duration::from_micros(500);
+/// Under the most pressure, the pause after each part of a large message.
+const MAX_PART_PAUSE: Duration = Duration::from_millis(4);
 
-pub fn cost_of(bytes: usize) -> u32 {
-    1 + (bytes / BYTES_PER_COST).min(1 << 20) as u32
+/// What a scheduler has seen since it was last asked.
+#[derive(Clone, Copy, Default)]
+pub struct Seen {
+    /// Whether tenants have asked for more than the window holds.
+    pub is_busy: bool,
+    /// The light calls of tenants that did nothing else.
+    pub quiet_calls: u64,
 }
 
 pub struct Scheduler {
     window: Semaphore,
     first_calls: Semaphore,
     pressure: Mutex<Pressure>,
-    /// Until when watch responses count as a use of the window.
+    /// Until when watch responses and huge replies count as a use of the window.
     busy_until: Mutex<Instant>,
-}
-
-/// The pace of one tenant's watch responses. Pure.
-#[derive(Default)]
-struct Responses {
-    paid_until: Option<Instant>,
-    /// The start of the present period, and the cost in it.
-    period: Option<(Instant, u32)>,
-    busy_at: Option<Instant>,
-    /// Those since the tenant's last write. The next write is expected to cause as many.
-    unpaid_bytes: usize,
-}
-
-impl Responses {
-    fn unpaid_cost(&self) -> u32 {
-        cost_of(self.unpaid_bytes) - 1
-    }
-
-    fn is_busy(&self, now: Instant) -> bool {
-        self.busy_at.is_some_and(|at| now - at < BUSY_PERIOD)
-    }
-
-    /// Returns when the response may go, and whether the tenant is busy.
-    fn add(&mut self, bytes: usize, pressure: f64, now: Instant) -> (Instant, bool) {
-        let cost = cost_of(bytes);
-        self.unpaid_bytes = self.unpaid_bytes.saturating_add(bytes + RESPONSE_BYTES);
-        let due = self.paid_until.map_or(now, |paid| paid.max(now));
-        self.paid_until = Some(due + RESPONSE_GAP.mul_f64(pressure).min(MAX_RESPONSE_GAP) * cost);
-        let (began, spent) =
-            self.period.filter(|(began, _)| now - *began < BUSY_PERIOD).unwrap_or((now, 0));
-        self.period = Some((began, spent.saturating_add(cost)));
-        if spent >= BUSY_RESPONSES {
-            self.busy_at = Some(now);
-        }
-        (if due > now + RESPONSE_BURST { due } else { now }, self.is_busy(now))
-    }
+    /// These two count for [`Seen`].
+    work: AtomicU64,
+    quiet_calls: AtomicU64,
 }
 
 /// One tenant's place at a scheduler. Light reads, light writes and heavy calls queue apart, so each can pass the others.
@@ -125,6 +91,8 @@ impl Default for Scheduler {
             first_calls: Semaphore::new(MAX_FIRST_CALLS),
             pressure: Mutex::new(Pressure::new(Instant::now())),
             busy_until: Mutex::new(Instant::now()),
+            work: AtomicU64::new(0),
+            quiet_calls: AtomicU64::new(0),
         }
     }
 }
@@ -160,10 +128,12 @@ impl Scheduler {
             }
         };
         if is_write {
-            queues.responses.lock().unpaid_bytes = 0;
+            queues.responses.lock().pay();
         }
         if permits.1.is_none() {
-            queues.in_window.fetch_add(permits.0.num_permits() as u64, Ordering::Relaxed);
+            let weight = permits.0.num_permits() as u64;
+            queues.in_window.fetch_add(weight, Ordering::Relaxed);
+            self.work.fetch_add(weight, Ordering::Relaxed);
         }
         let (began, was_window_in_use) = (Instant::now(), self.is_window_in_use());
         Some(Turn {
@@ -185,11 +155,41 @@ impl Scheduler {
         let pressure = self.pressure.lock().at(now);
         let (due, is_busy) = queues.responses.lock().add(bytes, pressure, now);
         if is_busy {
-            *self.busy_until.lock() = now + BUSY_PERIOD;
+            self.stay_busy(now + BUSY_PERIOD);
+            self.work.fetch_add(1, Ordering::Relaxed);
         }
         if due > now {
             Box::pin(sleep_until(due)).await;
         }
+    }
+
+    /// How long to pause after each part of a large message. At full speed one takes a core at both ends.
+    pub fn part_pause(&self) -> Option<Duration> {
+        let pause = MAX_PART_PAUSE.mul_f64(self.pressure.lock().at(Instant::now()) / MAX_PRESSURE);
+        // The timer rounds a shorter one up.
+        Some(pause).filter(|it| it.as_millis() > 0)
+    }
+
+    /// Lets `read` raise the pressure as a quiet tenant's light call would, if it succeeds.
+    pub async fn observe(&self, read: impl Future<Output = bool>) {
+        let (began, was_window_in_use) = (Instant::now(), self.is_window_in_use());
+        if read.await {
+            let (now, is_contended) =
+                (Instant::now(), was_window_in_use || self.is_window_in_use());
+            self.pressure.lock().observe(now - began, false, is_contended, now);
+        }
+    }
+
+    pub fn take_seen(&self) -> Seen {
+        Seen {
+            is_busy: self.work.swap(0, Ordering::Relaxed) >= WINDOW.into(),
+            quiet_calls: self.quiet_calls.swap(0, Ordering::Relaxed),
+        }
+    }
+
+    fn stay_busy(&self, end: Instant) {
+        let mut until = self.busy_until.lock();
+        *until = end.max(*until);
     }
 
     fn is_window_in_use(&self) -> bool {
@@ -216,6 +216,9 @@ impl Turn<'_> {
         let (cost, is_write) = (cost + self.events, self.is_write);
         let (now, queues) = (Instant::now(), self.queues);
         let took = now - self.began;
+        if cost >= WINDOW {
+            self.scheduler.stay_busy(now + (TRANSFER_TIME * cost).min(MAX_REST));
+        }
         let mut pressure = self.scheduler.pressure.lock();
         if self.permits.1.is_some() && cost <= LIGHT_COST {
             let is_contended = self.was_window_in_use || self.scheduler.is_window_in_use();
@@ -225,6 +228,7 @@ impl Turn<'_> {
                 && queues.heads.iter().all(|it| it.try_lock().is_ok())
             {
                 pressure.observe(took, is_write, is_contended, now);
+                self.scheduler.quiet_calls.fetch_add(1, Ordering::Relaxed);
             }
         } else if let Some(rest) =
             rest_after(cost, took + EVENT_TIME * self.events, pressure.at(now))
@@ -249,37 +253,6 @@ impl Drop for Turn<'_> {
 fn rest_after(cost: u32, took: Duration, pressure: f64) -> Option<Duration> {
     let windows = f64::from(cost.min(WINDOW)) * pressure / f64::from(WINDOW);
     (windows > 1.0).then(|| took.mul_f64((windows - 1.0).min(MAX_REST_FACTOR)).min(MAX_REST))
-}
-
-/// How many times its cost a call counts for. Pure.
-struct Pressure {
-    level: f64,
-    set_at: Instant,
-    /// In seconds, for reads and for writes: what 95% of light calls take while the window is unused.
-    usual: [f64; 2],
-}
-
-impl Pressure {
-    fn new(now: Instant) -> Self {
-        Self { level: 1.0, set_at: now, usual: [0.002; 2] }
-    }
-
-    fn at(&self, now: Instant) -> f64 {
-        (self.level * 0.5_f64.powf((now - self.set_at).div_duration_f64(PRESSURE_HALF_LIFE)))
-            .max(1.0)
-    }
-
-    fn observe(&mut self, took: Duration, is_write: bool, is_contended: bool, now: Instant) {
-        let (level, took) = (self.at(now), took.as_secs_f64());
-        let usual = &mut self.usual[usize::from(is_write)];
-        if !is_contended {
-            *usual *= if took > *usual { 1.1 } else { 0.995 };
-        } else if took > *usual * 1.5 {
-            // If the most pressure does not help, the window is not the cause.
-            *usual *= if level > MAX_PRESSURE * 0.99 { 1.002 } else { 1.0 };
-            (self.level, self.set_at) = ((level * 1.3).min(MAX_PRESSURE), now);
-        }
-    }
 }
 
 #[cfg(test)]
@@ -315,35 +288,7 @@ mod tests {
     }
 
     #[test]
-    fn a_storm_of_watch_responses_is_spread_out_only_under_pressure() {
-        let now = Instant::now();
-        let last = |count, pressure| {
-            let mut responses = Responses::default();
-            let (due, is_busy) =
-                (0..count).map(|_| responses.add(1, pressure, now)).last().unwrap();
-            ((due - now).as_millis(), is_busy)
-        };
-        assert_eq!(
-            [last(3, MAX_PRESSURE), last(101, 1.0), last(101, MAX_PRESSURE)],
-            [(0, false), (0, true), (100, true)]
-        );
-    }
-
-    #[test]
-    fn pressure_rises_only_while_light_calls_suffer_and_then_fades() {
-        let now = Instant::now();
-        let mut pressure = Pressure::new(now);
-        let mut observe = |millis, is_contended| {
-            (0..300).for_each(|_| {
-                pressure.observe(Duration::from_millis(millis), true, is_contended, now)
-            });
-            pressure.at(now)
-        };
-        assert_eq!(
-            [observe(10, false), observe(12, true), observe(90, true)],
-            [1.0, 1.0, MAX_PRESSURE]
-        );
-        assert_eq!(pressure.at(now + PRESSURE_HALF_LIFE * 10), 1.0);
+    fn a_call_rests_for_the_windows_that_it_could_not_take() {
         let took = Duration::from_millis(10);
         assert_eq!(
             (rest_after(9999, took, 1.0), rest_after(9999, took, 3.0)),

@@ -12,12 +12,14 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 use hyper::body::{Body, Frame, SizeHint};
 use serde_json::json;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 use super::connection::Connection;
 use super::incoming::Format;
+use crate::limits::PART_BYTES;
 use crate::limits::memory::{Reservation, SMALL};
 use crate::service::Caller;
 use crate::wire::{Message, frame};
@@ -33,6 +35,8 @@ pub struct Reply {
     first: Option<Bytes>,
     stream: Option<(mpsc::Receiver<Bytes>, AbortOnDropHandle<Result<()>>)>,
     trailers: Option<HeaderMap>,
+    /// If set, `first` goes out in parts, with a pause of this length before each.
+    pause: Option<(Duration, Pin<Box<Sleep>>)>,
 }
 
 impl Body for Reply {
@@ -60,6 +64,13 @@ impl Body for Reply {
                 }
                 (Format::Json, Ok(())) => {}
             }
+        }
+        if let Self { first: Some(rest), pause: Some((length, pause)), .. } = &mut *self
+            && rest.len() > PART_BYTES
+        {
+            ready!(pause.poll_unpin(context));
+            pause.as_mut().reset(Instant::now() + *length);
+            return Poll::Ready(Some(Ok(Frame::data(rest.split_to(PART_BYTES)))));
         }
         let frame = self
             .first
@@ -93,13 +104,19 @@ impl Reply {
     }
 
     pub fn single(format: Format, message: Bytes) -> Response<Self> {
+        Self::in_parts(format, message, None)
+    }
+
+    pub fn in_parts(format: Format, message: Bytes, pause: Option<Duration>) -> Response<Self> {
         let trailers = (format == Format::Grpc).then(|| trailers(None));
-        Self { format, first: Some(message), stream: None, trailers }.respond()
+        let pause = pause.map(|length| (length, Box::pin(sleep(length))));
+        Self { format, first: Some(message), stream: None, trailers, pause }.respond()
     }
 
     pub fn failure(format: Format, status: &Status) -> Response<Self> {
         let first = (format == Format::Json).then(|| describe(status).to_string().into());
-        let mut response = Self { format, first, stream: None, trailers: None }.respond();
+        let mut response =
+            Self { format, first, stream: None, trailers: None, pause: None }.respond();
         match format {
             Format::Grpc => response.headers_mut().extend(trailers(Some(status))),
             Format::Json => *response.status_mut() = http_status(status.code()),
@@ -119,7 +136,8 @@ impl Reply {
         let (sender, messages) = mpsc::channel(1);
         let task =
             AbortOnDropHandle::new(tokio::spawn(produce(Sink { sender, format, connection })));
-        Self { format, first: None, stream: Some((messages, task)), trailers: None }.respond()
+        Self { format, first: None, stream: Some((messages, task)), trailers: None, pause: None }
+            .respond()
     }
 }
 
@@ -191,7 +209,7 @@ pub async fn encode<M: Message>(
         let (written, closed) = (CancellationToken::new(), connection.closed.clone());
         let limit = STALL_TIMEOUT + Duration::from_secs((bytes.len() / SLOWEST_READER) as u64);
         tokio::spawn(written.clone().run_until_cancelled_owned(async move {
-            tokio::time::sleep(limit).await;
+            sleep(limit).await;
             closed.cancel();
         }));
         written.drop_guard()

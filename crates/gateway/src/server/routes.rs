@@ -14,6 +14,7 @@ use super::incoming::{Format, Messages};
 use super::outgoing::{self, Reply};
 use super::streams;
 use crate::directory::Proof;
+use crate::limits::PART_BYTES;
 use crate::limits::memory::Reservation;
 use crate::metrics::Call;
 use crate::probe::AREA_HEADER;
@@ -200,7 +201,9 @@ async fn call(
         (!waits).then(|| began.elapsed()),
         reply.as_ref().err(),
     );
-    let mut response = Reply::single(format, reply?);
+    let reply = reply?;
+    let pause = (reply.len() > PART_BYTES).then(|| caller.backend.scheduler.part_pause()).flatten();
+    let mut response = Reply::in_parts(format, reply, pause);
     if format == Format::Json {
         let area = HeaderValue::try_from(caller.tenant.keys.area.id.to_string());
         response

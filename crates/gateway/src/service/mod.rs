@@ -20,12 +20,12 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use self::watch::WatchStream;
 use crate::backend::{Backend, Route};
+use crate::limits::cost_of;
 use crate::limits::memory::Reservation;
 use crate::limits::rate::Resource;
-use crate::limits::scheduler::cost_of;
 use crate::metrics::Throttle;
 use crate::tenant::{Compaction, KnownGate, Tenant};
-use crate::upstream::{self, Traffic};
+use crate::upstream::{self, Metering, Traffic};
 use crate::wire::{self, Message, RangeRequest, TxnRequest, TxnResponse};
 use crate::{Result, errors};
 
@@ -233,7 +233,10 @@ impl Caller {
                 turn.finish(base.max(cost_of(bytes)));
             }
         };
-        let outcome = self.backend.call(route, request, Some((&activity.replies, &finish))).await;
+        let part_pause =
+            (traffic == Traffic::Bulk).then(|| self.backend.scheduler.part_pause()).flatten();
+        let metering = Metering { budget: &activity.replies, on_length: &finish, part_pause };
+        let outcome = self.backend.call(route, request, Some(metering)).await;
         finish(0);
         let (reply, reserved) = outcome?;
         let bytes = reserved.as_ref().map_or(0, |it| it.bytes);

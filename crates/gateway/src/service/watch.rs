@@ -16,7 +16,7 @@ use super::watchers::{Watcher, Watchers, fragments};
 use crate::limits::memory::Reservation;
 use crate::limits::rate::Resource;
 use crate::metrics::Throttle;
-use crate::upstream::{self, Link, Stream, Traffic};
+use crate::upstream::{self, Link, Metering, Stream, Traffic};
 use crate::wire::{
     self, DELETE, Event, NO_WATCH, WatchCancelRequest, WatchCreateRequest, WatchRequest,
     WatchResponse,
@@ -209,7 +209,8 @@ impl<'a> WatchStream<'a> {
         // The wait may be long, and a huge reply needs all of the tenant's memory.
         drop(self.caller.take_reserved());
         let budget = &self.caller.tenant.activity().replies;
-        let next = link.closed.run_until_cancelled(stream.next(Some((budget, &|_| ())))).await;
+        let metering = Metering { budget, on_length: &|_| (), part_pause: None };
+        let next = link.closed.run_until_cancelled(stream.next(Some(metering))).await;
         next.unwrap_or(Err(errors::CONNECTION_LOST.into()))
     }
 
