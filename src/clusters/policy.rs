@@ -50,12 +50,8 @@ pub enum Compaction {
 
 impl Policy {
     /// Also returns the first invalid field. Such a field sets no quota and causes no compaction.
-    pub fn new(spec: &ClusterSpec) -> (Self, Option<Problem>) {
-        Self::with_gateway(spec, spec.gateway_ref.is_some())
-    }
-
     /// `has_gateway` says whether a gateway serves any of the cluster's tenants, or is to.
-    pub fn with_gateway(spec: &ClusterSpec, has_gateway: bool) -> (Self, Option<Problem>) {
+    pub fn new(spec: &ClusterSpec, has_gateway: bool) -> (Self, Option<Problem>) {
         let mut refused = None;
         let maintenance = spec.maintenance.clone().unwrap_or_default();
         let compact_after = maintenance.compact_after.map(|text| {
@@ -167,6 +163,7 @@ mod tests {
                 "tenantOverrides": [{"namespace": "a", "name": "b", "limits": {"watches": 2}}],
             }))
             .unwrap(),
+            true,
         );
         let limits = |watches| Limits {
             watches: Some(watches),
@@ -181,8 +178,9 @@ mod tests {
 
     #[test]
     fn only_a_compact_after_of_zero_turns_compaction_off() {
-        let of =
-            |spec| Policy::new(&serde_json::from_value(spec).unwrap()).0.maintenance.compaction;
+        let of = |spec| {
+            Policy::new(&serde_json::from_value(spec).unwrap(), false).0.maintenance.compaction
+        };
         assert_eq!(of(json!({})), Compaction::PastHalfQuota);
         assert_eq!(of(json!({"maintenance": {"defragment": true}})), Compaction::PastHalfQuota);
         assert_eq!(of(json!({"maintenance": {"compactAfter": "0s"}})), Compaction::Off);

@@ -46,6 +46,8 @@ pub struct Scope<'a, K: Kind> {
     pub status: K::Status,
     /// When the reconcile became due, before any wait for a permit.
     pub due_since: Instant,
+    /// When it had read the object.
+    pub began: Instant,
     /// Whether a transient failure of this reconcile would reach the status.
     pub is_last_try: bool,
     pub(super) parse_failure: Option<Arc<ParseFailure>>,

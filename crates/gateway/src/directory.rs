@@ -207,3 +207,16 @@ impl<'a> Proof<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn logins_past_the_rate_wait_and_those_that_would_wait_too_long_are_refused() {
+        let bucket = Mutex::default();
+        let delays = futures::future::join_all((0..100).map(|_| pace(&bucket, 4))).await;
+        let served = Vec::from_iter(delays.into_iter().flatten());
+        assert_eq!((served.len(), served[1], served[21]), (22, Duration::ZERO, MAX_LOGIN_DELAY));
+    }
+}

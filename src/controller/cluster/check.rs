@@ -45,8 +45,8 @@ impl Checker {
         dependents: &Dependents,
     ) -> Outcome<Checked> {
         let is_managed = scope.object.spec.managed.is_some();
-        let has_gateway = scope.object.spec.gateway_ref.is_some() || dependents.use_a_gateway();
-        let (policy, policy_error) = Policy::with_gateway(&scope.object.spec, has_gateway);
+        let has_gateway = dependents.need_a_gateway(&scope.object.spec);
+        let (policy, policy_error) = Policy::new(&scope.object.spec, has_gateway);
         // The expiries stay, since an expired certificate may be why this check fails.
         (self.metrics.db_bytes, self.metrics.used_bytes) = (None, None);
         self.timeline.begin_check();

@@ -203,7 +203,7 @@ impl Finder<'_> {
         let namespace = &self.tenant.namespace;
         let object = self.context.index.clusters.get(cluster);
         *namespace == cluster.namespace
-            || object.is_none_or(|it| Policy::new(&it.spec).0.lists(namespace))
+            || object.is_none_or(|it| Policy::new(&it.spec, false).0.lists(namespace))
     }
 
     /// Another Kubernetes may use the same store and the same names. Its backups count only if this

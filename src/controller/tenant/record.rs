@@ -1,6 +1,6 @@
 //! Writes the tenant's record in etcd, which names its prefix and its users.
 
-use api::{EtcdCluster, Reason};
+use api::Reason;
 use etcd::record::{Guards, Record, State};
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -51,10 +51,10 @@ pub async fn save_cluster(scope: &mut TenantScope<'_>, tenancy: &Tenancy) -> Out
     let cached = check_admitted()?;
     if is_new {
         // A prefix never changes, and the cache may lack an override that came with this tenant.
-        let live = scope.context.kube.get_metadata::<EtcdCluster>(cluster).await?;
-        let live = live.ok_or(ReconcileError::Stale)?;
+        let (registry, kube) = (&scope.context.registry, &scope.context.kube);
+        let live = registry.live_generation(kube, cluster, scope.began).await?;
         let is_latest = scope.store(cluster).is_ok_and(|store| store == tenancy.store);
-        if !is_latest || live.generation != cached.metadata.generation {
+        if !is_latest || live != cached.metadata.generation {
             return Err(ReconcileError::Stale);
         }
     }

@@ -41,7 +41,7 @@ impl TenantReconciler {
 
         restoring::release_if_abandoned(scope, &mut tenancy).await?;
 
-        let mode = scope.object.spec.credential_mode;
+        let (mode, had_area) = (scope.object.spec.credential_mode, tenancy.area().is_some());
         let record = match self.provision(scope, &mut tenancy).await {
             Ok(record) => record,
             Err(error) => {
@@ -57,6 +57,8 @@ impl TenantReconciler {
                 return Err(error);
             }
         };
+        let is_new_area = record.area.is_some() && !had_area && scope.status.usage.is_none();
+        let measured = is_new_area.then(|| self.meter.start_empty(&tenancy, &record)).or(measured);
         // Measuring comes after publishing, because it is slow for a large tenant.
         let quota = self.enforce_quota(scope, &tenancy, &record, measured).await?;
         if last_timeline.is_some_and(|id| id != tenancy.store.timeline.id) {

@@ -64,6 +64,15 @@ impl UsageMeter {
         Ok(measurement)
     }
 
+    /// For an area that was made together with `record`, and so needs no scan.
+    pub fn start_empty(&mut self, tenancy: &Tenancy, record: &Record) -> Measurement {
+        let (store, revision) = (&tenancy.store, tenancy.last_seen().record_revision);
+        let measurement = Measurement { usage: Usage { keys: 0, bytes: 0 }, key_revision: 0 };
+        let writes = store.connection.watch_writes(&record.keys(), revision);
+        self.0 = Some(Cached { store: Arc::clone(store), measurement, writes });
+        measurement
+    }
+
     /// The revision of a put that was seen on `timeline` since the last measurement.
     pub fn last_put(&self, timeline: &str) -> Option<i64> {
         self.0.as_ref().filter(|it| it.store.timeline.id == timeline)?.writes.first_put()

@@ -226,6 +226,7 @@ impl<R: Reconciler> Driver<R> {
             status: object.status().cloned().unwrap_or_default(),
             object,
             due_since,
+            began,
             is_last_try: self.failures >= UNREPORTED_FAILURES,
             parse_failure,
             subscriptions: &mut self.subscriptions,

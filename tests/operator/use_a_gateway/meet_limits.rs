@@ -69,6 +69,59 @@ async fn the_quota_refuses_the_put_that_would_pass_it_and_deletes_and_renewals_g
 }
 
 #[tokio::test]
+async fn a_lowered_quota_voids_what_a_replica_has_drawn() -> Result<()> {
+    let quota = json!({"tenantQuota": {"bytes": 1_000_000, "action": "ReadOnly"}});
+    let gated = Gated::with(roomy_etcd(), quota, |it| it).await?;
+    let (tenant, access) = gated.app("app", json!({})).await?;
+    let first = through(&access, 0);
+    first.put("draws far more", "than it needs").await?;
+    gated.hub.patch_spec(json!({"tenantQuota": {"bytes": 10}})).await?;
+    tenant.wait_condition("WithinQuota", "False").await?;
+    ensure_says(first.put("key", "v").await, NO_SPACE)
+}
+
+#[tokio::test]
+async fn a_flood_is_held_back_for_a_quiet_tenant_on_another_replica() -> Result<()> {
+    let gated = Gated::start().await?;
+    let ((_, loud), (_, quiet)) =
+        (gated.app("loud", json!({})).await?, gated.app("quiet", json!({})).await?);
+    // Its checks of credentials are quiet calls too.
+    gated.operator.kill();
+    let (loud, quiet) = (through(&loud, 0).connect().await?, through(&quiet, 1).connect().await?);
+    let call = async |client: &etcd_client::Client, value: &str| -> Result<()> {
+        for _ in 0..5000 {
+            client.clone().put("key", value, None).await?;
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        anyhow::bail!("the flood was never held back")
+    };
+    // An etcd that is slow whenever it has work, on any machine.
+    let stutter = async {
+        for _ in 0..1000 {
+            gated.etcd.freeze()?;
+            tokio::time::sleep(Duration::from_millis(60)).await;
+            gated.etcd.thaw()?;
+            tokio::time::sleep(Duration::from_millis(40)).await;
+        }
+        anyhow::bail!("the flood was never held back")
+    };
+    let pressure = r#"gateway_cluster_pressure{cluster="hub"}"#;
+    let value = "v".repeat(100_000);
+    tokio::select! {
+        ended = try_join_all((0..4).map(|_| call(&loud, &value))) => ended.map(drop),
+        ended = call(&quiet, "v") => ended,
+        ended = stutter => ended,
+        seen = gated.gateway.replicas[0].metrics.wait_metric(pressure, |it| it >= 8.0) => seen.map(drop),
+    }?;
+    gated.etcd.thaw()?;
+    eventually("the replicas to rest", async || {
+        ensure!(gated.etcd.root().list("_etcdetcetc/gw/meta/replicas/").await?.is_empty());
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
 async fn rates_delay_calls_and_counts_refuse_them_over_all_replicas() -> Result<()> {
     let gated = Gated::start().await?;
     let own = |name, limits| json!({"namespace": gated.team, "name": name, "limits": limits});

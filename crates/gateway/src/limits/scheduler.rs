@@ -113,7 +113,7 @@ impl Scheduler {
                 Box::pin(sleep_until(end)).await;
             }
             let events = if is_write { queues.responses.lock().unpaid_cost() } else { 0 };
-            let (cost, pressure) = (cost + events, self.pressure.lock().at(Instant::now()));
+            let (cost, pressure) = (cost + events, self.pressure());
             let weight = (f64::from(cost) * pressure).min(WINDOW.into()) as u32;
             let permits = tokio::select! {
                 biased;
@@ -163,9 +163,14 @@ impl Scheduler {
         }
     }
 
+    /// How many times its cost a call counts for.
+    pub fn pressure(&self) -> f64 {
+        self.pressure.lock().at(Instant::now())
+    }
+
     /// How long to pause after each part of a large message. At full speed one takes a core at both ends.
     pub fn part_pause(&self) -> Option<Duration> {
-        let pause = MAX_PART_PAUSE.mul_f64(self.pressure.lock().at(Instant::now()) / MAX_PRESSURE);
+        let pause = MAX_PART_PAUSE.mul_f64(self.pressure() / MAX_PRESSURE);
         // The timer rounds a shorter one up.
         Some(pause).filter(|it| it.as_millis() > 0)
     }
@@ -285,6 +290,35 @@ mod tests {
         tokio::select! { _ = floods => {}, () = quiet => {} }
         let [many, few] = done.map(AtomicU64::into_inner);
         assert!(many + few <= 800 && few * 10 >= many * 9, "{many} and {few}");
+    }
+
+    /// Returns when each of four calls began, in whole seconds, under the most pressure.
+    async fn starts_under_pressure(cost: u32, events_of_each: usize) -> Vec<u64> {
+        let (scheduler, queues, began) = (Scheduler::default(), Queues::default(), Instant::now());
+        let cause_events = || {
+            (0..events_of_each).for_each(|_| _ = queues.responses.lock().add(0, 1.0, began));
+        };
+        let call = async |_| {
+            let turn = scheduler.admit(&queues, (cost, true), ready(())).await.unwrap();
+            let start = began.elapsed().as_secs();
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            (0..30).for_each(|_| {
+                scheduler.pressure.lock().observe(MAX_REST, true, true, Instant::now())
+            });
+            turn.finish(cost);
+            cause_events();
+            start
+        };
+        (0..30).for_each(|_| scheduler.pressure.lock().observe(MAX_REST, true, true, began));
+        cause_events();
+        join_all((0..4).map(call)).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn each_huge_call_and_each_write_with_very_many_events_is_followed_by_a_rest() {
+        assert_eq!(starts_under_pressure(WINDOW, 0).await, [0, 4, 8, 12]);
+        assert_eq!(starts_under_pressure(1, 5000).await, [0, 4, 8, 12]);
+        assert_eq!(starts_under_pressure(1, 1).await, [0; 4]);
     }
 
     #[test]

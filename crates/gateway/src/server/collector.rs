@@ -9,12 +9,21 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::gauge::ConstGauge;
 use strum::VariantArray;
 
+use crate::backend::Backend;
 use crate::directory::Directory;
 use crate::metrics::{Call, Throttle};
 use crate::tenant::Activity;
 
 type Labels<'a> = [(&'static str, &'a str)];
+type Read = fn(&Backend) -> i64;
 type Encode = fn(&Activity, &Labels<'_>, &mut MetricEncoder<'_>) -> fmt::Result;
+
+const CLUSTER_METRICS: &[(&str, &str, Read)] = &[
+    ("cluster_up", "Whether the replica reaches the cluster's etcd.", |it| it.is_linked().into()),
+    ("cluster_pressure", "How much busy tenants are held back. It is 1 if they are not.", |it| {
+        it.scheduler.pressure() as i64
+    }),
+];
 
 const TENANT_METRICS: &[(&str, &str, MetricType, Encode)] = &[
     ("calls", "Calls and opened streams.", MetricType::Counter, |it, labels, to| {
@@ -71,12 +80,12 @@ pub struct Metrics(pub Arc<Directory>);
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let backends = self.0.backends();
-        let help = "Whether the replica reaches the cluster's etcd.";
-        let mut family = encoder.encode_descriptor("cluster_up", help, None, MetricType::Gauge)?;
-        for backend in backends.iter() {
-            let labels = [("cluster", backend.name.as_str())];
-            ConstGauge::new(i64::from(backend.is_linked()))
-                .encode(family.encode_family(&labels)?)?;
+        for (name, help, read) in CLUSTER_METRICS {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for backend in backends.iter() {
+                let labels = [("cluster", backend.name.as_str())];
+                ConstGauge::new(read(backend)).encode(family.encode_family(&labels)?)?;
+            }
         }
         let tenants = Vec::from_iter(backends.iter().map(|it| (&it.name, it.tenants.all())));
         for (name, help, kind, encode) in TENANT_METRICS {

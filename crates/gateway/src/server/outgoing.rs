@@ -55,13 +55,7 @@ impl Body for Reply {
             self.stream = None;
             match (self.format, outcome) {
                 (Format::Grpc, outcome) => self.trailers = Some(trailers(outcome.err().as_ref())),
-                (Format::Json, Err(status)) => {
-                    // APISIX's client reads `http_code`, which etcd 3.5 sends.
-                    let mut error = describe(&status);
-                    error["grpc_code"] = (status.code() as i32).into();
-                    error["http_code"] = http_status(status.code()).as_u16().into();
-                    self.first = Some(format!("{}\n", json!({"error": error})).into())
-                }
+                (Format::Json, Err(status)) => self.first = Some(last_line(&status)),
                 (Format::Json, Ok(())) => {}
             }
         }
@@ -157,6 +151,14 @@ fn describe(status: &Status) -> serde_json::Value {
     json!({"error": status.message(), "code": status.code() as i32, "message": status.message()})
 }
 
+/// Ends a stream of JSON. APISIX's client reads `http_code`, which etcd 3.5 sends.
+fn last_line(status: &Status) -> Bytes {
+    let mut error = describe(status);
+    error["grpc_code"] = (status.code() as i32).into();
+    error["http_code"] = http_status(status.code()).as_u16().into();
+    format!("{}\n", json!({"error": error})).into()
+}
+
 fn http_status(code: Code) -> StatusCode {
     match code {
         Code::InvalidArgument | Code::FailedPrecondition | Code::OutOfRange => {
@@ -235,5 +237,29 @@ impl Sink {
             self.connection.closed.cancel();
             errors::RECONNECT.into()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::BodyExt;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reply_in_parts_is_whole_and_takes_a_pause_for_each() {
+        let message = Bytes::from_iter((0..3 * PART_BYTES + 1).map(|it| (it % 251) as u8));
+        let (pause, began) = (Duration::from_millis(4), Instant::now());
+        let reply = Reply::in_parts(Format::Grpc, message.clone(), Some(pause));
+        let body = reply.into_body().collect().await.unwrap();
+        assert_eq!(body.trailers().unwrap()["grpc-status"], "0");
+        assert_eq!((body.to_bytes(), began.elapsed()), (message, pause * 3));
+    }
+
+    #[test]
+    fn a_stream_of_json_ends_with_the_codes_that_old_clients_read() {
+        let line: serde_json::Value =
+            serde_json::from_slice(&last_line(&errors::RECONNECT.into())).unwrap();
+        assert_eq!([&line["error"]["grpc_code"], &line["error"]["http_code"]], [14, 503]);
     }
 }

@@ -98,11 +98,16 @@ impl Caller {
     async fn kept_bytes(&self, txn: &TxnRequest) -> Result<usize> {
         let mut bytes = 0;
         for put in puts_in(txn).into_iter().filter(|put| put.ignore_value) {
-            let mut read = TxnRequest::of([RangeRequest::of(put.key.clone())]);
-            self.tenant.keys.txn_in(&mut read, 0);
-            bytes +=
-                self.own_txn(read, Work::INTERNAL).await?.found(0).map_or(0, |kv| kv.value.len());
+            bytes += self.replaced_bytes(put).await?.unwrap_or(0);
         }
+        Ok(bytes)
+    }
+
+    /// The size of the value that `put` would replace. Many of them in one reply could be huge.
+    pub(super) async fn replaced_bytes(&self, put: &PutRequest) -> Result<Option<usize>> {
+        let mut read = TxnRequest::of([RangeRequest::of(put.key.clone())]);
+        self.tenant.keys.txn_in(&mut read, 0);
+        let bytes = self.own_txn(read, Work::INTERNAL).await?.found(0).map(|kv| kv.value.len());
         drop(self.take_reserved());
         Ok(bytes)
     }

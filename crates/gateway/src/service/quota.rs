@@ -6,7 +6,6 @@
 //! is conditional on its epoch. It then measures the keys, and lowers the count to match.
 
 use bytes::Bytes;
-use etcd::gate::MAX_TXN_OPS;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep_until};
 
@@ -253,16 +252,10 @@ impl Caller {
 
     /// By how much the puts of `txn` would grow the tenant, and the epoch in which that was read.
     async fn growth(&self, txn: &TxnRequest) -> Result<(u64, i64)> {
-        let (keys, puts, mut growth) = (&self.tenant.keys, puts_in(txn), 0);
-        let epoch = self.stored_count().await?.epoch;
-        for puts in puts.chunks(MAX_TXN_OPS) {
-            let mut read = TxnRequest::of(puts.iter().map(|put| RangeRequest::of(put.key.clone())));
-            keys.txn_in(&mut read, 0);
-            let reply = self.own_txn(read, Work::INTERNAL).await?;
-            for (index, put) in puts.iter().enumerate() {
-                let old = reply.found(index).map_or(0, |kv| size(&put.key, &kv.value));
-                growth += size(&put.key, &put.value).saturating_sub(old);
-            }
+        let (epoch, mut growth) = (self.stored_count().await?.epoch, 0);
+        for put in puts_in(txn) {
+            let old = self.replaced_bytes(put).await?.map_or(0, |bytes| put.key.len() + bytes);
+            growth += size(&put.key, &put.value).saturating_sub(old as u64);
         }
         Ok((growth, epoch))
     }

@@ -16,6 +16,7 @@ use crate::{
 };
 
 const CLIENTS: usize = 16;
+const TURNS: usize = 20;
 const VALUE: [u8; 256] = [b'v'; 256];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +67,32 @@ impl Caller {
         }
         Ok(())
     }
+}
+
+/// In microseconds. The ways take turns of `each` calls a client, so that both meet the same noise.
+async fn cpu_per_call(
+    ways: [&Way<'_>; 2],
+    root: &Client,
+    call: Call,
+    each: usize,
+) -> Result<[f64; 2]> {
+    let cpu = |way: &Way<'_>| usage::cpu_time(way.process.context("no process")?);
+    let mut groups = Vec::new();
+    for way in ways {
+        groups.push(try_join_all((0..CLIENTS).map(|it| Caller::new(way, root, call, it))).await?);
+    }
+    let before = [cpu(ways[0])?, cpu(ways[1])?];
+    let repeat = async |caller: &mut Caller| {
+        for _ in 0..each {
+            caller.call(call).await?;
+        }
+        anyhow::Ok(())
+    };
+    for index in [0, 1].repeat(TURNS) {
+        try_join_all(groups[index].iter_mut().map(repeat)).await?;
+    }
+    let used = [cpu(ways[0])? - before[0], cpu(ways[1])? - before[1]];
+    Ok(used.map(|it| it.as_secs_f64() * 1e6 / (TURNS * each * CLIENTS) as f64))
 }
 
 async fn start_proxy(
@@ -130,24 +157,8 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
     for call in [Call::Put, Call::Get, Call::Event] {
         let [mut cpu, mut medians, mut tails] = <[[Samples; 3]; 3]>::default();
         for _ in 0..bench.runs {
-            let each = bench.scaled(1000);
-            for (way, cpu) in ways.iter().zip(&mut cpu) {
-                let Some(process) = way.process else { continue };
-                let mut callers =
-                    try_join_all((0..CLIENTS).map(|it| Caller::new(way, &root, call, it))).await?;
-                let before = usage::cpu_time(process)?;
-                let repeat = async |caller: &mut Caller| {
-                    for _ in 0..each {
-                        caller.call(call).await?;
-                    }
-                    anyhow::Ok(())
-                };
-                try_join_all(callers.iter_mut().map(repeat)).await?;
-                cpu.add(
-                    (usage::cpu_time(process)? - before).as_secs_f64() * 1e6
-                        / (each * CLIENTS) as f64,
-                );
-            }
+            let used = cpu_per_call([&ways[1], &ways[2]], &root, call, bench.scaled(100)).await?;
+            cpu[1..].iter_mut().zip(used).for_each(|(cpu, used)| cpu.add(used));
             // One call at a time, by turns, so that all three meet the same disk and the same noise.
             let mut callers =
                 try_join_all(ways.iter().map(|way| Caller::new(way, &root, call, 0))).await?;

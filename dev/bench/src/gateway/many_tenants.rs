@@ -14,7 +14,8 @@ use crate::{
     usage,
 };
 
-/// Each tenant has a connection of its own to one of two replicas, and a watch that has had an event.
+/// Each tenant has a connection of its own to one of two replicas, and two watches that have had an
+/// event. So each replica has as many watches as there are tenants.
 pub async fn memory(bench: &mut Bench) -> Result<()> {
     let served = Served::start(bench, Mode::Password).await?;
     let (gateway, kube) = (served.gateway(bench).await?, &served.stage.kube);
@@ -38,20 +39,22 @@ pub async fn memory(bench: &mut Bench) -> Result<()> {
         access.endpoints.rotate_left(index % 2);
         let client = RawClient::connect(&access).await?;
         let mut watch = client.open("/v3/watch").await?;
-        watch.send(br#"{"create_request": {"key": "a2V5"}}"#);
-        let is_created = watch.next().await?.is_ok();
-        let is_written = client.call("/v3/kv/put", br#"{"key": "a2V5"}"#).await?.is_ok();
-        ensure!(
-            is_created && is_written && watch.next().await?.is_ok(),
-            "{} is not served",
-            order.name
-        );
+        let mut is_served = true;
+        for _ in 0..2 {
+            watch.send(br#"{"create_request": {"key": "a2V5"}}"#);
+            is_served &= watch.next().await?.is_ok();
+        }
+        is_served &= client.call("/v3/kv/put", br#"{"key": "a2V5"}"#).await?.is_ok();
+        for _ in 0..2 {
+            is_served &= watch.next().await?.is_ok();
+        }
+        ensure!(is_served, "{} is not served", order.name);
         open.borrow_mut().push((client, watch));
         Ok(())
     })
     .await?;
     bench.report.target(
-        "and with a connection and a watch for each",
+        "and with a connection and two watches for each",
         largest()?,
         "MiB",
         Target::AtMost(256.0),

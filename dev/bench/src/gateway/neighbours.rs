@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use etcd_client::{GetOptions, Txn, TxnOp};
 use futures::future::try_join_all;
 use testbed::Access;
@@ -105,61 +105,78 @@ async fn quiet(access: Access, key: String) -> Result<(f64, usize)> {
     Ok((times.quantile(0.99), failed))
 }
 
+/// The quiet p99 in milliseconds, the calls that failed, and what the flood got each second.
+async fn measure(
+    kind: Flood,
+    loud: (&Access, &str),
+    calm: (&Access, &str),
+) -> Result<(f64, usize, f64)> {
+    let (done, calls) = (AtomicUsize::new(0), quiet(calm.0.clone(), format!("{}key", calm.1)));
+    // On a thread of its own, so that it does not wait for the flood's client.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let measure = tokio::task::spawn_blocking(move || runtime.block_on(calls));
+    let (tail, failed) = tokio::select! {
+        measured = measure => measured??,
+        ended = flood(kind, loud.0, loud.1, &done) => return ended.and(Err(anyhow!("the flood has ended"))),
+    };
+    Ok((tail, failed, done.into_inner() as f64 / (WARM_UP + PERIOD).as_secs_f64()))
+}
+
 pub async fn run(bench: &mut Bench) -> Result<()> {
     for is_gated in [false, true] {
         let served = Served::start(bench, Mode::Password).await?;
-        let _gateway = if is_gated { Some(served.gateway(bench).await?) } else { None };
+        let gateway = if is_gated { Some(served.gateway(bench).await?) } else { None };
         let ((quiet_order, quiet_access), (order, access)) =
             (served.tenant("quiet").await?, served.tenant("loud").await?);
-        let (way, prefix, mut client) =
-            (if is_gated { "gateway" } else { "direct" }, order.prefix(), access.connect().await?);
+        // Its checks of credentials would count as quiet calls on the flood's replica.
+        served.operator.kill();
+        let (prefix, mut client) = (order.prefix(), access.connect().await?);
         for batch in 0..bench.scaled(RANGE_KEYS / 100) {
             let puts = (0..100).map(|index| {
                 TxnOp::put(format!("{prefix}many/{batch}/{index}"), [b'v'; 1024], None)
             });
             client.txn(Txn::new().and_then(Vec::from_iter(puts))).await?;
         }
+        let replicas = gateway.as_ref().map_or(&[][..], |it| &it.replicas);
+        let mut ways =
+            vec![(if is_gated { "one replica" } else { "direct" }, quiet_access.clone())];
+        ways.extend(
+            replicas.get(1).map(|it| ("two replicas", quiet_access.at([it.endpoint.clone()]))),
+        );
         let mut alone = f64::NAN;
         for kind in [Flood::Nothing, Flood::Puts, Flood::Ranges, Flood::Watches, Flood::Logins] {
-            let ([mut tails, mut rates], mut failed) = (<[Samples; 2]>::default(), 0);
-            // Direct etcd is only a baseline, and takes long to recover from some floods.
-            for _ in 0..if is_gated { bench.runs } else { 1 } {
-                let (done, calls) = (
-                    AtomicUsize::new(0),
-                    quiet(quiet_access.clone(), format!("{}key", quiet_order.prefix())),
-                );
-                // On a thread of its own, so that it does not wait for the flood's client.
-                let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-                let measure = tokio::task::spawn_blocking(move || runtime.block_on(calls));
-                let (tail, failures) = tokio::select! {
-                    measured = measure => measured??,
-                    ended = flood(kind, &access, &prefix, &done) => return ended,
-                };
-                tails.add(tail);
-                rates.add(done.into_inner() as f64 / (WARM_UP + PERIOD).as_secs_f64());
-                failed += failures;
-            }
-            let report = &mut bench.report;
-            let tail =
-                report.figure(&format!("{way}, beside {kind:?}: the quiet p99"), &tails, "ms");
-            if kind == Flood::Nothing {
-                alone = tail;
-                continue;
-            }
-            report.figure(&format!("{way}, beside {kind:?}: the flood gets"), &rates, "/s");
-            if is_gated {
-                report.target(
-                    &format!("beside {kind:?}: the p99 / that alone"),
-                    tail / alone,
-                    "times",
-                    Target::AtMost(2.0),
-                );
-                report.target(
-                    &format!("beside {kind:?}: failed calls"),
-                    failed as f64,
-                    "",
-                    Target::AtMost(0.0),
-                );
+            for (way, calm) in &ways[..if kind == Flood::Nothing { 1 } else { ways.len() }] {
+                let ([mut tails, mut rates], mut failed) = (<[Samples; 2]>::default(), 0);
+                // Direct etcd is only a baseline, and takes long to recover from some floods.
+                for _ in 0..if is_gated { bench.runs } else { 1 } {
+                    // So that no run profits from what the one before has taught them.
+                    for replica in replicas {
+                        replica.process.restart()?;
+                        replica.ready().await?;
+                    }
+                    let (tail, failures, rate) =
+                        measure(kind, (&access, &prefix), (calm, &quiet_order.prefix())).await?;
+                    tails.add(tail);
+                    rates.add(rate);
+                    failed += failures;
+                }
+                let (report, name) = (&mut bench.report, format!("{way}, beside {kind:?}"));
+                let tail = report.figure(&format!("{name}: the quiet p99"), &tails, "ms");
+                if kind == Flood::Nothing {
+                    alone = tail;
+                    continue;
+                }
+                report.figure(&format!("{name}: the flood gets"), &rates, "/s");
+                if is_gated {
+                    let [twice, none] = [2.0, 0.0].map(Target::AtMost);
+                    report.target(
+                        &format!("{name}: p99 / that alone"),
+                        tail / alone,
+                        "times",
+                        twice,
+                    );
+                    report.target(&format!("{name}: failed calls"), failed as f64, "", none);
+                }
             }
         }
     }

@@ -85,8 +85,8 @@ impl Manager {
         let trust = keyring.trust_digest(&cluster.layout);
         let wanted =
             scope.check_spec().and(template::wanted(spec, running, capacity, trust.clone()));
-        let has_gateway = scope.object.spec.gateway_ref.is_some()
-            || scope.context.index.dependents(scope.key).use_a_gateway();
+        let has_gateway =
+            scope.context.index.dependents(scope.key).need_a_gateway(&scope.object.spec);
         let wanted =
             wanted.map(|it| if has_gateway { template::with_room_for_gateway(it) } else { it });
         let (template, spec_error) = (wanted.clone().ok(), wanted.err());
