@@ -14,8 +14,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::keyspace::{KeySpace, NEVER_COMPACTED};
 use crate::limits::memory::{Budget, Pools};
+use crate::limits::queues::Queues;
 use crate::limits::rate::{Bucket, Resource, Usage, share};
-use crate::limits::scheduler::Queues;
 use crate::limits::space::Footprint;
 use crate::metrics::{TenantMetrics, Throttle};
 use crate::wire::ResponseHeader;

@@ -106,9 +106,9 @@ async fn a_flood_is_held_back_for_a_quiet_tenant_on_another_replica() -> Result<
         anyhow::bail!("the flood was never held back")
     };
     let pressure = r#"gateway_cluster_pressure{cluster="hub"}"#;
-    let value = "v".repeat(100_000);
+    let value = "v".repeat(10_000);
     tokio::select! {
-        ended = try_join_all((0..4).map(|_| call(&loud, &value))) => ended.map(drop),
+        ended = try_join_all((0..16).map(|_| call(&loud, &value))) => ended.map(drop),
         ended = call(&quiet, "v") => ended,
         ended = stutter => ended,
         seen = gated.gateway.replicas[0].metrics.wait_metric(pressure, |it| it >= 8.0) => seen.map(drop),

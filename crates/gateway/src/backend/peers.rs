@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::{Backend, Route};
-use crate::limits::load::{self, Load, Meter};
+use crate::limits::load::{Load, Meter};
 use crate::limits::rate::Usage;
 use crate::wire::{
     HeaderOnly, LeaseGrantRequest, LeaseId, LeaseResponse, PutRequest, RangeRequest, TxnRequest,
@@ -72,9 +72,12 @@ pub async fn report(backend: Arc<Backend>) {
         let elapsed = std::mem::replace(&mut counted_at, Instant::now()).elapsed();
         let tenants = backend.tenants.all();
         let used = tenants.iter().filter_map(|it| Some((it.take_usage(elapsed)?, it.role.clone())));
-        let others = Vec::from_iter(backend.loads.others.lock().values().copied());
-        let load = meter.update(backend.scheduler.take_seen(), (elapsed, counted_at), &others);
-        backend.loads.read_interval.send_replace(load::read_interval(load, &others));
+        let others = Vec::from_iter(backend.loads.others.lock().values().cloned());
+        let seen = tenants
+            .iter()
+            .filter_map(|it| Some((&*it.role, it.activity_if_any()?.queues.take_seen())));
+        let load = meter.update(seen, (elapsed, counted_at), &others);
+        backend.loads.read_interval.send_replace(load.read_interval(&others));
         let report = Report { load, tenants: used.map(|(usage, role)| (role, usage)).collect() };
         if report == Report::default() && lease.is_none() {
             continue;

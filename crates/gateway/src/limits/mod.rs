@@ -1,8 +1,10 @@
 //! What keeps one tenant from hurting another: bounds on memory, on rates, on work in etcd, and on space.
 
+mod fan_out;
 pub mod load;
 pub mod memory;
 mod pressure;
+pub mod queues;
 pub mod rate;
 mod responses;
 pub mod scheduler;

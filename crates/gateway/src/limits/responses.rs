@@ -1,13 +1,9 @@
-//! The pace and the cost of one tenant's watch responses. Pure.
+//! The pace of one tenant's watch responses. Pure.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::cost_of;
-
-/// What a response costs etcd beside its size.
-const RESPONSE_BYTES: usize = 2 << 10;
 /// The time between small responses: for each level of pressure, and at most.
 const RESPONSE_GAP: Duration = Duration::from_micros(20);
 const MAX_RESPONSE_GAP: Duration = Duration::from_millis(1);
@@ -23,27 +19,15 @@ pub struct Responses {
     /// The start of the present period, and the cost in it.
     period: Option<(Instant, u32)>,
     busy_at: Option<Instant>,
-    /// Those since the tenant's last write. The next write is expected to cause as many.
-    unpaid_bytes: usize,
 }
 
 impl Responses {
-    pub fn unpaid_cost(&self) -> u32 {
-        cost_of(self.unpaid_bytes) - 1
-    }
-
-    pub fn pay(&mut self) {
-        self.unpaid_bytes = 0;
-    }
-
     pub fn is_busy(&self, now: Instant) -> bool {
         self.busy_at.is_some_and(|at| now - at < BUSY_PERIOD)
     }
 
     /// Returns when the response may go, and whether the tenant is busy.
-    pub fn add(&mut self, bytes: usize, pressure: f64, now: Instant) -> (Instant, bool) {
-        let cost = cost_of(bytes);
-        self.unpaid_bytes = self.unpaid_bytes.saturating_add(bytes + RESPONSE_BYTES);
+    pub fn add(&mut self, cost: u32, pressure: f64, now: Instant) -> (Instant, bool) {
         let due = self.paid_until.map_or(now, |paid| paid.max(now));
         self.paid_until = Some(due + RESPONSE_GAP.mul_f64(pressure).min(MAX_RESPONSE_GAP) * cost);
         let (began, spent) =

@@ -2,18 +2,20 @@
 //!
 //! A tenant can always have one light call in flight. All other calls take turns for a window of
 //! work, by their cost. While the window is in use and light calls are slower than they are without
-//! it, each call counts for more, until they are quick again. Watch responses and large messages are then
-//! spread out too.
+//! it, each call counts for more, until they are quick again. Watch responses and large messages are
+//! then spread out too.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep_until};
 
+use super::cost_of;
 use super::pressure::{MAX_PRESSURE, Pressure};
-use super::responses::{BUSY_PERIOD, Responses};
+use super::queues::{Kind, Queue, Queues};
+use super::responses::BUSY_PERIOD;
 
 /// The cost of the work in flight, where a small call costs 1.
 const WINDOW: u32 = 256;
@@ -25,7 +27,6 @@ const MAX_REST_FACTOR: f64 = 120.0;
 const MAX_REST: Duration = Duration::from_secs(4);
 /// What a call that its client gave up is taken to cost etcd, which goes on with it.
 const ABANDONED_REST: Duration = Duration::from_millis(20);
-
 /// etcd sends a write's events after its reply. This is about how long it takes for each unit of their cost.
 const EVENT_TIME: Duration = Duration::from_micros(100);
 /// For each unit of its cost, how long a huge reply or its events are on their way once the call has ended.
@@ -33,51 +34,22 @@ const TRANSFER_TIME: Duration = Duration::from_micros(500);
 /// Under the most pressure, the pause after each part of a large message.
 const MAX_PART_PAUSE: Duration = Duration::from_millis(4);
 
-/// What a scheduler has seen since it was last asked.
-#[derive(Clone, Copy, Default)]
-pub struct Seen {
-    /// Whether tenants have asked for more than the window holds.
-    pub is_busy: bool,
-    /// The light calls of tenants that did nothing else.
-    pub quiet_calls: u64,
-}
-
 pub struct Scheduler {
     window: Semaphore,
     first_calls: Semaphore,
     pressure: Mutex<Pressure>,
     /// Until when watch responses and huge replies count as a use of the window.
     busy_until: Mutex<Instant>,
-    /// These two count for [`Seen`].
-    work: AtomicU64,
-    quiet_calls: AtomicU64,
-}
-
-/// One tenant's place at a scheduler. Light reads, light writes and heavy calls queue apart, so each can pass the others.
-pub struct Queues {
-    first_call: Semaphore,
-    /// Only the call that holds one of these waits for the window, so tenants take turns.
-    heads: [tokio::sync::Mutex<()>; 3],
-    rests_until: Mutex<[Option<Instant>; 3]>,
-    /// The part of the window that the tenant holds.
-    in_window: AtomicU64,
-    responses: Mutex<Responses>,
-}
-
-impl Default for Queues {
-    fn default() -> Self {
-        let (heads, rests_until, in_window, responses) = Default::default();
-        Self { first_call: Semaphore::new(1), heads, rests_until, in_window, responses }
-    }
 }
 
 pub struct Turn<'a> {
     scheduler: &'a Scheduler,
     queues: &'a Queues,
+    queue: &'a Queue,
+    /// A part of the window, or both permits for a first call.
     permits: (SemaphorePermit<'a>, Option<SemaphorePermit<'a>>),
-    queue: usize,
     is_write: bool,
-    /// The cost of the watch responses that it pays for.
+    /// The cost of the watch responses that it is expected to cause.
     events: u32,
     began: Instant,
     was_window_in_use: bool,
@@ -91,8 +63,6 @@ impl Default for Scheduler {
             first_calls: Semaphore::new(MAX_FIRST_CALLS),
             pressure: Mutex::new(Pressure::new(Instant::now())),
             busy_until: Mutex::new(Instant::now()),
-            work: AtomicU64::new(0),
-            quiet_calls: AtomicU64::new(0),
         }
     }
 }
@@ -105,58 +75,58 @@ impl Scheduler {
         (cost, is_write): (u32, bool),
         at_head: impl Future<Output = ()>,
     ) -> Option<Turn<'a>> {
-        let queue = if cost > LIGHT_COST { 2 } else { usize::from(is_write) };
-        let _head = queues.heads[queue].lock().await;
+        let light = if is_write { Kind::LightWrite } else { Kind::LightRead };
+        let queue = queues.of(if cost > LIGHT_COST { Kind::Heavy } else { light });
+        let _head = queue.head.lock().await;
         at_head.await;
         let (permits, events) = loop {
-            while let Some(end) = queues.rest_end(queue) {
+            while let Some(end) = queue.rest_end() {
                 Box::pin(sleep_until(end)).await;
             }
-            let events = if is_write { queues.responses.lock().unpaid_cost() } else { 0 };
-            let (cost, pressure) = (cost + events, self.pressure());
-            let weight = (f64::from(cost) * pressure).min(WINDOW.into()) as u32;
+            let events = if is_write { queues.fan_out.lock().cost(Instant::now()) } else { 0 };
+            let weight = (f64::from(cost + events) * self.pressure()).min(WINDOW.into()) as u32;
             let permits = tokio::select! {
                 biased;
-                own = queues.first_call.acquire(), if cost <= LIGHT_COST => {
+                own = queues.first_call.acquire(), if cost + events <= LIGHT_COST => {
                     (own.ok()?, Some(self.first_calls.acquire().await.ok()?))
                 }
                 part = self.window.acquire_many(weight) => (part.ok()?, None),
             };
             // The call that this one has waited for may have earned a rest.
-            if queues.rest_end(queue).is_none() {
+            if queue.rest_end().is_none() {
                 break (permits, events);
             }
         };
-        if is_write {
-            queues.responses.lock().pay();
-        }
         if permits.1.is_none() {
-            let weight = permits.0.num_permits() as u64;
-            queues.in_window.fetch_add(weight, Ordering::Relaxed);
-            self.work.fetch_add(weight, Ordering::Relaxed);
+            queues.in_window.fetch_add(permits.0.num_permits() as u64, Ordering::Relaxed);
+            queues.cost.fetch_add((cost + events).into(), Ordering::Relaxed);
         }
-        let (began, was_window_in_use) = (Instant::now(), self.is_window_in_use());
         Some(Turn {
             scheduler: self,
             queues,
-            permits,
             queue,
+            permits,
             is_write,
             events,
-            began,
-            was_window_in_use,
+            began: Instant::now(),
+            was_window_in_use: self.is_window_in_use(),
             is_finished: false,
         })
     }
 
     /// Spaces out a tenant's watch responses. One write can cause thousands.
-    pub async fn pace_response(&self, queues: &Queues, bytes: usize) {
-        let now = Instant::now();
+    ///
+    /// `new_revision` is that of the response's last event, if that came after its watcher.
+    pub async fn pace_response(&self, queues: &Queues, bytes: usize, new_revision: Option<i64>) {
+        let (now, cost) = (Instant::now(), cost_of(bytes));
+        if let Some(revision) = new_revision {
+            queues.fan_out.lock().add(bytes, revision, now);
+        }
         let pressure = self.pressure.lock().at(now);
-        let (due, is_busy) = queues.responses.lock().add(bytes, pressure, now);
+        let (due, is_busy) = queues.responses.lock().add(cost, pressure, now);
         if is_busy {
             self.stay_busy(now + BUSY_PERIOD);
-            self.work.fetch_add(1, Ordering::Relaxed);
+            queues.cost.fetch_add(cost.into(), Ordering::Relaxed);
         }
         if due > now {
             Box::pin(sleep_until(due)).await;
@@ -185,13 +155,6 @@ impl Scheduler {
         }
     }
 
-    pub fn take_seen(&self) -> Seen {
-        Seen {
-            is_busy: self.work.swap(0, Ordering::Relaxed) >= WINDOW.into(),
-            quiet_calls: self.quiet_calls.swap(0, Ordering::Relaxed),
-        }
-    }
-
     fn stay_busy(&self, end: Instant) {
         let mut until = self.busy_until.lock();
         *until = end.max(*until);
@@ -203,42 +166,29 @@ impl Scheduler {
     }
 }
 
-impl Queues {
-    fn rest_end(&self, queue: usize) -> Option<Instant> {
-        self.rests_until.lock()[queue].filter(|end| *end > Instant::now())
-    }
-
-    fn rest(&self, queue: usize, end: Instant) {
-        let rest = &mut self.rests_until.lock()[queue];
-        *rest = (*rest).max(Some(end));
-    }
-}
-
 impl Turn<'_> {
     /// `cost` is what the call has turned out to cost.
     pub fn finish(mut self, cost: u32) {
         self.is_finished = true;
-        let (cost, is_write) = (cost + self.events, self.is_write);
-        let (now, queues) = (Instant::now(), self.queues);
-        let took = now - self.began;
-        if cost >= WINDOW {
-            self.scheduler.stay_busy(now + (TRANSFER_TIME * cost).min(MAX_REST));
+        let (Self { scheduler, queues, is_write, events, .. }, now) = (&self, Instant::now());
+        let (cost, took) = (cost + events, now - self.began);
+        let has_many_responses = queues.responses.lock().is_busy(now);
+        if *is_write && !has_many_responses {
+            queues.fan_out.lock().fade();
         }
-        let mut pressure = self.scheduler.pressure.lock();
+        if cost >= WINDOW {
+            scheduler.stay_busy(now + (TRANSFER_TIME * cost).min(MAX_REST));
+        }
+        let mut pressure = scheduler.pressure.lock();
         if self.permits.1.is_some() && cost <= LIGHT_COST {
-            let is_contended = self.was_window_in_use || self.scheduler.is_window_in_use();
             // A tenant that slows itself needs no protection.
-            if queues.in_window.load(Ordering::Relaxed) == 0
-                && !queues.responses.lock().is_busy(now)
-                && queues.heads.iter().all(|it| it.try_lock().is_ok())
-            {
-                pressure.observe(took, is_write, is_contended, now);
-                self.scheduler.quiet_calls.fetch_add(1, Ordering::Relaxed);
+            if !has_many_responses && !queues.has_backlog() {
+                let is_contended = self.was_window_in_use || scheduler.is_window_in_use();
+                pressure.observe(took, *is_write, is_contended, now);
+                queues.quiet_calls.fetch_add(1, Ordering::Relaxed);
             }
-        } else if let Some(rest) =
-            rest_after(cost, took + EVENT_TIME * self.events, pressure.at(now))
-        {
-            queues.rest(self.queue, now + rest);
+        } else if let Some(rest) = rest_after(cost, took + EVENT_TIME * *events, pressure.at(now)) {
+            self.queue.rest(now + rest);
         }
     }
 }
@@ -249,7 +199,7 @@ impl Drop for Turn<'_> {
             self.queues.in_window.fetch_sub(self.permits.0.num_permits() as u64, Ordering::Relaxed);
         }
         if !self.is_finished {
-            self.queues.rest(self.queue, Instant::now() + ABANDONED_REST);
+            self.queue.rest(Instant::now() + ABANDONED_REST);
         }
     }
 }
@@ -263,6 +213,7 @@ fn rest_after(cost: u32, took: Duration, pressure: f64) -> Option<Duration> {
 #[cfg(test)]
 mod tests {
     use std::future::ready;
+    use std::sync::atomic::AtomicU64;
 
     use futures::FutureExt;
     use futures::future::join_all;
@@ -296,7 +247,7 @@ mod tests {
     async fn starts_under_pressure(cost: u32, events_of_each: usize) -> Vec<u64> {
         let (scheduler, queues, began) = (Scheduler::default(), Queues::default(), Instant::now());
         let cause_events = || {
-            (0..events_of_each).for_each(|_| _ = queues.responses.lock().add(0, 1.0, began));
+            (0..events_of_each).for_each(|_| queues.fan_out.lock().add(0, 1, Instant::now()));
         };
         let call = async |_| {
             let turn = scheduler.admit(&queues, (cost, true), ready(())).await.unwrap();
@@ -319,6 +270,17 @@ mod tests {
         assert_eq!(starts_under_pressure(WINDOW, 0).await, [0, 4, 8, 12]);
         assert_eq!(starts_under_pressure(1, 5000).await, [0, 4, 8, 12]);
         assert_eq!(starts_under_pressure(1, 1).await, [0; 4]);
+    }
+
+    #[tokio::test]
+    async fn a_tenant_whose_further_calls_are_few_but_slow_is_busy() {
+        let (scheduler, queues) = (Scheduler::default(), Queues::default());
+        let admit = async || scheduler.admit(&queues, (1, false), ready(())).await.unwrap();
+        let twice = || [(); 2].map(|()| queues.take_seen().is_busy);
+        let _first = admit().await;
+        assert_eq!(twice(), [false, false]);
+        let _second = admit().await;
+        assert_eq!(twice(), [false, true]);
     }
 
     #[test]

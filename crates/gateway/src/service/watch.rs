@@ -285,7 +285,10 @@ impl<'a> WatchStream<'a> {
         }
         watcher.reached(last);
         caller.backend.saw_revision(last);
-        caller.backend.scheduler.pace_response(&activity.queues, bytes).await;
+        // History and progress reports are not the effect of a write that is still to come.
+        let is_new = !response.events.is_empty() && watcher.created_at < Some(last);
+        let new_revision = is_new.then_some(last);
+        caller.backend.scheduler.pace_response(&activity.queues, bytes, new_revision).await;
         if tenant.share(Resource::ReadBytes).is_some() {
             Box::pin(tenant.wait_for(Resource::ReadBytes)).await;
             tenant.spend(Resource::ReadBytes, bytes);
