@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The time between small responses: for each level of pressure, and at most.
+/// The time between small responses: for each level of pressure, and at most. A longer one leaves
+/// watchers behind in etcd, where they cost more.
 const RESPONSE_GAP: Duration = Duration::from_micros(20);
-const MAX_RESPONSE_GAP: Duration = Duration::from_millis(1);
+const MAX_RESPONSE_GAP: Duration = Duration::from_micros(200);
 /// How far responses may run ahead of that.
 const RESPONSE_BURST: Duration = Duration::from_millis(2);
 /// A tenant with this many responses in a period competes with light calls.
@@ -56,7 +57,7 @@ mod tests {
         };
         assert_eq!(
             [last(3, MAX_PRESSURE), last(101, 1.0), last(101, MAX_PRESSURE)],
-            [(0, false), (0, true), (100, true)]
+            [(0, false), (0, true), (20, true)]
         );
     }
 }

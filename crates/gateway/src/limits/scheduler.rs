@@ -29,6 +29,8 @@ const MAX_REST: Duration = Duration::from_secs(4);
 const ABANDONED_REST: Duration = Duration::from_millis(20);
 /// etcd sends a write's events after its reply. This is about how long it takes for each unit of their cost.
 const EVENT_TIME: Duration = Duration::from_micros(100);
+/// The cost of a write's events from which the next write waits for them. It is some hundred watchers.
+const STORM_COST: u32 = 64;
 /// For each unit of its cost, how long a huge reply or its events are on their way once the call has ended.
 const TRANSFER_TIME: Duration = Duration::from_micros(500);
 /// Under the most pressure, the pause after each part of a large message.
@@ -180,6 +182,11 @@ impl Turn<'_> {
             scheduler.stay_busy(now + (TRANSFER_TIME * cost).min(MAX_REST));
         }
         let mut pressure = scheduler.pressure.lock();
+        // Writes that outrun their events leave etcd with a backlog, which it works off in bursts.
+        if *events >= STORM_COST {
+            let sending = (EVENT_TIME * *events).mul_f64(pressure.at(now));
+            self.queue.rest(now + sending.min(MAX_REST));
+        }
         if self.permits.1.is_some() && cost <= LIGHT_COST {
             // A tenant that slows itself needs no protection.
             if !has_many_responses && !queues.has_backlog() {
