@@ -1,6 +1,7 @@
 //! Reads tenants' records, and writes them with compare-and-swap.
 
 mod format;
+mod gates;
 
 use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
 
@@ -8,7 +9,8 @@ use self::format::Fields;
 pub use self::format::{
     BackupRef, Counts, MigrationId, PastMove, Record, Restore, Retiring, State, StoreRef,
 };
-use super::gate::{Area, Gate, delete_all};
+use self::gates::delete_all;
+use super::gate::{Area, Gate};
 use super::keys::{LOADING_KEY, Marker, STORE_KEY, TIMELINE_KEY, decode, role_of, store_value};
 pub use super::keys::{RESERVED, TENANTS};
 use super::scan::Scan;
@@ -22,7 +24,7 @@ pub struct RecordEntry {
     pub record: Option<Record>,
     /// Absent too if it cannot be read. The operator then writes it anew.
     pub gate: Option<Gate>,
-    pub(super) gate_revision: i64,
+    gate_revision: i64,
     store_id: String,
     mod_revision: i64,
     /// The fields that a later release has written. A write keeps them, so that a downgrade loses nothing.
@@ -72,20 +74,20 @@ impl RecordEntry {
         self.mod_revision
     }
 
-    pub(super) fn saw_gate(&mut self, kv: Option<&KeyValue>) {
+    fn saw_gate(&mut self, kv: Option<&KeyValue>) {
         self.gate = kv.and_then(|kv| Gate::decode(kv.key(), kv.value()).ok());
         self.gate_revision = kv.map_or(0, KeyValue::mod_revision);
     }
 
-    pub(super) fn put(&self, record: &Record) -> Result<TxnOp> {
+    fn put(&self, record: &Record) -> Result<TxnOp> {
         Ok(TxnOp::put(self.key(), record.encode_with(&self.unknown)?, None))
     }
 
-    pub(super) fn wrote(&mut self, record: Record, revision: i64) {
+    fn wrote(&mut self, record: Record, revision: i64) {
         (self.record, self.mod_revision) = (Some(record), revision);
     }
 
-    pub(super) fn conditions(&self, guards: &Guards) -> Result<Vec<Compare>> {
+    fn conditions(&self, guards: &Guards) -> Result<Vec<Compare>> {
         let mut conditions = self.unchanged()?;
         if let Some(prefix) = &guards.no_keys_under {
             let absent = Compare::create_revision(prefix.start(), CompareOp::Equal, 0);
@@ -103,7 +105,7 @@ impl RecordEntry {
     }
 
     /// The conditions that the store's ID and the record are still as they were read.
-    pub(super) fn unchanged(&self) -> Result<Vec<Compare>> {
+    pub(crate) fn unchanged(&self) -> Result<Vec<Compare>> {
         Ok(vec![
             Compare::value(STORE_KEY, CompareOp::Equal, store_value(&self.store_id)?),
             Compare::mod_revision(self.key(), CompareOp::Equal, self.mod_revision),
