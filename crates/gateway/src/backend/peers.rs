@@ -14,7 +14,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::{Backend, Route};
-use crate::limits::load::{Load, Meter};
+use crate::limits::load::{self, Load, Meter};
 use crate::limits::rate::Usage;
 use crate::wire::{
     HeaderOnly, LeaseGrantRequest, LeaseId, LeaseResponse, PutRequest, RangeRequest, TxnRequest,
@@ -73,9 +73,12 @@ pub async fn report(backend: Arc<Backend>) {
         let tenants = backend.tenants.all();
         let used = tenants.iter().filter_map(|it| Some((it.take_usage(elapsed)?, it.role.clone())));
         let others = Vec::from_iter(backend.loads.others.lock().values().cloned());
-        let seen = tenants
-            .iter()
-            .filter_map(|it| Some((&*it.role, it.activity_if_any()?.queues.take_seen())));
+        let active =
+            tenants.iter().filter_map(|it| Some((&*it.role, &it.activity_if_any()?.queues)));
+        active
+            .clone()
+            .for_each(|(role, it)| it.set_remote_events(load::remote_events(role, &others)));
+        let seen = active.map(|(role, queues)| (role, queues.take_seen(counted_at)));
         let load = meter.update(seen, (elapsed, counted_at), &others);
         backend.loads.read_interval.send_replace(load.read_interval(&others));
         let report = Report { load, tenants: used.map(|(usage, role)| (role, usage)).collect() };

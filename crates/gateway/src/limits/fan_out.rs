@@ -15,22 +15,29 @@ const RESPONSE_BYTES: usize = 2 << 10;
 const MAX_BYTES: usize = 64 << 10;
 /// About how many revisions the average is taken over.
 const REVISIONS: usize = 4;
+const SLOTS: usize = 32;
 const MAX_AGE: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
 pub struct FanOut {
     /// It loses one part in [`REVISIONS`] at each new revision.
     bytes: usize,
-    newest_revision: i64,
+    /// The revisions that were seen last, each in the slot of its remainder. Streams lag by different amounts.
+    seen: [i64; SLOTS],
     added_at: Option<Instant>,
+}
+
+impl Default for FanOut {
+    fn default() -> Self {
+        Self { bytes: 0, seen: [0; SLOTS], added_at: None }
+    }
 }
 
 impl FanOut {
     /// Takes in a response with new events, the last of them at `revision`.
     pub fn add(&mut self, bytes: usize, revision: i64, now: Instant) {
         self.bytes = self.bytes_at(now);
-        if revision > self.newest_revision {
-            self.newest_revision = revision;
+        let slot = &mut self.seen[revision.unsigned_abs() as usize % SLOTS];
+        if std::mem::replace(slot, revision) != revision {
             self.fade();
         }
         self.bytes = self.bytes.saturating_add(bytes.min(MAX_BYTES) + RESPONSE_BYTES);
@@ -67,6 +74,9 @@ mod tests {
         };
         assert_eq!(after(100_000, 1, 6 << 10).cost(now), 0);
         assert_eq!(after(1, 1, 100 << 20).cost(now), 1);
+        let mut lagging = after(5000, 1, 100);
+        (1000..3000).for_each(|revision| lagging.add(6 << 10, revision, now));
+        assert_eq!(lagging.cost(now), 0);
         let mut storm = after(20, 5000, 2 << 10);
         assert_eq!((storm.cost(now) / 100, storm.cost(now + MAX_AGE)), (12, 0));
         (0..30).for_each(|_| storm.fade());

@@ -1,11 +1,12 @@
 //! One tenant's place at a scheduler.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use super::fading::Fading;
 use super::fan_out::FanOut;
 use super::load::Seen;
 use super::responses::Responses;
@@ -13,12 +14,13 @@ use super::responses::Responses;
 /// A tenant whose further calls and watch responses cost this much between two reports is busy.
 const BUSY_COST: u64 = 256;
 
-/// Calls of each kind queue apart, so that they can pass those of the others.
-#[derive(Clone, Copy)]
-pub(super) enum Kind {
-    LightRead,
-    LightWrite,
-    Heavy,
+/// Light calls of each kind queue apart, and so do heavy ones, so that each can pass the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Read,
+    Write,
+    /// A lease may expire before its grant is answered, so it waits for no write.
+    Lease,
 }
 
 #[derive(Default)]
@@ -30,44 +32,67 @@ pub(super) struct Queue {
 
 pub struct Queues {
     pub(super) first_call: Semaphore,
-    queues: [Queue; 3],
+    light: [Queue; 3],
+    heavy: Queue,
     /// The part of the window that the tenant holds.
     pub(super) in_window: AtomicU64,
     pub(super) responses: Mutex<Responses>,
     pub(super) fan_out: Mutex<FanOut>,
+    /// What the events of a write cost on the other replicas.
+    remote_events: AtomicU32,
+    /// Of all but its light first calls, and of its watch responses while they are many.
+    pub(super) recent_cost: Mutex<Fading>,
     /// These three are since the last report.
     pub(super) cost: AtomicU64,
-    pub(super) quiet_calls: AtomicU64,
+    pub(super) light_calls: AtomicU64,
     had_backlog: AtomicBool,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        let (queues, in_window, responses, fan_out, cost, quiet_calls, had_backlog) =
-            Default::default();
+        let (light, heavy, in_window, responses, fan_out, remote_events) = Default::default();
+        let (recent_cost, cost, light_calls, had_backlog) = Default::default();
         let first_call = Semaphore::new(1);
-        Self { first_call, queues, in_window, responses, fan_out, cost, quiet_calls, had_backlog }
+        Self {
+            first_call,
+            light,
+            heavy,
+            in_window,
+            responses,
+            fan_out,
+            remote_events,
+            recent_cost,
+            cost,
+            light_calls,
+            had_backlog,
+        }
     }
 }
 
 impl Queues {
-    pub(super) fn of(&self, kind: Kind) -> &Queue {
-        &self.queues[kind as usize]
+    pub(super) fn of(&self, kind: Kind, is_light: bool) -> &Queue {
+        if is_light { &self.light[kind as usize] } else { &self.heavy }
     }
 
-    /// Whether it has a call beside its first one, in flight or waiting.
-    pub(super) fn has_backlog(&self) -> bool {
-        self.in_window.load(Ordering::Relaxed) > 0
-            || self.queues.iter().any(|it| it.head.try_lock().is_err())
+    /// What the events of its next write are expected to cost.
+    pub(super) fn events(&self, now: Instant) -> u32 {
+        self.fan_out.lock().cost(now) + self.remote_events.load(Ordering::Relaxed)
+    }
+
+    pub fn set_remote_events(&self, cost: u32) {
+        self.remote_events.store(cost, Ordering::Relaxed);
     }
 
     /// A backlog that lasts counts too, since calls that are slow or held back add little cost.
-    pub fn take_seen(&self) -> Seen {
-        let has_backlog = self.has_backlog();
+    pub fn take_seen(&self, now: Instant) -> Seen {
+        let has_backlog = self.in_window.load(Ordering::Relaxed) > 0
+            || self.light.iter().chain([&self.heavy]).any(|it| it.head.try_lock().is_err());
         let has_lasted = self.had_backlog.swap(has_backlog, Ordering::Relaxed) && has_backlog;
         Seen {
             is_busy: self.cost.swap(0, Ordering::Relaxed) >= BUSY_COST || has_lasted,
-            quiet_calls: self.quiet_calls.swap(0, Ordering::Relaxed),
+            recent_cost: self.recent_cost.lock().at(now),
+            events: self.fan_out.lock().cost(now),
+            light_calls: self.light_calls.swap(0, Ordering::Relaxed),
         }
     }
 }

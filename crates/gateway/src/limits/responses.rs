@@ -4,15 +4,20 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The time between small responses: for each level of pressure, and at most. A longer one leaves
-/// watchers behind in etcd, where they cost more.
+/// The time between small responses, with no pressure.
 const RESPONSE_GAP: Duration = Duration::from_micros(20);
-const MAX_RESPONSE_GAP: Duration = Duration::from_micros(200);
+/// More would leave watchers behind in etcd, where they cost more.
+const MAX_SLOWDOWN: f64 = 10.0;
 /// How far responses may run ahead of that.
 const RESPONSE_BURST: Duration = Duration::from_millis(2);
 /// A tenant with this many responses in a period competes with light calls.
 const BUSY_RESPONSES: u32 = 32;
 pub const BUSY_PERIOD: Duration = Duration::from_millis(20);
+
+/// How many times as long responses take under `pressure`.
+pub fn slowdown(pressure: f64) -> f64 {
+    pressure.min(MAX_SLOWDOWN)
+}
 
 #[derive(Default)]
 pub struct Responses {
@@ -30,7 +35,7 @@ impl Responses {
     /// Returns when the response may go, and whether the tenant is busy.
     pub fn add(&mut self, cost: u32, pressure: f64, now: Instant) -> (Instant, bool) {
         let due = self.paid_until.map_or(now, |paid| paid.max(now));
-        self.paid_until = Some(due + RESPONSE_GAP.mul_f64(pressure).min(MAX_RESPONSE_GAP) * cost);
+        self.paid_until = Some(due + RESPONSE_GAP.mul_f64(slowdown(pressure)) * cost);
         let (began, spent) =
             self.period.filter(|(began, _)| now - *began < BUSY_PERIOD).unwrap_or((now, 0));
         self.period = Some((began, spent.saturating_add(cost)));

@@ -202,7 +202,9 @@ async fn call(
         reply.as_ref().err(),
     );
     let reply = reply?;
-    let pause = (reply.len() > PART_BYTES).then(|| caller.backend.scheduler.part_pause()).flatten();
+    let pause = (reply.len() > PART_BYTES)
+        .then(|| caller.backend.scheduler.part_pause(&caller.tenant.activity().queues))
+        .flatten();
     let mut response = Reply::in_parts(format, reply, pause);
     if format == Format::Json {
         let area = HeaderValue::try_from(caller.tenant.keys.area.id.to_string());

@@ -185,7 +185,7 @@ fn work_of(request: &TxnRequest) -> Work {
     let writes = request.any(&RequestOp::writes);
     let written_bytes = if writes { request.encoded_len() } else { 0 };
     let reads_range = reads_range.get() || reads.get() > MAX_LIGHT_READS;
-    Work { writes, written_bytes, reads_range, compares_range, is_internal: false }
+    Work { writes, written_bytes, reads_range, compares_range, ..Work::default() }
 }
 
 #[cfg(test)]

@@ -38,13 +38,13 @@ impl Caller {
         let _call = self.tenant.open(crate::tenant::Open::Call)?;
         let lease = self.physical(id);
         let granted: LeaseResponse = self
-            .send(upstream::LEASE_GRANT, &LeaseGrantRequest { ttl, id: lease }, Work::WRITE)
+            .send(upstream::LEASE_GRANT, &LeaseGrantRequest { ttl, id: lease }, Work::GRANT)
             .await?;
         let marker =
             format!("{}{:016x}", self.tenant.keys.area.lease_markers(), id.cast_unsigned());
         let mark = TxnRequest::of([PutRequest { lease, ..PutRequest::of(marker, "") }]);
         let marked = async {
-            let reply = self.own_txn(mark, Work { is_internal: true, ..Work::WRITE }).await?;
+            let reply = self.own_txn(mark, Work { is_internal: true, ..Work::GRANT }).await?;
             self.check_lease_count().await.map(|()| wire::revision(&reply.header))
         };
         match marked.await {

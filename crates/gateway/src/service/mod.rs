@@ -22,6 +22,7 @@ pub use self::watch::WatchStream;
 use crate::backend::{Backend, Route};
 use crate::limits::cost_of;
 use crate::limits::memory::Reservation;
+use crate::limits::queues::Kind;
 use crate::limits::rate::Resource;
 use crate::metrics::Throttle;
 use crate::tenant::{Compaction, KnownGate, Tenant};
@@ -56,6 +57,8 @@ struct Work {
     compares_range: bool,
     /// Whether the gateway makes it for its own needs, so that no rate counts it.
     is_internal: bool,
+    /// Whether it is part of granting a lease.
+    is_grant: bool,
 }
 
 impl Work {
@@ -65,8 +68,18 @@ impl Work {
         reads_range: false,
         compares_range: false,
         is_internal: true,
+        is_grant: false,
     };
     const WRITE: Self = Self { writes: true, is_internal: false, ..Self::INTERNAL };
+    const GRANT: Self = Self { is_grant: true, ..Self::WRITE };
+
+    fn kind(self) -> Kind {
+        match self {
+            Self { is_grant: true, .. } => Kind::Lease,
+            Self { writes: true, .. } => Kind::Write,
+            _ => Kind::Read,
+        }
+    }
 }
 
 impl Caller {
@@ -215,7 +228,7 @@ impl Caller {
             }
         };
         let turn =
-            self.backend.scheduler.admit(&activity.queues, (cost, work.writes), at_head).await;
+            self.backend.scheduler.admit(&activity.queues, (cost, work.kind()), at_head).await;
         let turn = turn.ok_or(errors::RECONNECT)?;
         if asked.elapsed() > NOTABLE_WAIT {
             activity.metrics.delayed(Throttle::Queue, asked.elapsed());
@@ -233,8 +246,9 @@ impl Caller {
                 turn.finish(base.max(cost_of(bytes)));
             }
         };
-        let part_pause =
-            (traffic == Traffic::Bulk).then(|| self.backend.scheduler.part_pause()).flatten();
+        let part_pause = (traffic == Traffic::Bulk)
+            .then(|| self.backend.scheduler.part_pause(&activity.queues))
+            .flatten();
         let metering = Metering { budget: &activity.replies, on_length: &finish, part_pause };
         let outcome = self.backend.call(route, request, Some(metering)).await;
         finish(0);
