@@ -18,18 +18,13 @@ const REVISIONS: usize = 4;
 const SLOTS: usize = 32;
 const MAX_AGE: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct FanOut {
     /// It loses one part in [`REVISIONS`] at each new revision.
     bytes: usize,
     /// The revisions that were seen last, each in the slot of its remainder. Streams lag by different amounts.
     seen: [i64; SLOTS],
     added_at: Option<Instant>,
-}
-
-impl Default for FanOut {
-    fn default() -> Self {
-        Self { bytes: 0, seen: [0; SLOTS], added_at: None }
-    }
 }
 
 impl FanOut {

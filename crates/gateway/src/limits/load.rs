@@ -21,7 +21,7 @@ const MAX_RATE: u32 = 128;
 const MAX_EVENTS: u32 = 1 << 20;
 
 /// What a tenant has done on this replica.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Seen {
     pub recent_cost: f64,
     /// What the events of one of its writes cost.

@@ -37,17 +37,18 @@ impl Pressure {
     }
 
     pub fn observe(&mut self, took: Duration, is_write: bool, is_contended: bool, now: Instant) {
-        let (usual, took) = (&mut self.usual[usize::from(is_write)], took.as_secs_f64());
+        let (level, took) = (self.at(now), took.as_secs_f64());
+        let usual = &mut self.usual[usize::from(is_write)];
         let is_slow = took > *usual * SLOW;
         if !is_contended {
             *usual *= if took > *usual { 1.1 } else { 0.995 };
             self.slow_share += (f64::from(u8::from(is_slow)) - self.slow_share) / 1000.0;
         } else if is_slow {
-            let raised = self.level.at(now).max(1.0) * STEP;
+            let raised = level * STEP;
             // If the most pressure does not help, the window is not the cause. The longer ago the last
             // slow call was, the more this one counts.
             if raised > MAX_PRESSURE {
-                *usual *= 1.002 + 0.2 * (1.0 - raised / STEP / MAX_PRESSURE);
+                *usual *= 1.002 + 0.2 * (1.0 - level / MAX_PRESSURE);
             }
             self.level.update(now, |_| raised.min(MAX_PRESSURE));
         } else {

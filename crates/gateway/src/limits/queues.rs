@@ -34,7 +34,7 @@ pub struct Queues {
     pub(super) first_call: Semaphore,
     light: [Queue; 3],
     heavy: Queue,
-    /// The part of the window that the tenant holds.
+    /// How many of its calls hold a part of the window.
     pub(super) in_window: AtomicU64,
     pub(super) responses: Mutex<Responses>,
     pub(super) fan_out: Mutex<FanOut>,

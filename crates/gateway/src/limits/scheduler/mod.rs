@@ -1,6 +1,6 @@
 //! Shares one etcd among its tenants.
 //!
-//! A tenant can have one light call in flight at once. All other calls take turns for a window of
+//! A tenant's first light call in flight goes at once. All other calls take turns for a window of
 //! work, by their cost. While the window is in use and the quiet tenants' light calls are slower than
 //! they are without it, each call of a busy tenant counts for more, until they are quick again. Its
 //! watch responses and large messages are then spread out too.
@@ -107,7 +107,7 @@ impl Scheduler {
         };
         let began = Instant::now();
         if permits.1.is_none() {
-            queues.in_window.fetch_add(permits.0.num_permits() as u64, Ordering::Relaxed);
+            queues.in_window.fetch_add(1, Ordering::Relaxed);
             self.charge(queues, cost, began);
         }
         Some(Turn {
@@ -234,7 +234,7 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let is_in_window = self.permits.1.is_none();
         if is_in_window {
-            self.queues.in_window.fetch_sub(self.permits.0.num_permits() as u64, Ordering::Relaxed);
+            self.queues.in_window.fetch_sub(1, Ordering::Relaxed);
         }
         if !self.is_finished {
             self.queue.rest(Instant::now() + ABANDONED_REST);
