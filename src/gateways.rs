@@ -7,7 +7,7 @@ use api::{EtcdGateway, ObjectKey, Problem, Reason};
 use etcd::gate::Area;
 use etcd::transport::Tls;
 use etcd::{Endpoint, Login, Target, Version};
-use gateway::{Key, Replica};
+use gateway::{Key, Replica, ReplicaReport};
 use parking_lot::RwLock;
 use pki::{Authority, Bundle, Identity};
 
@@ -37,7 +37,15 @@ struct Entry {
     uid: Option<String>,
     gateway: Result<Arc<OpenGateway>, Reason>,
     /// Apart from `gateway`, so that a rolling update does not wake every tenant.
-    replicas: Vec<Replica>,
+    replicas: Replicas,
+}
+
+#[derive(Clone, Default)]
+pub struct Replicas {
+    /// Those that are ready, and have answered.
+    pub ready: Vec<Replica>,
+    /// Whether clients may be using another.
+    pub has_silent_one: bool,
 }
 
 pub struct GatewayRegistry {
@@ -79,7 +87,7 @@ impl GatewayRegistry {
         &self,
         object: &EtcdGateway,
         gateway: Result<OpenGateway, Reason>,
-        replicas: Vec<Replica>,
+        replicas: Replicas,
     ) {
         let (key, uid, gateway) =
             (ObjectKey::of(object), object.metadata.uid.clone(), gateway.map(Arc::new));
@@ -109,6 +117,36 @@ impl GatewayRegistry {
         })
     }
 
+    fn replicas(&self, gateway: &OpenGateway) -> Replicas {
+        self.entries.read().get(&gateway.key).map(|it| it.replicas.clone()).unwrap_or_default()
+    }
+
+    /// Succeeds if every replica can use these etcds now. A move that is final cannot wait for one.
+    pub async fn check_reach(&self, gateway: &OpenGateway, stores: &[&Store]) -> Outcome<()> {
+        let Replicas { ready, has_silent_one } = self.replicas(gateway);
+        let reports =
+            futures::future::join_all(Vec::from_iter(ready.iter().map(Replica::report))).await;
+        for store in stores {
+            let reaches = |report: &Result<ReplicaReport, String>| {
+                let cluster =
+                    report.as_ref().ok().and_then(|it| it.clusters.get(&store.cluster.name));
+                cluster.is_some_and(|it| {
+                    it.store_id == store.id
+                        && it.error.is_none()
+                        && !it.rolled_back.contains(&store.timeline.id)
+                })
+            };
+            if has_silent_one || reports.is_empty() || !reports.iter().all(reaches) {
+                let what = format!(
+                    "does not serve the EtcdCluster {} on every replica, so the cutover waits",
+                    store.cluster
+                );
+                return Err(ReconcileError::Waiting(not_ready(&gateway.key, &what)));
+            }
+        }
+        Ok(())
+    }
+
     /// Succeeds if a replica lets these credentials reach `area`.
     pub async fn try_credentials(
         &self,
@@ -116,8 +154,7 @@ impl GatewayRegistry {
         (identity, login): (Option<&Identity>, Option<&Login>),
         area: &Area,
     ) -> Outcome<()> {
-        let mut replicas =
-            self.entries.read().get(&gateway.key).map(|it| it.replicas.clone()).unwrap_or_default();
+        let mut replicas = self.replicas(gateway).ready;
         rand::seq::SliceRandom::shuffle(&mut *replicas, &mut rand::rng());
         let tls = Tls { trust: gateway.trust.clone(), identity: identity.cloned() };
         let mut failure = "it has no replica".to_owned();

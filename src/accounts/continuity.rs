@@ -120,8 +120,13 @@ mod tests {
     /// One record in each state, all moved here by the migration with the UID `by`.
     fn records(by: &str) -> [Record; 6] {
         let (migration, to, from) = (migration("1"), store_ref(), store_ref());
-        let past =
-            PastMove { name: "m".into(), tenant_uid: "u".into(), uid: by.into(), from: None };
+        let past = PastMove {
+            name: "m".into(),
+            tenant_uid: "u".into(),
+            uid: by.into(),
+            from: None,
+            area: None,
+        };
         let record = Record { moves: vec![past], ..Record::new("o", "u", Prefix::folder("/p")) };
         [
             State::Active,

@@ -1,7 +1,7 @@
 //! A gateway tenant's gate, which takes the place of its role and its users.
 
 use etcd::gate::{Area, Credential, Gate, GateState, PasswordVerifier};
-use etcd::record::{Guards, Record};
+use etcd::record::{Guards, Record, State};
 
 use super::{Tenancy, identity};
 
@@ -33,11 +33,20 @@ impl Tenancy {
             password: None,
             until: old.until,
         });
+        let state = match record.state {
+            // Only a cutover, or its recovery, opens these.
+            State::Moved { .. } => self.entry.gate.as_ref()?.state,
+            State::Incoming { .. } => {
+                self.entry.gate.as_ref().map_or(GateState::Incoming, |it| it.state)
+            }
+            _ if record.restoring.is_some() => GateState::Restoring,
+            _ => GateState::Open,
+        };
         Some(Gate {
             store_id: self.store.id.clone(),
             cluster: self.store.cluster.name.clone(),
             area: record.area.clone()?,
-            state: if record.restoring.is_some() { GateState::Restoring } else { GateState::Open },
+            state,
             credentials: [present].into_iter().chain(retiring).collect(),
             limits: self.store.policy.limits_for(&identity::tenant_of(&self.entry.role)?),
         })
@@ -68,6 +77,13 @@ impl Tenancy {
     pub(super) async fn delete_gate(&self) -> etcd::Result<()> {
         let (connection, mut entry) = (&self.store.connection, self.entry.clone());
         connection.reload_gate(&mut entry).await?;
-        if entry.gate.is_some() { connection.delete_gate(&entry).await } else { Ok(()) }
+        // The tenant's other keys in this etcd have their gate under the same key.
+        let is_own =
+            |gate: &Gate| !entry.is_copy || self.area().is_some_and(|it| it.id == gate.area.id);
+        if entry.gate.as_ref().is_some_and(is_own) {
+            connection.delete_gate(&entry).await
+        } else {
+            Ok(())
+        }
     }
 }

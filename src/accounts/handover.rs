@@ -2,27 +2,33 @@
 //!
 //! The caller holds the tenant's reconcile lock, so no other cutover of this tenant is running.
 
+use std::time::Duration;
+
 use api::{EtcdTenant, ObjectKey};
 use etcd::Error;
 use etcd::auth::{Access, Change, Grant};
-use etcd::gate::GateState;
-use etcd::record::{MigrationId, Record, State};
+use etcd::gate::{Gate, GateState};
+use etcd::record::{Guards, MigrationId, Record, State};
 
 use super::Tenancy;
 use super::quota::QuotaUsage;
 use crate::runtime::{Outcome, ReconcileError};
 
-/// The tenant's record and role on one etcd. A write that fails may still be applied, even much later.
+/// The tenant's record, and its role or its gate, on one etcd. A write that fails may still be applied, even much later.
 pub trait Side {
     /// The record's state as last read or written.
     fn state(&self) -> Option<&State>;
     async fn reload(&mut self) -> Outcome<()>;
     /// Writes the record unless it has changed. That fails every earlier swap that is still in flight.
     async fn swap(&mut self, state: State) -> etcd::Result<()>;
-    /// Makes the role read-only. Returns a revision above which the tenant has no write.
-    async fn fence(&self) -> etcd::Result<i64>;
-    /// Whether the tenant's users can read their prefix, and do nothing else.
+    /// Stops the tenant's writes, and returns a revision above which it has none. A gateway lifts
+    /// the fence by itself within `max_pause`.
+    async fn fence(&mut self, max_pause: Duration) -> etcd::Result<i64>;
+    /// Whether the tenant cannot write.
     async fn is_fenced(&self) -> etcd::Result<bool>;
+    /// Like `swap`, for the state that makes a move final. It also fails if the gate's fence was lifted.
+    async fn commit(&mut self, moved: State, target: &mut Self) -> etcd::Result<()>;
+    /// A revision above which a tenant that is fenced has no write.
     async fn revision(&self) -> etcd::Result<i64>;
     async fn grant(&self, access: Access) -> etcd::Result<()>;
 }
@@ -34,7 +40,10 @@ impl Side for Tenancy {
 
     async fn reload(&mut self) -> Outcome<()> {
         let store = &self.store;
-        self.entry = store.connection.read_record(&store.timeline, &self.entry.role).await?;
+        self.entry = match self.entry.is_copy {
+            true => self.copy().await?.entry,
+            false => store.connection.read_record(&store.timeline, &self.entry.role).await?,
+        };
         Ok(())
     }
 
@@ -46,25 +55,37 @@ impl Side for Tenancy {
         self.store.connection.update_record(&mut entry, record).await.map(|()| self.entry = entry)
     }
 
-    async fn fence(&self) -> etcd::Result<i64> {
-        if self.has_area() {
-            return self.store.connection.set_gate_state(&self.entry, GateState::Restoring).await;
+    async fn fence(&mut self, max_pause: Duration) -> etcd::Result<i64> {
+        let (connection, record) = (&self.store.connection, record(self)?.clone());
+        if record.area.is_none() {
+            return connection.fence(&self.entry.role, &record.prefix).await;
         }
-        self.store.connection.fence(&self.entry.role, &record(self)?.prefix).await
+        let open = self.entry.gate.clone().filter(|gate| gate.state == GateState::Open);
+        let fenced = Gate { state: GateState::fenced(max_pause), ..open.ok_or(Error::Raced)? };
+        connection.write_gate(&mut self.entry, (record, fenced), &Guards::default()).await?;
+        Ok(self.entry.gate_revision())
+    }
+
+    async fn commit(&mut self, moved: State, target: &mut Self) -> etcd::Result<()> {
+        self.store.connection.commit_move((&mut self.entry, moved), &mut target.entry).await
     }
 
     async fn is_fenced(&self) -> etcd::Result<bool> {
         if self.has_area() {
             let mut entry = self.entry.clone();
             self.store.connection.reload_gate(&mut entry).await?;
-            return Ok(entry.gate.is_none_or(|gate| gate.state == GateState::Restoring));
+            return Ok(entry.gate.is_none_or(|gate| gate.state != GateState::Open));
         }
         let read_only = Grant::on(&record(self)?.prefix, Access::Read);
         Ok(self.account().await?.changes(&read_only, None).is_empty())
     }
 
     async fn revision(&self) -> etcd::Result<i64> {
-        self.store.connection.revision().await
+        if self.has_area() {
+            Ok(self.entry.gate_revision())
+        } else {
+            self.store.connection.revision().await
+        }
     }
 
     async fn grant(&self, access: Access) -> etcd::Result<()> {
@@ -77,6 +98,16 @@ impl Side for Tenancy {
             // The tenant was revoked, and stays so.
             Err(Error::Missing(_)) => Ok(()),
             granted => granted,
+        }
+    }
+}
+
+impl Tenancy {
+    /// Holds the tenant for a restore. Returns a revision above which it has no write.
+    pub async fn make_read_only(&self) -> etcd::Result<i64> {
+        match self.has_area() {
+            true => self.store.connection.set_gate_state(&self.entry, GateState::Restoring).await,
+            false => self.store.connection.fence(&self.entry.role, &record(self)?.prefix).await,
         }
     }
 }

@@ -40,6 +40,26 @@ impl Tenancy {
         Ok(Self { store, entry })
     }
 
+    /// The record of the tenant's other keys in this etcd, which a move within it has made.
+    pub async fn copy(&self) -> etcd::Result<Self> {
+        let entry = self.store.connection.read_copy(&self.store.timeline, &self.entry.role).await?;
+        Ok(Self { store: Arc::clone(&self.store), entry })
+    }
+
+    /// Like [`Tenancy::copy`], if there is such a record.
+    pub async fn existing_copy(&self) -> etcd::Result<Option<Self>> {
+        if self.entry.is_copy || !self.entry.has_copy {
+            return Ok(None);
+        }
+        Ok(Some(self.copy().await?).filter(|copy| copy.own_record().is_some()))
+    }
+
+    /// Deletes the account, the keys and the record of a copy.
+    pub async fn erase(&self) -> etcd::Result<()> {
+        self.revoke_own().await?;
+        self.store.connection.erase_tenant(&self.entry).await
+    }
+
     /// The record, if it has this Kubernetes cluster's owner ID.
     pub fn own_record(&self) -> Option<&Record> {
         self.entry.record.as_ref().filter(|record| record.owner_id == self.store.owner_id)
@@ -94,6 +114,14 @@ impl Tenancy {
 
     /// Deletes the tenant's gate, or its users and role, unless they are another Kubernetes cluster's.
     pub async fn revoke(&self) -> etcd::Result<()> {
+        self.revoke_own().await?;
+        match self.existing_copy().await? {
+            Some(copy) => copy.revoke_own().await,
+            None => Ok(()),
+        }
+    }
+
+    async fn revoke_own(&self) -> etcd::Result<()> {
         if self.entry.record.is_none() {
             return self.store.connection.close_gate(&self.entry).await;
         }

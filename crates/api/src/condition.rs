@@ -77,6 +77,7 @@ pub enum Reason {
     LeaseConflict,
     RevisionGapTooLarge,
     VerificationFailed,
+    KeysOutsidePrefix,
     AccessDenied,
     StoreNotFound,
     StoreNotReady,

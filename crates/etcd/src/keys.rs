@@ -13,6 +13,8 @@ pub const RESERVED: &str = "_etcdetcetc/";
 pub(super) const STORE_KEY: &str = "_etcdetcetc/store";
 pub(super) const TIMELINE_KEY: &str = "_etcdetcetc/store/timeline";
 pub const TENANTS: &str = "_etcdetcetc/tenants/";
+/// The record of a tenant's other keys in the same etcd, during and after a move that stays there.
+pub const COPIES: &str = "_etcdetcetc/copies/";
 /// Present while a backup is being loaded. Such a store gets no ID, since it is not whole.
 pub(super) const LOADING_KEY: &str = "_etcdetcetc/loading";
 
@@ -77,7 +79,7 @@ pub(super) fn decode<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T>
     };
     let damaged = |_| unreadable("is damaged; restore it from a backup".to_owned());
     let Header { version, area } = serde_json::from_slice(value).map_err(damaged)?;
-    let has_area = key.starts_with(TENANTS.as_bytes()) && area.is_some();
+    let has_area = is_record(key) && area.is_some();
     match version {
         FORMAT_VERSION => serde_json::from_slice(value).map_err(damaged),
         AREA_VERSION if has_area => serde_json::from_slice(value).map_err(damaged),
@@ -87,6 +89,10 @@ pub(super) fn decode<T: DeserializeOwned>(key: &[u8], value: &[u8]) -> Result<T>
 
 pub(super) fn store_value(id: &str) -> Result<Vec<u8>> {
     encode(Store { id: id.to_owned() })
+}
+
+pub fn is_record(key: &[u8]) -> bool {
+    [TENANTS, COPIES].iter().any(|prefix| key.starts_with(prefix.as_bytes()))
 }
 
 /// The role that a record's key names.

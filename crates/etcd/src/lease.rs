@@ -142,6 +142,12 @@ impl Connection {
         .await
     }
 
+    /// Returns whether the lease still existed.
+    pub(crate) async fn revoke_lease(&self, id: i64) -> Result<bool> {
+        let reply = self.call(|mut etcd| async move { etcd.lease_revoke(id).await });
+        Ok(optional(reply.await)?.is_some())
+    }
+
     pub(crate) async fn grant_lease(&self, id: i64, ttl: Duration) -> Result<()> {
         let with_id = || Some(LeaseGrantOptions::new().with_id(id));
         let seconds = ttl.as_secs().cast_signed();

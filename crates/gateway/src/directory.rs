@@ -46,7 +46,7 @@ pub struct Directory {
     state: RwLock<Arc<State>>,
     /// By the backend's name.
     tasks: Mutex<BTreeMap<String, JoinSet<()>>>,
-    shared: Shared,
+    shared: Arc<Shared>,
     /// The logins from each address.
     attempts: Vec<Mutex<Bucket>>,
     hasher: RandomState,
@@ -64,7 +64,7 @@ impl Directory {
         let directory = Self {
             state: RwLock::new(Arc::new(state)),
             tasks: Mutex::default(),
-            shared: Shared::default(),
+            shared: Arc::default(),
             attempts: (0..ADDRESS_BUCKETS).map(|_| Mutex::default()).collect(),
             hasher: RandomState::new(),
         };
@@ -91,6 +91,7 @@ impl Directory {
             dropped.close();
         }
         tasks.extend(started);
+        self.shared.set_backends(&backends);
         *self.state.write() =
             Arc::new(State { key: config.key.clone(), digest: config.digest(), backends });
         Ok(())
@@ -149,11 +150,21 @@ impl Directory {
 
     fn find(&self, proof: Proof<'_>) -> Option<Caller> {
         let (state, user) = (self.state.read(), proof.user());
-        state.backends.iter().find_map(|backend| {
+        let callers = state.backends.iter().filter_map(|backend| {
             let tenant = backend.tenants.by_user(user)?;
             let credential = tenant.credential(user).filter(|it| proof.matches(it, &state.key))?;
-            Some(Caller::new(Arc::clone(backend), tenant, credential))
-        })
+            Some((
+                tenant.live_gate().is_some(),
+                Caller::new(Arc::clone(backend), tenant, credential),
+            ))
+        });
+        let (is_live, caller) =
+            callers.max_by_key(|(is_live, it)| (*is_live, it.tenant.order()))?;
+        // The other gate of a move may hold a credential that has been replaced.
+        let is_served_elsewhere = || {
+            self.shared.stays_of(&caller.tenant.role).iter().any(|(_, it)| it.live_gate().is_some())
+        };
+        (is_live || !is_served_elsewhere()).then_some(caller)
     }
 
     /// Clients give up on a refusal, so there is none while the gate may only be out of reach.

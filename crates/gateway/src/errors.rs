@@ -17,6 +17,8 @@ pub const COMPACTED: Known =
     Known(Code::OutOfRange, "etcdserver: mvcc: required revision has been compacted");
 pub const FUTURE_REVISION: Known =
     Known(Code::OutOfRange, "etcdserver: mvcc: required revision is a future revision");
+pub const LEASE_NOT_FOUND: Known = Known(Code::NotFound, "etcdserver: requested lease not found");
+pub const LEASE_EXISTS: Known = Known(Code::FailedPrecondition, "etcdserver: lease already exists");
 pub const NO_SPACE: Known =
     Known(Code::ResourceExhausted, "etcdserver: mvcc: database space exceeded");
 pub const TOO_MANY_REQUESTS: Known =
@@ -40,6 +42,8 @@ pub const LOCK_LOST: Known = Known(Code::Unknown, "mutex: session is expired");
 // etcd has nothing like the rest. Clients connect again on `Unavailable`.
 pub const UNREACHABLE: Known = Known(Code::Unavailable, "gateway: etcd cannot be reached");
 pub const RECONNECT: Known = Known(Code::Unavailable, "gateway: connect again");
+/// The call has had no effect, and the gateway makes it again where the tenant is.
+pub const MOVED: Known = Known(Code::Unavailable, "gateway: the tenant has moved");
 pub const BAD_REPLY: Known = Known(Code::Internal, "gateway: etcd's reply cannot be read");
 pub const TOO_MANY_LEASES: Known =
     Known(Code::ResourceExhausted, "gateway: the tenant has as many leases as it may");

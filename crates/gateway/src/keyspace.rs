@@ -3,7 +3,8 @@
 use bytes::{Buf, Bytes};
 use etcd::gate::Area;
 
-use crate::wire::{KeyValue, RequestOp, ResponseHeader, TxnRequest, TxnResponse};
+use crate::inherited;
+use crate::wire::{KeyValue, RangeRequest, RequestOp, ResponseHeader, TxnRequest, TxnResponse};
 
 /// The compaction revision of an etcd that was never compacted.
 pub const NEVER_COMPACTED: i64 = -1;
@@ -46,13 +47,24 @@ impl KeySpace {
         is_own
     }
 
-    /// Keeps the order among all keys' revisions. None has the revision 1, and an absent one has 0.
+    /// Keeps the order with the revision of every key that is not inherited. None has the revision 1,
+    /// and an absent one has 0.
     pub fn revision_in(&self, revision: i64) -> i64 {
-        if revision > 0 { (revision - self.area.revision_offset).max(1) } else { revision }
+        let physical = revision.saturating_sub(self.area.revision_offset);
+        match &self.area.seal {
+            _ if revision <= 0 => revision,
+            Some(seal) if revision < seal.client_revision => 1,
+            seal => physical.max(seal.as_ref().map_or(1, |seal| seal.revision)),
+        }
     }
 
     pub fn revision_out(&self, revision: i64) -> i64 {
-        if revision > 0 { revision.saturating_add(self.area.revision_offset) } else { revision }
+        self.area.client_revision(revision)
+    }
+
+    /// Whether a client's range reads history from before the last move.
+    pub fn is_past(&self, range: &RangeRequest) -> bool {
+        (1..self.area.since()).contains(&range.revision)
     }
 
     /// The client's revision below which history is gone, if it last compacted at `compacted`.
@@ -78,6 +90,13 @@ impl KeySpace {
 
     fn operation_in(&self, operation: &mut RequestOp, floor: i64) {
         if let Some(range) = &mut operation.request_range {
+            if self.is_past(range) && range.revision >= floor {
+                // It only keeps the place of the reply.
+                let (serializable, key) = (range.serializable, range.key.clone());
+                **range = RangeRequest { count_only: true, serializable, ..RangeRequest::of(key) };
+            } else if inherited::needs_arranging(&self.area, range) {
+                inherited::leave_unarranged(range);
+            }
             self.range_in(&mut range.key, &mut range.range_end);
             range.revision = match range.revision {
                 0 => 0,
@@ -104,32 +123,37 @@ impl KeySpace {
         }
     }
 
-    pub fn kv_out(&self, kv: &mut KeyValue) {
+    /// Returns a key that is inherited. It still has etcd's revisions and version.
+    pub fn kv_out<'a>(&self, kv: &'a mut KeyValue) -> Option<&'a mut KeyValue> {
         self.key_out(&mut kv.key);
-        kv.create_revision = self.revision_out(kv.create_revision);
-        kv.mod_revision = self.revision_out(kv.mod_revision);
         kv.lease = self.area.translate_lease(kv.lease);
+        let Some(shown) = self.area.shown(kv.metadata(), None) else { return Some(kv) };
+        kv.set_metadata(shown);
+        None
     }
 
-    pub fn txn_out(&self, txn: &mut TxnResponse) {
+    /// Returns the keys that are inherited.
+    pub fn txn_out<'a>(&self, txn: &'a mut TxnResponse) -> Vec<&'a mut KeyValue> {
+        let (mut inherited, out) = (Vec::new(), |kv| self.kv_out(kv));
         self.header_out(&mut txn.header);
         for response in &mut txn.responses {
             if let Some(range) = &mut response.response_range {
                 self.header_out(&mut range.header);
-                range.kvs.iter_mut().for_each(|kv| self.kv_out(kv));
+                inherited.extend(range.kvs.iter_mut().filter_map(out));
             }
             if let Some(put) = &mut response.response_put {
                 self.header_out(&mut put.header);
-                put.prev_kv.iter_mut().for_each(|kv| self.kv_out(kv));
+                inherited.extend(put.prev_kv.iter_mut().filter_map(out));
             }
             if let Some(delete) = &mut response.response_delete_range {
                 self.header_out(&mut delete.header);
-                delete.prev_kvs.iter_mut().for_each(|kv| self.kv_out(kv));
+                inherited.extend(delete.prev_kvs.iter_mut().filter_map(out));
             }
             if let Some(txn) = &mut response.response_txn {
-                self.txn_out(txn);
+                inherited.append(&mut self.txn_out(txn));
             }
         }
+        inherited
     }
 
     /// The headers inside a transaction's reply hold only a revision.
@@ -148,7 +172,7 @@ mod tests {
     use prost::Message;
 
     use super::*;
-    use crate::wire::{Compare, DeleteRangeRequest, PutRequest, RangeRequest};
+    use crate::wire::{Compare, DeleteRangeRequest, PutRequest};
 
     fn bytes() -> impl Strategy<Value = Bytes> + Clone {
         vec(prop::sample::select(vec![0_u8, b'/', b'0', 0xff]), 0..3).prop_map(Bytes::from)

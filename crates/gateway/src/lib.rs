@@ -6,9 +6,11 @@
 
 mod backend;
 mod batching;
+mod clients;
 mod config;
 mod directory;
 mod errors;
+mod inherited;
 mod key;
 mod keyspace;
 mod limits;

@@ -1,23 +1,23 @@
 //! What a replica knows and counts of one tenant. It lasts for as long as the gate names the same area.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicI64, AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use aws_lc_rs::digest;
 use bytes::Bytes;
-use etcd::gate::{Credential, Gate};
+use etcd::gate::{Credential, Gate, GateState};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep};
 
+use crate::clients::{AllClients, Clients, Counted};
 use crate::keyspace::{KeySpace, NEVER_COMPACTED};
-use crate::limits::memory::{Budget, Pools};
 use crate::limits::queues::Queues;
 use crate::limits::rate::{Bucket, Resource, Usage, share};
 use crate::limits::space::Footprint;
-use crate::metrics::{TenantMetrics, Throttle};
+use crate::metrics::Throttle;
 use crate::wire::ResponseHeader;
 use crate::{Result, errors};
 
@@ -31,6 +31,8 @@ const CONCURRENT_RENEWALS: usize = 64;
 pub struct KnownGate {
     pub gate: Gate,
     pub revision: i64,
+    /// When this replica heard of it.
+    pub seen: Instant,
 }
 
 pub struct Tenant {
@@ -43,21 +45,19 @@ pub struct Tenant {
     pub peers: Mutex<HashMap<String, Usage>>,
     /// The cluster ID and the member ID that its clients see.
     ids: [u64; 2],
-    pools: Pools,
+    /// The fence at which a move has taken the tenant to another etcd of this gateway, or 0.
+    left_at: AtomicI64,
+    clients: Arc<AllClients>,
     /// Most tenants of a large etcd are idle, or use another replica.
     activity: OnceLock<Box<Activity>>,
 }
 
+#[derive(derive_more::Deref)]
 pub struct Activity {
+    #[deref]
+    clients: Arc<Clients>,
     pub queues: Queues,
-    pub requests: Budget,
-    pub replies: Budget,
-    pub calls: Gauge,
-    pub streams: Gauge,
-    pub connections: Gauge,
-    pub watches: Gauge,
     pub renewals: Semaphore,
-    pub metrics: TenantMetrics,
     /// One for each rate of [`Resource`].
     buckets: Mutex<[Bucket; 3]>,
     pub logins: Mutex<Bucket>,
@@ -69,6 +69,10 @@ pub struct Activity {
     pub confirmed: AtomicI64,
     /// When the last confirmation began.
     pub confirming: tokio::sync::Mutex<Option<Instant>>,
+    /// Held by the call that opens the gate.
+    pub opening: tokio::sync::Mutex<()>,
+    /// The area before the last move, once its history has been asked for.
+    pub source: OnceLock<Arc<Tenant>>,
     pub compaction: Mutex<Compaction>,
     pub credit: Mutex<Credit>,
     pub recounting: tokio::sync::Mutex<Option<Measured>>,
@@ -105,31 +109,6 @@ pub struct Measured {
     pub took: Duration,
 }
 
-/// Counts what is open, up to a limit.
-#[derive(Default)]
-pub struct Gauge(Arc<AtomicUsize>);
-
-/// Counts until it is dropped.
-pub struct Counted(Arc<AtomicUsize>, usize);
-
-impl Gauge {
-    pub fn add(&self, amount: usize, limit: usize) -> Option<Counted> {
-        let raise = |count: usize| Some(count + amount).filter(|count| *count <= limit);
-        self.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, raise).ok()?;
-        Some(Counted(Arc::clone(&self.0), amount))
-    }
-
-    pub fn get(&self) -> usize {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Ordering::Relaxed);
-    }
-}
-
 #[derive(Clone, Copy)]
 pub enum Open {
     Call,
@@ -139,23 +118,53 @@ pub enum Open {
 }
 
 impl Tenant {
-    pub fn new(role: &str, known: KnownGate, pools: &Pools) -> Self {
+    pub fn new(role: &str, known: KnownGate, clients: &Arc<AllClients>) -> Self {
         let digest = digest::digest(&digest::SHA256, role.as_bytes());
         let (ids, _) = digest.as_ref().as_chunks();
         Self {
             role: role.to_owned(),
             gate_key: Gate::key(role).into(),
             keys: KeySpace::new(known.gate.area.clone()),
+            left_at: AtomicI64::new(final_fence(&known.gate)),
             gate: watch::Sender::new(Some(Arc::new(known))),
             peers: Mutex::default(),
             ids: [0, 1].map(|index| u64::from_be_bytes(ids[index]) >> 1 | 1),
-            pools: pools.clone(),
+            clients: Arc::clone(clients),
             activity: OnceLock::new(),
         }
     }
 
     pub fn known_gate(&self) -> Option<Arc<KnownGate>> {
         self.gate.borrow().clone()
+    }
+
+    pub fn set_gate(&self, new: KnownGate) {
+        // A fence that is only listed again has not become younger.
+        if self.known_gate().is_none_or(|known| known.revision != new.revision) {
+            self.left_at.fetch_max(final_fence(&new.gate), Ordering::Relaxed);
+            self.gate.send_replace(Some(Arc::new(new)));
+        }
+    }
+
+    /// The gate, if the tenant is stored here.
+    pub fn live_gate(&self) -> Option<Arc<KnownGate>> {
+        self.known_gate().filter(|known| known.gate.state.is_live() && self.left_at().is_none())
+    }
+
+    pub fn left_at(&self) -> Option<i64> {
+        Some(self.left_at.load(Ordering::Relaxed)).filter(|fence| *fence > 0)
+    }
+
+    /// Takes in what the target's gate says, in case this etcd does not answer.
+    pub fn mark_left(&self, fence: i64) {
+        if self.left_at.swap(fence, Ordering::Relaxed) != fence {
+            self.gate.send_modify(|_| {});
+        }
+    }
+
+    /// It is higher for each later area of a tenant.
+    pub fn order(&self) -> i64 {
+        self.keys.area.since().max(self.keys.area.first_revision)
     }
 
     pub fn credential(&self, user: &str) -> Option<Credential> {
@@ -177,7 +186,7 @@ impl Tenant {
     }
 
     pub fn activity(&self) -> &Activity {
-        self.activity.get_or_init(|| Box::new(Activity::new(&self.pools)))
+        self.activity.get_or_init(|| Box::new(Activity::new(self.clients.of(&self.role))))
     }
 
     pub fn open(&self, kind: Open) -> Result<Counted> {
@@ -229,18 +238,18 @@ impl Tenant {
     }
 }
 
+fn final_fence(gate: &Gate) -> i64 {
+    if let GateState::Moved { fence, same_gateway: true } = gate.state { fence } else { 0 }
+}
+
 impl Activity {
-    fn new(pools: &Pools) -> Self {
+    fn new(clients: Arc<Clients>) -> Self {
         Self {
+            clients,
             queues: Queues::default(),
-            requests: Budget::new(&pools.requests),
-            replies: Budget::new(&pools.replies),
-            calls: Gauge::default(),
-            streams: Gauge::default(),
-            connections: Gauge::default(),
-            watches: Gauge::default(),
             renewals: Semaphore::new(CONCURRENT_RENEWALS),
-            metrics: TenantMetrics::default(),
+            opening: tokio::sync::Mutex::default(),
+            source: OnceLock::new(),
             buckets: Mutex::default(),
             logins: Mutex::default(),
             watch_requests: Mutex::default(),

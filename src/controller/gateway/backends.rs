@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use api::{ObjectKey, names};
+use api::{EtcdTenantMigration, ObjectKey, names};
 use etcd::auth::{Access, Change, Grant};
 use etcd::gate::ROOT;
 use etcd::timeline::Evidence;
 use etcd::{Prefix, Target};
 use futures::future::join_all;
 use gateway::{ClusterConfig, Key};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use pki::{Identity, Request};
 
 use super::GatewayScope;
@@ -47,7 +47,9 @@ impl Backends {
         let wanted = context.index.clusters.select(|cluster| {
             let (own, named) = (ObjectKey::of(cluster), cluster.spec.gateway_ref.as_ref());
             own.namespace == gateway.namespace
-                && (in_use.contains(&own.name) || named.is_some_and(|it| it.name == gateway.name))
+                && (in_use.contains(&own.name)
+                    || (earlier.contains_key(&own.name) && is_in_a_move(context, &own))
+                    || named.is_some_and(|it| it.name == gateway.name))
         });
         let wanted = Vec::from_iter(wanted.iter().map(|cluster| ObjectKey::of(&**cluster)));
         let entries = wanted.iter().map(async |cluster| {
@@ -99,6 +101,18 @@ impl Backends {
             }
         }
     }
+}
+
+/// Whether a tenant is moving to or from `cluster`, or has just left it. Its clients may still read history there.
+fn is_in_a_move(context: &Context, cluster: &ObjectKey) -> bool {
+    const GRACE: SignedDuration = SignedDuration::from_mins(5);
+    let concerns = |migration: &EtcdTenantMigration| {
+        let completed = migration.status.as_ref().and_then(|it| it.completion_time.as_ref());
+        migration.blocked_clusters().any(|it| it == cluster)
+            || (migration.spec.source == *cluster
+                && completed.is_some_and(|it| Timestamp::now() < it.0 + GRACE))
+    };
+    !context.index.migrations.select(concerns).is_empty()
 }
 
 async fn entry(

@@ -20,7 +20,7 @@ use self::backends::Backends;
 use self::keys::Keys;
 use self::objects::Layout;
 use crate::context::Context;
-use crate::gateways::OpenGateway;
+use crate::gateways::{OpenGateway, Replicas};
 use crate::runtime::{
     Backoff, Outcome, ReconcileError, Reconciler, Scope, Topic, Watches, is_abandoned,
     is_terminating,
@@ -96,12 +96,16 @@ impl Reconciler for GatewayReconciler {
 
     /// The replicas go on serving, but nobody watches them.
     async fn while_paused(&mut self, scope: &mut GatewayScope<'_>) -> Outcome<()> {
-        scope.context.gateways.publish(&scope.object, Err(Reason::Paused), Vec::new());
+        scope.context.gateways.publish(&scope.object, Err(Reason::Paused), Replicas::default());
         Ok(())
     }
 
     async fn while_unreadable(scope: &mut GatewayScope<'_>) -> Outcome<()> {
-        scope.context.gateways.publish(&scope.object, Err(Reason::InvalidSpec), Vec::new());
+        scope.context.gateways.publish(
+            &scope.object,
+            Err(Reason::InvalidSpec),
+            Replicas::default(),
+        );
         Ok(())
     }
 }
@@ -124,7 +128,11 @@ impl GatewayReconciler {
             self.configure(scope, layout, in_use).await.inspect_err(|error| {
                 // A failure of the API server says nothing about the replicas.
                 if let ReconcileError::Stalled(problem) = error {
-                    scope.context.gateways.publish(&scope.object, Err(problem.reason), Vec::new());
+                    scope.context.gateways.publish(
+                        &scope.object,
+                        Err(problem.reason),
+                        Replicas::default(),
+                    );
                 }
             })?;
         // A mistake in the spec leaves the running replicas, and their tenants, as they are.
@@ -147,7 +155,8 @@ impl GatewayReconciler {
             scope.waker.wake_within(POLL.after(self.polls / 4));
         }
         scope.set(ConditionType::Degraded, degraded);
-        let addresses = observed.ready.iter().map(|(replica, _)| replica.clone()).collect();
+        let ready = observed.ready.iter().map(|(replica, _)| replica.clone()).collect();
+        let addresses = Replicas { ready, has_silent_one: observed.has_silent_pod };
         let gateway = OpenGateway { served: observed.served(&config), ..gateway };
         scope.context.gateways.publish(&scope.object, Ok(gateway), addresses);
         workload.and(fault.map_or(Ok(()), |problem| Err(problem.into())))?;

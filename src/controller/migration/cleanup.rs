@@ -50,7 +50,8 @@ async fn delete_source_keys(scope: &mut MigrationScope<'_>) -> Outcome<()> {
         locate::follow(scope, source).await?;
     next_hop_error.map_or(Ok(()), Err)?;
     let records = tenancy.own_record().zip(stale.record.as_ref());
-    let is_elsewhere = continuity == Continuity::Unbroken && tenancy.store.id != store.id;
+    let is_elsewhere =
+        continuity == Continuity::Unbroken && (tenancy.store.id != store.id || stale.is_copy);
     if !(is_elsewhere && records.is_some_and(|(current, stale)| has_every_key(current, stale))) {
         return Err(in_progress(format!(
             "{} does not have the keys that this migration moved, so they may be the last copy; if they are not needed, delete them as root",
@@ -133,7 +134,9 @@ pub async fn discard_copy(
         mirror.abort().await;
     }
     let connection = &target.store.connection;
-    mirror::revoke_leases(connection, &copy.prefix).await?;
+    if copy.area.is_none() {
+        mirror::revoke_leases(connection, &copy.prefix).await?;
+    }
     let Discard::DeleteAndPointTo(migration) = plan else {
         return Ok(connection.erase_tenant(&target.entry).await?);
     };

@@ -7,7 +7,7 @@ use api::{ConditionStatus, ConditionType, ObjectKey, Phase, Problem};
 use etcd::mirror::{Fault, Mirror, Progress, Shared};
 use etcd::record::MigrationId;
 use etcd::timeline::Timeline;
-use etcd::{Error, Prefix, Target};
+use etcd::{Error, Target};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -17,6 +17,7 @@ use super::admission::Admitted;
 use super::cutover::{Cutover, CutoverPermit, Failure};
 use super::preflight::MigrationOptions;
 use super::queue::Permit;
+use super::transfer::Transfer;
 use super::{MigrationScope, id, in_progress, preflight, queue, set_phase};
 use crate::clusters::Store;
 use crate::context::Context;
@@ -56,7 +57,7 @@ struct Report {
 
 /// Dropping it stops the task, though never in the middle of a cutover.
 pub struct CopyTask {
-    pub prefix: Prefix,
+    pub transfer: Transfer,
     /// The source and the target, as the task connected to them.
     sides: [(Target, Arc<Timeline>); 2],
     /// Closing this channel stops the task.
@@ -77,7 +78,7 @@ impl CopyTask {
         options: &MigrationOptions,
         queued: Permit,
     ) -> Outcome<Self> {
-        let Admitted { source, target, prefix, .. } = admitted;
+        let Admitted { source, target, transfer, .. } = admitted;
         let (context, status) = (Arc::clone(scope.context), &scope.status);
         let progress = Arc::new(Mutex::new(Progress {
             keys: status.keys,
@@ -92,7 +93,11 @@ impl CopyTask {
             source_pin: context.history_pins.pin(&source.store.id),
             target_pin: context.history_pins.pin(&target.store.id),
         };
-        let from = (&*source.store.connection, source.store.version);
+        let from = (
+            &*source.store.connection,
+            source.store.version,
+            source.own_record().ok_or(ReconcileError::Stale)?,
+        );
         let to = (&*target.store.connection, target.entry);
         let (permit, permitted) = watch::channel(None);
         let report = Arc::new(Mutex::new(Report { phase: Phase::Copying, ..Report::default() }));
@@ -102,7 +107,13 @@ impl CopyTask {
             waker: Arc::clone(scope.waker),
             migration: id(&scope.object),
             tenant: scope.object.spec.tenant_ref.clone(),
-            mirror: Mirror::new(from, to, prefix.clone(), options.preserves_revisions, shared)?,
+            mirror: Mirror::new(
+                from,
+                to,
+                options.preserves_revisions && transfer.needs_filler(),
+                shared,
+            )?,
+            transfer: transfer.clone(),
             permit: permitted,
             report: Arc::clone(&report),
             rate_start: None,
@@ -115,7 +126,7 @@ impl CopyTask {
             (end, worker.mirror)
         });
         let sides = [side(&source.store), side(&target.store)];
-        Ok(Self { prefix, sides, permit: Some(permit), report, progress, task })
+        Ok(Self { transfer, sides, permit: Some(permit), report, progress, task })
     }
 
     pub fn is_connected_to(&self, source: &Store, target: &Store) -> bool {
@@ -171,6 +182,7 @@ struct Worker {
     waker: Arc<Waker>,
     migration: MigrationId,
     tenant: ObjectKey,
+    transfer: Transfer,
     mirror: Mirror,
     permit: watch::Receiver<Option<CutoverPermit>>,
     report: Arc<Mutex<Report>>,
@@ -287,7 +299,10 @@ impl Worker {
         let Some((since, count)) = self.rate_start.filter(|_| options.preserves_revisions) else {
             return Ok(0);
         };
-        if options.reconnect_window.is_zero() {
+        // A gateway ends its clients' watches at the fence, so only a direct target needs a lead.
+        if self.transfer.source_gateway.is_some() && !self.transfer.needs_filler() {
+            return Ok(0);
+        } else if options.reconnect_window.is_zero() {
             return Ok(MIN_HEADROOM);
         }
         self.mirror.follow(MIN_RATE_SPAN.saturating_sub(since.elapsed())).await?;
@@ -297,7 +312,17 @@ impl Worker {
     }
 
     async fn cutover(&mut self, permit: CutoverPermit, headroom: i64) -> Result<Duration, Failure> {
-        let Self { context, migration, tenant, mirror, report, waker, permit: latest, .. } = self;
+        let Self {
+            context,
+            migration,
+            tenant,
+            transfer,
+            mirror,
+            report,
+            waker,
+            permit: latest,
+            ..
+        } = self;
         let is_stopped = || latest.has_changed().is_err();
         let may_fence = || {
             let is_permitted = latest.borrow().is_some() && !is_stopped();
@@ -308,7 +333,7 @@ impl Worker {
             is_permitted
         };
         let _delays_shutdown = self.queued.begin_cutover().await;
-        let cutover = Cutover { context, migration, tenant, mirror, permit, headroom };
+        let cutover = Cutover { context, migration, tenant, transfer, mirror, permit, headroom };
         cutover.run(may_fence, is_stopped).await
     }
 }

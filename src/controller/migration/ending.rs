@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use api::{ConditionStatus, ConditionType, ConditionUpdate, EtcdTenant, Phase, Problem, Reason};
 use etcd::mirror;
-use etcd::record::State;
+use etcd::record::{Record, State};
 use jiff::Timestamp;
 
 use super::{
     MigrationReconciler, MigrationScope, cleanup, cutover, holder, id, in_progress, read_source,
-    read_target, set_phase, store, wrong_source,
+    read_target, set_phase, wrong_source,
 };
 use crate::accounts::handover::{Side, allowed_access};
 use crate::accounts::{Tenancy, locate};
@@ -33,7 +33,9 @@ pub async fn complete(
     let migration = Arc::clone(&scope.object);
     let (spec, tenants) = (&migration.spec, &scope.context.index.tenants);
     let tenant = tenants.get(&spec.tenant_ref);
-    if let Some(tenant) = tenant.filter(|it| cutover::awaits_publication(it, &spec.source)) {
+    let gateway = source.area().map(|area| &area.gateway);
+    if let Some(tenant) = tenant.filter(|it| cutover::awaits_publication(it, &spec.source, gateway))
+    {
         set_phase(scope, Phase::CuttingOver);
         let status = tenant.status.as_ref().filter(|status| !status.works());
         let Some(ready) = status.and_then(|it| it.conditions.get(ConditionType::Ready)) else {
@@ -49,7 +51,9 @@ pub async fn complete(
     }
     if let Some(record) = source.own_record().filter(|record| record.user.is_some()).cloned() {
         if !are_leases_fresh {
-            mirror::renew_leases(&store(scope, &spec.target)?.connection, &record.prefix).await?;
+            let target = read_target(scope).await?;
+            let keys = target.own_record().map_or(record.prefix.clone(), Record::leased_keys);
+            mirror::renew_leases(&target.store.connection, &keys).await?;
         }
         source.revoke().await?;
         source.update(record.without_users()).await?;

@@ -11,6 +11,7 @@ mod ending;
 mod pause;
 mod preflight;
 mod queue;
+mod transfer;
 mod wrong_source;
 
 use std::sync::Arc;
@@ -137,7 +138,9 @@ impl MigrationReconciler {
             migration: scope.object.name_any(),
             from: admitted.source.store.id.clone(),
             to: admitted.target.store.id.clone(),
-            raises: options.preserves_revisions,
+            raises: options.preserves_revisions
+                && admitted.transfer.needs_filler()
+                && !admitted.transfer.is_in_place,
         });
         let permit = permit.map_err(|cause| in_progress(format!("queued: {cause}")))?;
         if !scope.status.unfinished {
@@ -185,7 +188,7 @@ fn cutover_permit(
     if !task.is_connected_to(&source, &target) {
         task.stop();
     }
-    preflight::check_policy(&tenant, &source, &target, &task.prefix)?;
+    preflight::check_policy(&tenant, &source, &target, &task.transfer)?;
     // After a crash in the cutover, the Migrating condition gets the fenced tenant reconciled first.
     let is_ready = tenant.status.as_ref().is_some_and(|status| {
         status.works() && status.conditions.is(ConditionType::Migrating, ConditionStatus::True)
@@ -214,13 +217,24 @@ fn store(scope: &mut MigrationScope<'_>, cluster: &ObjectKey) -> Outcome<Arc<Sto
 }
 
 async fn read_source(scope: &mut MigrationScope<'_>) -> Outcome<Tenancy> {
-    let migration = Arc::clone(&scope.object);
-    Tenancy::read(store(scope, &migration.spec.source)?, &migration.spec.tenant_ref).await
+    read_side(scope, true).await
 }
 
 async fn read_target(scope: &mut MigrationScope<'_>) -> Outcome<Tenancy> {
+    read_side(scope, false).await
+}
+
+/// Within one cluster the tenant's own record is the source's until the move, and then the target's.
+async fn read_side(scope: &mut MigrationScope<'_>, is_source: bool) -> Outcome<Tenancy> {
     let migration = Arc::clone(&scope.object);
-    Tenancy::read(store(scope, &migration.spec.target)?, &migration.spec.tenant_ref).await
+    let spec = &migration.spec;
+    let cluster = if is_source { &spec.source } else { &spec.target };
+    let tenancy = Tenancy::read(store(scope, cluster)?, &spec.tenant_ref).await?;
+    if spec.source != spec.target {
+        return Ok(tenancy);
+    }
+    let copy = tenancy.copy().await?;
+    Ok(if ending::has_moved(scope, &copy) == is_source { copy } else { tenancy })
 }
 
 /// The migration that is moving the tenant to or from this side, if any.

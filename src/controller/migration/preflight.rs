@@ -6,13 +6,15 @@ use api::{
     CredentialMode, DurationText, EtcdTenant, MigrationSpec, ObjectKey, Problem, QuotaAction,
     Reason, Revisions, rounded_size,
 };
+use etcd::Error;
 use etcd::mirror::{Fault, RAISE_LIMIT};
 use etcd::record::{Record, State};
 use etcd::timeline::Timeline;
-use etcd::{Error, Prefix};
 
+use super::transfer::Transfer;
 use crate::accounts::{identity, locate};
 use crate::clusters::Store;
+use crate::gateways::OLDEST_ETCD;
 use crate::runtime::Outcome;
 
 /// Less than half the rate of one member on loopback, since real members wait for disks and peers.
@@ -58,10 +60,13 @@ pub fn check_policy(
     tenant: &EtcdTenant,
     source: &Store,
     target: &Store,
-    prefix: &Prefix,
+    transfer: &Transfer,
 ) -> Outcome<()> {
+    let Transfer { prefix, source_gateway, target_gateway, .. } = transfer;
     let (key, from, to) = (ObjectKey::of(tenant), &source.cluster, &target.cluster);
-    if source.id == target.id {
+    let changes_access =
+        transfer.is_in_place && source_gateway.is_some() != target_gateway.is_some();
+    if source.id == target.id && !changes_access {
         let message =
             format!("{from} and {to} lead to one and the same etcd; choose another target");
         return refuse(Reason::SameStore, message);
@@ -70,11 +75,17 @@ pub fn check_policy(
         store.check_writable()?;
         locate::check_allowed(store, &key)?;
     }
+    if target_gateway.is_some() && target.version.is_some_and(|it| it < OLDEST_ETCD) {
+        let message =
+            format!("{to} has a gateway, which needs etcd {OLDEST_ETCD} or later; upgrade it");
+        return refuse(Reason::ClusterNotReady, message);
+    }
     let can_issue = |store: &Store| matches!(store.issuer, Some(Ok(_)));
-    let has_own_certificate = source.demands_certificate && !can_issue(source);
+    let has_own_certificate =
+        source_gateway.is_none() && source.demands_certificate && !can_issue(source);
     let needs_issuer = tenant.spec.credential_mode == CredentialMode::Tls
         || (target.demands_certificate && !has_own_certificate);
-    if needs_issuer && !can_issue(target) {
+    if target_gateway.is_none() && needs_issuer && !can_issue(target) {
         let message = format!(
             "the tenant needs a certificate for {to}, which cannot issue one; set spec.tenantCertificates there, and see its CanIssueCertificates condition"
         );
@@ -129,6 +140,22 @@ pub fn check_gap(gap: i64) -> Result<(), Problem> {
     if is_quick { Ok(()) } else { Err(gap_too_large(gap, TOO_SLOW)) }
 }
 
+/// Fails if a tenant that leaves its gateway on one etcd would take too long to raise it by `gap` in the pause.
+pub fn check_gap_in_place(gap: i64, max_pause: Duration) -> Result<(), Problem> {
+    if gap as f64 <= REVISIONS_PER_SECOND as f64 * max_pause.as_secs_f64() / 2.0 {
+        return Ok(());
+    }
+    Err(Reason::RevisionGapTooLarge.because(format!(
+        "the tenant's clients count {gap} revisions more than its etcd, which cannot make those within maxPause; raise that, move the tenant to another etcd, or migrate with revisions: Reset and restart every client"
+    )))
+}
+
+pub fn keys_outside_prefix(fault: &Fault) -> Problem {
+    Reason::KeysOutsidePrefix.because(format!(
+        "{fault}, and without a gateway it can have no other; delete such keys, or choose a target with a gateway"
+    ))
+}
+
 /// Fails unless the keys, and the `gap_bytes` that raising the revision by `gap` writes, fit into `spare`.
 pub fn check_capacity(
     needed: i64,
@@ -166,6 +193,8 @@ pub fn permanent_failure(fault: &Fault) -> Option<Problem> {
         Fault::Mismatch(_) => Reason::VerificationFailed.because(format!(
             "{fault}, so something else writes to the target's prefix; the copy is kept for you to look at until this migration is deleted"
         )),
+        Fault::NoOrigin(_) => Reason::VerificationFailed.because(format!("{fault}, so something else has changed its area there; put that key again")),
+        Fault::OutsidePrefix(_) => keys_outside_prefix(fault),
         Fault::LeaseTaken(lease) => lease_conflict(*lease),
         Fault::Oversized { .. } => Reason::TargetTooSmall.because(format!("{fault}; raise its --max-request-bytes to the source's")),
         Fault::GapTooLarge(gap) => gap_too_large(*gap, TOO_SLOW),
@@ -178,6 +207,7 @@ pub fn permanent_failure(fault: &Fault) -> Option<Problem> {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use etcd::Prefix;
     use etcd::record::{MigrationId, PastMove, StoreRef};
 
     use super::*;
@@ -198,7 +228,7 @@ pub(super) mod tests {
     /// An `Active` record whose keys came through the migration with this UID.
     pub fn record(moved_by: &str) -> Record {
         let (name, tenant_uid, uid) = ("move".into(), "tenant".into(), moved_by.into());
-        let moves = vec![PastMove { name, tenant_uid, uid, from: None }];
+        let moves = vec![PastMove { name, tenant_uid, uid, from: None, area: None }];
         Record { moves, ..Record::new("owner", "tenant", Prefix::folder("/app")) }
     }
 

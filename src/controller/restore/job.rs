@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use api::{EtcdTenant, EtcdTenantRestore, ObjectKey, Usage};
 use backup::Target;
 use backup::restore::{Differences, InPlace, KeyCache, TenantSnapshot};
-use etcd::{KeepAlive, Prefix};
-
+use etcd::KeepAlive;
 use etcd::record::{BackupRef, Counts, Record, Restore};
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -89,9 +88,7 @@ impl Job {
             self.check_wanted(resumed.as_ref())?;
             match self.prepare(&record, resumed).await? {
                 (_, restore) if is_dry_run => Ok(restore),
-                (Some(writer), restore) => {
-                    self.write(&writer, restore, (&leases, &record.keys())).await
-                }
+                (Some(writer), restore) => self.write(&writer, restore, (&leases, &record)).await,
                 (None, restore) => self.complete(restore).await,
             }
         };
@@ -163,15 +160,11 @@ impl Job {
         {
             Some(from) => finder.reopen(from).await?,
             None => {
-                let target = backups::target(
-                    "spec",
-                    spec.time.as_ref(),
-                    spec.revision.map(|it| plan::etcd_revision(it, record)),
-                )?;
+                let target = backups::target("spec", spec.time.as_ref(), spec.revision)?;
                 let is_current =
                     source::flush(&self.context, &self.store, connection.revision().await?, target)
                         .await?;
-                let found = finder.find(target).await?;
+                let found = finder.find_as_seen(target, (!is_clone).then_some(record)).await?;
                 // Writing that snapshot would undo whatever the tenant has written since the flush.
                 is_present = target == Target::Latest
                     && is_current
@@ -182,7 +175,7 @@ impl Job {
             }
         };
         let (from, to) = plan::ranges(spec.key_prefix.as_deref(), &source, record)?;
-        let hidden_bytes = record.area.as_ref().map_or(0, |area| area.data().as_str().len());
+        let areas = [source.area, record.area.clone()];
         let (cluster, chain) = (snapshot.chain.cluster().clone(), snapshot.chain.name().to_owned());
         let source = BackupRef {
             namespace: cluster.namespace,
@@ -198,7 +191,7 @@ impl Job {
             snapshot,
             from,
             to,
-            hidden_bytes,
+            areas,
             is_clone,
             id,
             written,
@@ -242,23 +235,30 @@ impl Job {
         &self,
         writer: &InPlace,
         restore: Restore,
-        (leases, prefix): (&KeepAlive, &Prefix),
+        (leases, record): (&KeepAlive, &Record),
     ) -> Outcome<Restore> {
         let is_first_try = !restore.is_partial;
+        // Through a gateway, clients go on renewing their leases.
+        let adopt_leases = async || match record.area {
+            Some(_) => Ok(()),
+            None => InPlace::adopt_leases(leases, &record.prefix).await.map_err(failed),
+        };
         // Reading a large tenant takes longer than a short lease lasts, so most are found before the fence.
-        InPlace::adopt_leases(leases, prefix).await.map_err(failed)?;
+        adopt_leases().await?;
         let mut tenancy = self.update(|record| plan::held(record, restore.clone())).await?;
         let mut restore =
             tenancy.own_record().and_then(|it| it.restoring.clone()).unwrap_or(restore);
-        let fenced_at = tenancy.fence().await?;
-        InPlace::adopt_leases(leases, prefix).await.map_err(failed)?;
+        let fenced_at = tenancy.make_read_only().await?;
+        adopt_leases().await?;
         if !restore.is_partial {
             let can_undo =
                 source::flush(&self.context, &self.store, fenced_at, Target::Latest).await?;
             self.check_wanted(Some(&restore))?;
             restore = Restore {
                 is_partial: true,
-                undo_revision: can_undo.then_some(fenced_at),
+                undo_revision: can_undo.then(|| {
+                    record.area.as_ref().map_or(fenced_at, |it| it.client_revision(fenced_at))
+                }),
                 ..restore
             };
             tenancy = self.update(|record| plan::held(record, restore.clone())).await?;

@@ -3,7 +3,8 @@
 use api::{Problem, QuotaAction, Reason, Usage};
 use backup::restore::Differences;
 use etcd::Prefix;
-use etcd::record::{Counts, Record, Restore, State};
+use etcd::gate::AreaId;
+use etcd::record::{Counts, PastArea, Record, Restore, State};
 
 use crate::clusters::Quota;
 
@@ -58,10 +59,30 @@ pub fn completed(record: &Record, restore: Restore) -> Record {
     Record { restoring: None, restores, ..record.clone() }
 }
 
-/// etcd's own number for a revision. After a rollback, a gateway's clients see far higher ones.
-pub fn etcd_revision(revision: i64, record: &Record) -> i64 {
-    let offset = record.area.as_ref().map_or(0, |area| area.revision_offset);
-    if revision > offset { revision - offset } else { revision }
+/// The areas in which the tenant's clients may have seen `revision`, the latest first, each with etcd's
+/// own number for it. `None` stands for the times when the tenant was direct.
+pub fn etcd_revisions(revision: i64, record: &Record) -> Vec<(Option<AreaId>, i64)> {
+    let mut present = record.area.as_ref().map(PastArea::of);
+    // After a rollback, clients see far higher revisions than before it.
+    if let Some((present, area)) = present.as_mut().zip(record.area.as_ref())
+        && revision <= area.revision_offset
+    {
+        present.revision_offset =
+            area.seal.as_ref().map_or(0, |it| it.client_revision - it.revision);
+    }
+    let mut found = Vec::new();
+    for area in [&present].into_iter().chain(record.moves.iter().map(|past| &past.area)) {
+        match area {
+            Some(area) if revision >= area.since => {
+                let offset = if revision > area.revision_offset { area.revision_offset } else { 0 };
+                found.push((Some(area.id.clone()), revision - offset));
+                break;
+            }
+            None if found.is_empty() => found.push((None, revision)),
+            _ => {}
+        }
+    }
+    found
 }
 
 /// Where in etcd to read from and to write to. Between gateway tenants that is the whole key space.

@@ -5,14 +5,14 @@
 
 use std::time::Duration;
 
-use api::{EtcdTenant, ObjectKey};
+use api::{EtcdTenant, ObjectKey, Reason};
 use backup::restore::{History, TenantSnapshot};
 use backup::{Catalog, Chain, Error, Target};
-use etcd::record::BackupRef;
+use etcd::record::{BackupRef, Record};
 use jiff::Timestamp;
 use tokio::time::timeout;
 
-use super::in_progress;
+use super::{in_progress, plan};
 use crate::accounts::identity;
 use crate::backups;
 use crate::clusters::{Policy, Store};
@@ -64,9 +64,58 @@ pub async fn flush(
 }
 
 impl Finder<'_> {
-    pub async fn find(&self, target: Target) -> Outcome<TenantSnapshot> {
+    /// A revision in `target` is one that the tenant's clients saw. `record` is its present one, if that is at hand.
+    pub async fn find_as_seen(
+        &self,
+        target: Target,
+        record: Option<&Record>,
+    ) -> Outcome<TenantSnapshot> {
+        let history = |target| History::new(&identity::role(&self.tenant), target);
+        let Target::Revision(revision) = target else {
+            return self.find(history(target), target).await;
+        };
+        let latest = match record {
+            Some(record) => Some(record.clone()),
+            None => {
+                self.find(history(Target::Latest), Target::Latest).await.ok().map(|it| it.record)
+            }
+        };
+        let mut failure = None;
+        for (area, revision) in latest.iter().flat_map(|it| plan::etcd_revisions(revision, it)) {
+            let target = Target::Revision(revision);
+            match self.find(history(target).in_area(area), target).await {
+                Err(ReconcileError::Stalled(problem))
+                    if problem.reason == Reason::NotRecoverable =>
+                {
+                    failure = failure.or(Some(problem))
+                }
+                outcome => return outcome,
+            }
+        }
+        // It may be from the life of an earlier tenant of this name, whose clients saw etcd's own numbers.
+        match (self.find(history(target), target).await, failure) {
+            (Ok(found), _)
+                if found
+                    .record
+                    .area
+                    .as_ref()
+                    .is_none_or(|it| it.revision_offset == 0 && revision >= it.since()) =>
+            {
+                Ok(found)
+            }
+            (Err(error), None) => Err(error),
+            (_, failure) => Err(failure
+                .unwrap_or_else(|| {
+                    Reason::NotRecoverable.because(format!(
+                        "the tenant's clients never saw the revision {revision}; give a time"
+                    ))
+                })
+                .into()),
+        }
+    }
+
+    async fn find(&self, mut history: History, target: Target) -> Outcome<TenantSnapshot> {
         let tenant = self.context.index.tenants.get(&self.tenant);
-        let mut history = History::new(&identity::role(&self.tenant), target);
         // A tenant of this name may have been deleted on more than one cluster.
         let must_be_only = tenant.is_none() && target == Target::Latest;
         let (mut clusters, mut next) = (self.known_clusters(tenant.as_deref()), 0);

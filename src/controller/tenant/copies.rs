@@ -94,12 +94,36 @@ pub async fn recover(
     Ok(())
 }
 
-/// Deletes the keys and the records that the moves in `record` have left on other stores.
+/// Revokes the account for the tenant's other keys in this etcd, unless a migration still needs it.
+pub async fn lock_out_of_copy(scope: &TenantScope<'_>, tenancy: &Tenancy) -> Outcome<()> {
+    let Some(mut copy) = tenancy.existing_copy().await? else { return Ok(()) };
+    match copy.own_record().filter(|it| it.user.is_some()).map(|it| &it.state) {
+        Some(State::Moved { migration, .. } | State::Incoming { migration, .. })
+            if !scope.context.index.is_unfinished(migration) =>
+        {
+            copy.evict(None).await
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Deletes the tenant's other keys in the etcd of `tenancy`.
+async fn erase_copy(tenancy: &Tenancy, record: &Record) -> Outcome<()> {
+    match tenancy.existing_copy().await? {
+        Some(copy) if copy.own_record().is_some_and(|it| plan::is_erasable_copy(record, it)) => {
+            Ok(copy.erase().await?)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Deletes the keys and the records that the moves in `record` have left behind.
 pub async fn erase_stale(
     scope: &mut TenantScope<'_>,
     tenancy: &Tenancy,
     record: &Record,
 ) -> Outcome<()> {
+    erase_copy(tenancy, record).await?;
     let index = &scope.context.index;
     let mut sources = locate::sources_of(record);
     sources.insert(scope.object.referenced_cluster());
@@ -124,8 +148,8 @@ pub async fn erase_stale(
             return Err(paused.map_or(ReconcileError::Stale, ReconcileError::Waiting));
         }
         if plan::is_erasable_copy(record, theirs) {
-            copy.revoke().await?;
-            store.connection.erase_tenant(&copy.entry).await?;
+            erase_copy(&copy, record).await?;
+            copy.erase().await?;
         }
     }
     Ok(())

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use api::AccessMode;
 use etcd::auth::{Access, Grant};
 use etcd::record::Record;
 use jiff::Timestamp;
@@ -12,7 +13,7 @@ use super::drift_check::Baseline;
 use super::outputs::{self, Outputs};
 use super::plan::{self, Fallback};
 use super::usage::{self, Measurement};
-use super::{TenantReconciler, TenantScope, gated, loss, record, report, restoring};
+use super::{TenantReconciler, TenantScope, copies, gated, loss, record, report, restoring};
 use crate::accounts::{Tenancy, credentials, handover, locate};
 use crate::runtime::{Outcome, PendingEvent};
 
@@ -39,6 +40,7 @@ impl TenantReconciler {
             loss::after_rollback(scope, &mut tenancy, last_put).await?;
         }
 
+        copies::lock_out_of_copy(scope, &tenancy).await?;
         restoring::release_if_abandoned(scope, &mut tenancy).await?;
 
         let (mode, had_area) = (scope.object.spec.credential_mode, tenancy.area().is_some());
@@ -96,8 +98,9 @@ impl TenantReconciler {
     ) -> Outcome<Record> {
         let (tenant, store) = (Arc::clone(&scope.object), Arc::clone(&tenancy.store));
         store.check_writable()?;
-        let was_working =
-            tenancy.is_steady() && plan::worked_on(&scope.status, &store.cluster, &store.timeline);
+        let was_working = tenancy.is_steady()
+            && tenancy.has_area() == (scope.status.access == Some(AccessMode::Gateway))
+            && plan::worked_on(&scope.status, &store.cluster, &store.timeline);
         let (index, access) = (&scope.context.index, handover::allowed_access(tenancy, &tenant));
         handover::resolve_interrupted_move(tenancy, |it| index.is_unfinished(it), access).await?;
 

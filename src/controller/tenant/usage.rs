@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use api::{TenantStatus, Usage};
+use etcd::Prefix;
 use etcd::auth::{Change, Grant};
 use etcd::record::Record;
 use etcd::writes::WriteWatch;
@@ -28,6 +29,7 @@ impl Measurement {
 
 struct Cached {
     store: Arc<Store>,
+    keys: Prefix,
     measurement: Measurement,
     writes: WriteWatch,
 }
@@ -47,6 +49,7 @@ impl UsageMeter {
         if let Some(cached) = &self.0
             && cached.store.timeline == store.timeline
             && cached.store.connection == store.connection
+            && cached.keys == record.keys()
             && cached.writes.is_unchanged()
         {
             return Ok(cached.measurement);
@@ -60,7 +63,8 @@ impl UsageMeter {
         if had_put || measurement.key_revision != recorded.unwrap_or(0) {
             store.confirm().await?;
         }
-        self.0 = Some(Cached { store: Arc::clone(store), measurement, writes });
+        self.0 =
+            Some(Cached { store: Arc::clone(store), keys: record.keys(), measurement, writes });
         Ok(measurement)
     }
 
@@ -69,7 +73,8 @@ impl UsageMeter {
         let (store, revision) = (&tenancy.store, tenancy.last_seen().record_revision);
         let measurement = Measurement { usage: Usage { keys: 0, bytes: 0 }, key_revision: 0 };
         let writes = store.connection.watch_writes(&record.keys(), revision);
-        self.0 = Some(Cached { store: Arc::clone(store), measurement, writes });
+        self.0 =
+            Some(Cached { store: Arc::clone(store), keys: record.keys(), measurement, writes });
         measurement
     }
 

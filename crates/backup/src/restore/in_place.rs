@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use etcd::capacity::{space_for, space_to_delete};
+use etcd::gate::Area;
 use etcd::mirror::{Fault, Write, Writer};
 use etcd::record::{Counts, RecordEntry};
 use etcd::scan::Scan;
@@ -30,8 +31,8 @@ pub struct InPlace {
     /// The keys under `from` in the snapshot go under `to`.
     pub from: String,
     pub to: String,
-    /// How much of each key does not count toward the tenant's size.
-    pub hidden_bytes: usize,
+    /// The areas of `from` and `to`, where a gateway serves the tenant.
+    pub areas: [Option<Area>; 2],
     /// Whether the keys were another tenant's, whose leases are none of this one's concern.
     pub is_clone: bool,
     /// Tells the leases of this restore from those of another.
@@ -108,6 +109,11 @@ fn may_be_held(id: i64) -> bool {
     id != 0 && with_checksum([a, b, c, d, e]) != id
 }
 
+/// Turns a client's lease ID into etcd's, and back. Only the client's stays the same in a move.
+fn translate(area: &Option<Area>, lease: i64) -> i64 {
+    area.as_ref().map_or(lease, |area| area.translate_lease(lease))
+}
+
 /// `lease` is the one that `wanted` would be put with. `lives` says that a client still holds its own.
 fn decide(wanted: Option<&Entry>, current: Option<&Entry>, lease: i64, lives: bool) -> Action {
     match (wanted, current) {
@@ -175,9 +181,15 @@ impl InPlace {
                 Reader::Store(Box::new(fold), &self.cache, Some(Default::default()))
             }
         };
+        let [old_area, area] = &self.areas;
+        let hidden_bytes = area.as_ref().map_or(0, |it| it.data().as_str().len());
         let rename = |entry: Entry| {
             let rest = entry.key.get(self.from.len()..).unwrap_or_default();
-            Entry { key: [self.to.as_bytes(), rest].concat(), ..entry }
+            Entry {
+                key: [self.to.as_bytes(), rest].concat(),
+                lease: translate(old_area, entry.lease),
+                ..entry
+            }
         };
         let mut wanted = old.next().await?.map(rename);
         let revision = connection.revision().await?;
@@ -187,7 +199,8 @@ impl InPlace {
             (VecDeque::new(), HashMap::new(), Differences::default());
         loop {
             if page.is_empty() {
-                page.extend(scan.next().await?.into_iter().flatten().map(Entry::from));
+                let entries = scan.next().await?.into_iter().flatten().map(Entry::from);
+                page.extend(entries.map(|it| Entry { lease: translate(area, it.lease), ..it }));
             }
             let current =
                 page.pop_front_if(|now| wanted.as_ref().is_none_or(|it| now.key <= it.key));
@@ -198,7 +211,10 @@ impl InPlace {
             let original = this.as_ref().map_or(0, |it| it.lease);
             let lease = if original == 0 { 0 } else { regranted_lease(&self.id, original) };
             if may_be_held(original) && !self.is_clone && !living.contains_key(&original) {
-                living.insert(original, connection.granted_ttl(original).await?.is_some());
+                living.insert(
+                    original,
+                    connection.granted_ttl(translate(area, original)).await?.is_some(),
+                );
             }
             let action = decide(
                 this.as_ref(),
@@ -217,7 +233,14 @@ impl InPlace {
                     found.counts.put += 1;
                     found.space += space_for(1, new_size);
                     let ttl = entry.known_ttl();
-                    (Write::Put { key: entry.key, value: entry.value, lease }, ttl)
+                    (
+                        Write::Put {
+                            key: entry.key,
+                            value: entry.value,
+                            lease: translate(area, lease),
+                        },
+                        ttl,
+                    )
                 }
                 (Action::Delete, _, Some(Entry { key, .. })) => {
                     found.counts.deleted += 1;
@@ -233,7 +256,7 @@ impl InPlace {
                     continue;
                 }
             };
-            found.growth += new_size - old_size - added_keys * self.hidden_bytes as i64;
+            found.growth += new_size - old_size - added_keys * hidden_bytes as i64;
             if let Some(changes) = &changes {
                 changes.send(change).await.map_err(|_| etcd::Error::Raced)?;
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use etcd::gate::Area;
 use etcd::load::Loader;
 use etcd::mirror::Write;
-use etcd::record::{RESERVED, Record, State, TENANTS};
+use etcd::record::{RESERVED, Record, State, TENANTS, is_record};
 use etcd::{Connection, KeepAlive, KeyRange, Prefix};
 
 use super::TenantSnapshot;
@@ -166,7 +166,7 @@ impl Load {
             let key = entry.key.strip_prefix(area.data().as_str().as_bytes())?.to_vec();
             return Some(Entry { key, lease: area.translate_lease(entry.lease), ..entry });
         }
-        if !entry.key.starts_with(TENANTS.as_bytes()) {
+        if !is_record(&entry.key) {
             let is_kept =
                 !entry.key.starts_with(RESERVED.as_bytes()) || Area::is_tenant_data(&entry.key);
             return is_kept.then_some(entry);
@@ -181,7 +181,9 @@ impl Load {
             let is_own = record.owner_id == self.snapshot.chain.origin.owner_id;
             let owner_id =
                 self.owner_id.clone().filter(|_| is_own).unwrap_or(record.owner_id.clone());
-            Record { state, owner_id, ..record }.without_users()
+            // The keys get new revisions here, so none is inherited.
+            let area = record.area.clone().map(|area| Area { seal: None, ..area });
+            Record { state, owner_id, area, ..record }.without_users()
         };
         // A record that cannot be read is its tenant's to report, and still keeps others off its prefix.
         let value = Record::edit(&entry.key, &entry.value, adapt).unwrap_or(entry.value);

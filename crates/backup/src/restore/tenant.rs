@@ -1,5 +1,6 @@
 //! Finds one tenant in backups. Its record there says which keys were its own.
 
+use etcd::gate::{AreaId, Gate};
 use etcd::record::{Record, State, TENANTS};
 
 use crate::catalog::{ambiguity, not_recoverable};
@@ -18,6 +19,8 @@ pub struct History {
     role: String,
     key: Vec<u8>,
     target: Target,
+    /// If set, the tenant counts only where it has this area, or none.
+    area: Option<Option<AreaId>>,
     /// The keys that were retained for the tenant at `target`. They count only if it was live nowhere.
     retained: Option<TenantSnapshot>,
     searched: Vec<Chain>,
@@ -43,12 +46,18 @@ impl History {
             role,
             key,
             target,
+            area: None,
             retained: None,
             searched: Vec::new(),
             expected: None,
             is_covered: false,
             damage: None,
         }
+    }
+
+    /// For a revision that was worked out for one area, or for a direct tenant.
+    pub fn in_area(self, area: Option<AreaId>) -> Self {
+        Self { area: Some(area), ..self }
     }
 
     /// Searches the chains of `catalog` that `is_usable` picks. A record counts only if it has the
@@ -82,9 +91,10 @@ impl History {
             };
             self.is_covered |= is_expected && (snapshot.is_some() || target == Target::Latest);
             let Some(snapshot) = snapshot else { continue };
-            let Some(record) =
-                snapshot.get(&self.key).await?.and_then(|it| own_record(&it, &chain.origin))
-            else {
+            let is_wanted = |it: &Record| {
+                self.area.as_ref().is_none_or(|id| id.as_ref() == it.area.as_ref().map(|it| &it.id))
+            };
+            let Some(record) = record_in(&snapshot, &self.role).await?.filter(is_wanted) else {
                 continue;
             };
             let here = TenantSnapshot { snapshot, record: record.clone() };
@@ -150,6 +160,14 @@ impl History {
                         return Ok(at.map(Box::new).map_or(LastSeen::Never, LastSeen::At));
                     }
                     Some(Record { state: State::Moved { .. }, .. }) => return Ok(LastSeen::Moved),
+                    Some(Record { state: State::Incoming { .. }, .. })
+                        if end == chain.last.revision
+                            && record_in(&snapshot, &self.role)
+                                .await?
+                                .is_some_and(|it| it.is_live()) =>
+                    {
+                        return Ok(LastSeen::At(Box::new(snapshot)));
+                    }
                     _ => end = (change.mod_revision - 1).max(base.revision()),
                 }
             }
@@ -161,6 +179,21 @@ impl History {
     }
 }
 
+/// A gateway finishes a move by itself, so the tenant may be live while its record says `Incoming`.
+async fn record_in(snapshot: &Snapshot, role: &str) -> Result<Option<Record>> {
+    let entry = snapshot.get(format!("{TENANTS}{role}").as_bytes()).await?;
+    match entry.and_then(|it| own_record(&it, &snapshot.chain.origin)) {
+        Some(record @ Record { state: State::Incoming { .. }, area: Some(_), .. }) => {
+            let gate = snapshot.get(Gate::key(role).as_bytes()).await?;
+            let gate = gate.and_then(|it| Gate::decode(&it.key, &it.value).ok());
+            let is_open =
+                gate.is_some_and(|it| it.state.is_live() && record.area.as_ref() == Some(&it.area));
+            Ok(Some(if is_open { record.in_state(State::Active) } else { record }))
+        }
+        record => Ok(record),
+    }
+}
+
 fn own_record(entry: &Entry, origin: &Origin) -> Option<Record> {
     let record = Record::decode(&entry.key, &entry.value).ok();
     record.filter(|record| !entry.is_delete() && record.owner_id == origin.owner_id)
@@ -169,10 +202,7 @@ fn own_record(entry: &Entry, origin: &Origin) -> Option<Record> {
 impl TenantSnapshot {
     /// The tenant `role` in one snapshot, if it had keys of its own there.
     pub async fn of(snapshot: Snapshot, role: &str) -> Result<Option<Self>> {
-        let entry = snapshot.get(format!("{TENANTS}{role}").as_bytes()).await?;
-        let Some(record) = entry.and_then(|it| own_record(&it, &snapshot.chain.origin)) else {
-            return Ok(None);
-        };
+        let Some(record) = record_in(&snapshot, role).await? else { return Ok(None) };
         let has_keys = record.is_live() || record.state == State::Released;
         Ok(has_keys.then_some(Self { snapshot, record }))
     }

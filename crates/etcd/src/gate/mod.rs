@@ -1,13 +1,14 @@
 //! What a gateway keeps in etcd, and what it needs of it.
 
+mod area;
 mod format;
+mod origin;
 
 use etcd_client::{Compare, CompareOp, GetOptions, Txn, TxnOp};
 
-pub use self::format::{
-    Area, AreaId, Credential, GATES, Gate, GateState, Limits, PasswordVerifier, REPLICAS, ROOT,
-    WATCHED,
-};
+pub use self::area::{Area, AreaId, GATES, REPLICAS, ROOT, Seal, Source, WATCHED};
+pub use self::format::{Credential, Gate, GateState, Limits, PasswordVerifier};
+pub use self::origin::{Metadata, Origin};
 use super::keys::STORE_KEY;
 use super::{Connection, Error, Result, revision};
 

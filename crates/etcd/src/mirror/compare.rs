@@ -1,7 +1,6 @@
-//! Reads a prefix on both sides in key order, and writes what differs.
+//! Reads the tenant's keys on both sides in key order, and writes what differs.
 //! Copying, resuming and verifying are all this one comparison.
 
-use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
 use etcd_client::{GetOptions, KeyValue};
@@ -9,11 +8,14 @@ use futures::channel::mpsc;
 use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
+use super::cursor::{Cursor, Pair, merge_order};
+use super::layout::Layouts;
 use super::leases::Leases;
 use super::writer::{MAX_TXN_BYTES, MAX_TXN_OPS, Write, Writer};
 use super::{Fault, Progress, Result, printable};
-use crate::scan::{LARGEST_MESSAGE, PrefixSize, Scan};
-use crate::{Connection, Error, Prefix};
+use crate::gate::Metadata;
+use crate::scan::{LARGEST_MESSAGE, PrefixSize};
+use crate::{Connection, Error};
 
 const CONCURRENT_WRITES: usize = 4;
 const CONCURRENT_READS: usize = 8;
@@ -28,7 +30,7 @@ pub enum Purpose {
 
 pub struct Comparison<'a> {
     pub source: &'a Connection,
-    pub prefix: &'a Prefix,
+    pub layouts: &'a Layouts,
     pub revision: i64,
     pub writer: &'a Writer,
     pub leases: &'a Leases,
@@ -99,40 +101,48 @@ impl Comparison<'_> {
     /// If the leased keys exceed `LEASED_BYTES`, the prefix is scanned again for each further part.
     pub async fn run(&self) -> Result<bool> {
         let (mut after, mut latest, mut were_equal) = (0, 0, true);
+        let marked = self.leases.copy_marked(self.revision, self.writer).await?;
         loop {
-            let leased = self.merge_all(OldestLeased::new(after, LEASED_BYTES)).await?;
+            let (leased, has_strays) =
+                self.merge_all(OldestLeased::new(after, LEASED_BYTES)).await?;
+            if has_strays && std::mem::take(&mut were_equal) {
+                continue;
+            } else if has_strays {
+                return Err(Fault::LeaseLost);
+            }
             were_equal &= self.put_leased(&leased.keys.into_sorted_vec(), &mut latest).await?;
             match leased.left_out {
                 Some(created) => after = created - 1,
-                None => return Ok(were_equal),
+                None => return self.leases.drop_others(marked).await.map(|()| were_equal),
             }
         }
     }
 
-    /// Makes all keys without a lease equal, and collects the leased keys in `leased`.
-    async fn merge_all(&self, leased: OldestLeased) -> Result<OldestLeased> {
-        let (source_pages, source) = Cursor::new();
-        let (target_pages, target) = Cursor::new();
+    /// Makes all keys without a lease equal, and collects the leased keys in `leased`. Also returns
+    /// whether it has deleted a key that was out of step with its origin, which takes another pass.
+    async fn merge_all(&self, leased: OldestLeased) -> Result<(OldestLeased, bool)> {
+        let (Layouts { from, to }, copy) = (self.layouts, &*self.writer.target);
+        let (source, read_source) =
+            Cursor::new((self.source, from), self.revision, Some(self.progress));
+        let (target, read_target) = Cursor::new((copy, to), copy.revision().await?, None);
         let (batches, pending) = mpsc::channel::<Vec<Write>>(0);
         let write = |batch: Vec<Write>| async move { self.writer.write(&batch).await }.boxed();
-        let source_scan = Scan::new(self.source, self.prefix, Some(self.revision));
-        let target_scan = Scan::new(&self.writer.target, self.prefix, None);
-        let (.., leased, ()) = tokio::try_join!(
-            read(source_scan, source_pages, Some(self.progress)),
-            read(target_scan, target_pages, None),
+        let (.., merged, ()) = tokio::try_join!(
+            read_source,
+            read_target,
             self.merge(source, target, batches, leased),
             pending.map(Ok).try_for_each_concurrent(CONCURRENT_WRITES, write).boxed(),
         )?;
-        Ok(leased)
+        Ok(merged)
     }
 
     /// Returns whether these keys were already equal. See [`in_order`] for `latest`.
     async fn put_leased(&self, leased: &[Leased], latest: &mut i64) -> Result<bool> {
-        self.leases.ensure(leased.iter().map(|entry| entry.lease).collect()).await?;
+        self.leases.ensure(leased.iter().map(|entry| entry.lease).collect(), self.writer).await?;
         let (ordered, disordered) = leased.split_at(in_order(leased, latest));
         let present = disordered.iter().filter(|entry| entry.copy != OnTarget::Missing);
         let deletes: Vec<Write> =
-            present.map(|entry| Write::Delete { key: entry.key.clone() }).collect();
+            present.flat_map(|entry| self.layouts.delete(entry.key.clone())).collect();
         self.writer.write(&deletes).await?;
         let wrong: Vec<&Leased> =
             ordered.iter().filter(|entry| !entry.copy.is_equal()).chain(disordered).collect();
@@ -142,30 +152,40 @@ impl Comparison<'_> {
 
     async fn merge(
         &self,
-        mut source: Cursor,
-        mut target: Cursor,
+        mut source: Cursor<'_>,
+        mut target: Cursor<'_>,
         mut batches: mpsc::Sender<Vec<Write>>,
         mut leased: OldestLeased,
-    ) -> Result<OldestLeased> {
+    ) -> Result<(OldestLeased, bool)> {
         let (mut batch, mut batch_bytes, mut seen) =
             (Vec::<Write>::new(), 0, PrefixSize::default());
-        loop {
-            let order = match (source.peek().await, target.peek().await) {
-                (None, None) => break,
-                (Some(original), Some(copy)) => original.key().cmp(copy.key()),
-                (Some(_), None) => Ordering::Less,
-                (None, Some(_)) => Ordering::Greater,
-            };
-            let original = order.is_le().then(|| source.take()).flatten();
-            let copy = order.is_ge().then(|| target.take()).flatten();
-            original.iter().for_each(|kv| seen.add(kv));
-            let Some(write) = self.decide(original, copy, &mut leased) else { continue };
-            if self.purpose == Purpose::Verify {
-                return Err(Fault::Mismatch(printable(write.key())));
+        let (layouts, mut has_strays) = (self.layouts, false);
+        while let Some(order) = merge_order(source.peek().await, target.peek().await) {
+            let original = order.is_le().then(|| source.take());
+            let original =
+                original.and_then(|it| Some(layouts.translate(it.kv?, it.origin.as_ref())));
+            let (original, copy) = (original.transpose()?, order.is_ge().then(|| target.take()));
+            if let Some(kv) = &original {
+                let name = layouts.to.name(kv.key());
+                seen.count(name, name.len() + kv.value().len());
             }
-            batch_bytes += write.bytes();
-            batch.push(write);
-            if batch.len() == MAX_TXN_OPS || batch_bytes >= MAX_TXN_BYTES {
+            let writes = match copy.as_ref().and_then(|copy| self.stray_key(copy)) {
+                Some(key) => {
+                    has_strays = true;
+                    layouts.delete(key)
+                }
+                None => {
+                    let writes = self.decide(original, copy, &mut leased);
+                    if let Some(write) = writes.first().filter(|_| self.purpose == Purpose::Verify)
+                    {
+                        return Err(Fault::Mismatch(printable(layouts.to.name(write.key()))));
+                    }
+                    writes
+                }
+            };
+            batch_bytes += writes.iter().map(Write::bytes).sum::<usize>();
+            batch.extend(writes);
+            if batch.len() >= MAX_TXN_OPS || batch_bytes >= MAX_TXN_BYTES {
                 // Sending fails only after the writer has failed, and its error ends the comparison.
                 let _ = batches.send(std::mem::take(&mut batch)).await;
                 batch_bytes = 0;
@@ -174,7 +194,16 @@ impl Comparison<'_> {
         }
         let _ = batches.send(batch).await;
         self.report(seen);
-        Ok(leased)
+        Ok((leased, has_strays))
+    }
+
+    /// The key of `copy`, if it was not always written with its origin, as when its lease ran out.
+    fn stray_key(&self, Pair { kv, origin }: &Pair) -> Option<Vec<u8>> {
+        let to = &self.layouts.to;
+        let is_stray =
+            to.area.is_some() && kv.as_ref().map(Metadata::of) != origin.as_ref().map(Metadata::of);
+        let name = to.name(kv.as_ref().or(origin.as_ref()).filter(|_| is_stray)?.key());
+        Some([to.keys.as_str().as_bytes(), name].concat())
     }
 
     fn report(&self, seen: PrefixSize) {
@@ -185,16 +214,20 @@ impl Comparison<'_> {
     fn decide(
         &self,
         original: Option<KeyValue>,
-        copy: Option<KeyValue>,
+        copy: Option<Pair>,
         leased: &mut OldestLeased,
-    ) -> Option<Write> {
+    ) -> Vec<Write> {
+        let (copy, origin) = copy.map(|it| (it.kv, it.origin)).unwrap_or_default();
         let Some(original) = original else {
-            return Some(Write::Delete { key: copy?.into_key_value().0 });
+            return copy.map(|copy| self.layouts.delete(copy.0.key)).unwrap_or_default();
         };
         let is_equal = |copy: &KeyValue| {
             let is_recent =
                 copy.mod_revision() >= original.mod_revision() || !self.writer.preserves_revisions;
-            is_recent && copy.value() == original.value() && copy.lease() == original.lease()
+            is_recent
+                && origin.as_ref().is_none_or(|it| it.value() == Metadata::of(&original).encode())
+                && copy.value() == original.value()
+                && copy.lease() == original.lease()
         };
         let copy = copy.map_or(OnTarget::Missing, |copy| OnTarget::Present {
             created: copy.create_revision(),
@@ -203,9 +236,9 @@ impl Comparison<'_> {
         let (created, lease) = (original.create_revision(), original.lease());
         if lease != 0 {
             leased.offer(Leased { created, key: original.into_key_value().0, lease, copy });
-            return None;
+            return Vec::new();
         }
-        (!copy.is_equal()).then(|| Write::put(original))
+        if copy.is_equal() { Vec::new() } else { self.layouts.put(original) }
     }
 
     /// Keys with different create revisions never share a transaction, or both would hold the lock.
@@ -215,19 +248,23 @@ impl Comparison<'_> {
             .buffered(CONCURRENT_READS)
             .boxed();
         for siblings in wrong.chunk_by(|a, b| a.created == b.created) {
-            let puts: Vec<Write> = originals.by_ref().take(siblings.len()).try_collect().await?;
+            let puts: Vec<Write> = originals.by_ref().take(siblings.len()).try_concat().await?;
             self.writer.write(&puts).await?;
         }
         Ok(())
     }
 
-    async fn fetch(&self, key: &[u8]) -> Result<Write> {
+    async fn fetch(&self, key: &[u8]) -> Result<Vec<Write>> {
+        let key = &*self.layouts.source_key(key);
         let options = || Some(GetOptions::new().with_revision(self.revision));
         let get = |etcd: etcd_client::Client| async move {
             etcd.kv_client().max_decoding_message_size(LARGEST_MESSAGE).get(key, options()).await
         };
-        let found = self.source.call(get).await?.take_kvs().pop();
-        Ok(Write::put(found.ok_or(Error::Compacted)?))
+        let mut found = self.source.call(get).await?.take_kvs();
+        let origin = self.source.origins_of(&self.layouts.from, &found).await?.pop().flatten();
+        let original =
+            self.layouts.translate(found.pop().ok_or(Error::Compacted)?, origin.as_ref())?;
+        Ok(self.layouts.put(original))
     }
 }
 
@@ -253,44 +290,6 @@ fn in_order(leased: &[Leased], latest: &mut i64) -> usize {
         count += siblings.len();
     }
     count
-}
-
-async fn read(
-    mut scan: Scan<'_>,
-    mut pages: mpsc::Sender<Vec<KeyValue>>,
-    progress: Option<&Mutex<Progress>>,
-) -> Result<()> {
-    loop {
-        let page = scan.next().await?;
-        progress.iter().for_each(|progress| progress.lock().total_keys = scan.total.unwrap_or(0));
-        let Some(page) = page else { return Ok(()) };
-        let _ = pages.send(page).await;
-    }
-}
-
-/// Iterates over the keys of one side, while its scan runs a page ahead.
-struct Cursor {
-    pages: mpsc::Receiver<Vec<KeyValue>>,
-    page: std::vec::IntoIter<KeyValue>,
-}
-
-impl Cursor {
-    fn new() -> (mpsc::Sender<Vec<KeyValue>>, Self) {
-        let (sender, pages) = mpsc::channel(0);
-        (sender, Self { pages, page: Vec::new().into_iter() })
-    }
-
-    /// A failed scan aborts the whole comparison, so its end is never mistaken for the prefix's end.
-    async fn peek(&mut self) -> Option<&KeyValue> {
-        if self.page.as_slice().is_empty() {
-            self.page = self.pages.next().await?.into_iter();
-        }
-        self.page.as_slice().first()
-    }
-
-    fn take(&mut self) -> Option<KeyValue> {
-        self.page.next()
-    }
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use etcd_client::{EventType, KeyValue, WatchOptions, WatchResponse, WatchStream};
+use etcd_client::{KeyValue, WatchOptions, WatchResponse, WatchStream};
 use futures::FutureExt;
 use tokio::time::timeout;
 
@@ -20,26 +20,29 @@ const DELIVERY_CHANGES: usize = 512;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Change {
-    pub write: Write,
+    /// That of the key, and then that of its origin.
+    pub writes: Vec<Write>,
     pub revision: i64,
     pub creates: bool,
 }
 
 #[derive(Default)]
 pub struct Delivery {
-    pub changes: Vec<Change>,
+    /// A delete has the version 0.
+    pub changes: Vec<KeyValue>,
     pub complete_through: i64,
     bytes: usize,
 }
 
 impl Delivery {
-    /// The net change in the prefix's number of keys.
-    pub fn growth(&self) -> i64 {
-        let effect = |change: &Change| match change.write {
-            Write::Put { .. } => i64::from(change.creates),
-            Write::Delete { .. } => -1,
-        };
-        self.changes.iter().map(effect).sum()
+    /// Drops the changes above `revision`, and returns whether there were any.
+    pub fn end_at(&mut self, revision: i64) -> bool {
+        let has_later = self.changes.last().is_some_and(|kv| kv.mod_revision() > revision);
+        if has_later {
+            self.changes.retain(|kv| kv.mod_revision() <= revision);
+            self.complete_through = revision;
+        }
+        has_later
     }
 }
 
@@ -116,17 +119,10 @@ impl Feed {
             delivery.complete_through = delivery.complete_through.max(through);
         }
         for event in response.0.events {
-            let is_delete = event.r#type == EventType::Delete as i32;
             let Some(kv) = event.kv.map(KeyValue) else { continue };
             delivery.bytes += kv.key().len() + kv.value().len();
             if kv.mod_revision() > self.after && self.prefix.contains(kv.key()) {
-                let (revision, creates) = (kv.mod_revision(), kv.version() == 1);
-                let write = if is_delete {
-                    Write::Delete { key: kv.into_key_value().0 }
-                } else {
-                    Write::put(kv)
-                };
-                delivery.changes.push(Change { write, revision, creates });
+                delivery.changes.push(kv);
             }
         }
         Ok(())
@@ -140,7 +136,8 @@ pub fn batches(changes: Vec<Change>) -> Vec<Vec<Write>> {
     let (mut batches, mut batch) = (Vec::new(), Vec::new());
     let mut keys: HashSet<Vec<u8>> = HashSet::new();
     let mut leased_creation: Option<i64> = None;
-    for Change { write, revision, creates } in changes {
+    for Change { writes, revision, creates } in changes {
+        let Some(write) = writes.first() else { continue };
         let creation = (creates && write.lease().is_some()).then_some(revision);
         if keys.contains(write.key())
             || creation.zip(leased_creation).is_some_and(|(this, earlier)| this != earlier)
@@ -151,7 +148,7 @@ pub fn batches(changes: Vec<Change>) -> Vec<Vec<Write>> {
         }
         keys.insert(write.key().to_vec());
         leased_creation = creation.or(leased_creation);
-        batch.push(write);
+        batch.extend(writes);
     }
     batches.push(batch);
     batches
@@ -167,11 +164,11 @@ mod tests {
         #[test]
         fn batches_keep_every_change_and_the_order_of_leased_keys(script in prop::collection::vec((0u8..6, 0i64..2, any::<bool>()), 0..40)) {
             let change = |(revision, (key, lease, creates)): (i64, (u8, i64, bool))| {
-                Change { write: Write::Put { key: vec![key], value: vec![creates.into()], lease }, revision, creates }
+                Change { writes: vec![Write::Put { key: vec![key], value: vec![creates.into()], lease }], revision, creates }
             };
             let changes: Vec<Change> = (1..).zip(script).map(change).collect();
             let batches = batches(changes.clone());
-            prop_assert_eq!(batches.concat(), changes.into_iter().map(|change| change.write).collect::<Vec<_>>());
+            prop_assert_eq!(batches.concat(), changes.into_iter().flat_map(|change| change.writes).collect::<Vec<_>>());
             for batch in batches {
                 prop_assert_eq!(batch.iter().map(Write::key).collect::<HashSet<_>>().len(), batch.len());
                 let creations = batch.iter().filter(|write| matches!(write, Write::Put { value, lease: 1, .. } if value == &[1]));

@@ -11,9 +11,14 @@ use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use super::layout::{Layout, Layouts};
+use super::writer::{MAX_TXN_OPS, Write, Writer};
 use super::{Fault, Result};
 use crate::error::optional;
+use crate::gate::Area;
 use crate::lease::{KeepAlive, LeasesInUse, TrackedLease, for_each};
+use crate::record::Record;
+use crate::scan::Scan;
 use crate::{Connection, Error, Prefix};
 
 /// etcd raises a TTL to at least 1.5 election timeouts, which may differ between source and target.
@@ -54,37 +59,90 @@ impl Lease {
     }
 }
 
+/// It goes by the target's IDs.
 pub struct Leases {
     source: Arc<Connection>,
-    prefix: Prefix,
+    layouts: Layouts,
     keep_alive: Arc<KeepAlive>,
     _running: JoinSet<()>,
 }
 
 impl Leases {
-    pub fn new(source: &Arc<Connection>, target: &Arc<Connection>, prefix: &Prefix) -> Self {
+    pub fn new(source: &Arc<Connection>, target: &Arc<Connection>, layouts: Layouts) -> Self {
         let keep_alive = KeepAlive::new(Arc::clone(target));
         let mut running = JoinSet::new();
         running.spawn(Arc::clone(&keep_alive).run());
-        Self { source: Arc::clone(source), prefix: prefix.clone(), keep_alive, _running: running }
+        Self { source: Arc::clone(source), layouts, keep_alive, _running: running }
     }
 
-    /// Makes sure that the target has these leases.
-    pub async fn ensure(&self, mut ids: BTreeSet<i64>) -> Result<()> {
+    /// Makes sure that the target has these leases, with their markers.
+    pub async fn ensure(&self, mut ids: BTreeSet<i64>, writer: &Writer) -> Result<()> {
         ids.retain(|id| !self.keep_alive.tracked.lock().contains_key(id));
-        let in_use = OnceCell::new();
-        for_each(Vec::from_iter(ids), |id| self.copy(id, &in_use)).await
+        let (in_use, to) = (OnceCell::new(), &self.layouts.to);
+        for ids in Vec::from_iter(ids).chunks(MAX_TXN_OPS) {
+            let copied = parking_lot::Mutex::new(Vec::new());
+            let copy =
+                async |id| self.copy(id, &in_use).await.map(|it| copied.lock().push((id, it)));
+            for_each(ids.to_vec(), copy).await?;
+            let marker = |&lease: &i64| {
+                let key = to.area.as_ref()?.lease_marker(to.lease(lease)).into_bytes();
+                Some(Write::Put { key, value: Vec::new(), lease })
+            };
+            writer.write(&Vec::from_iter(ids.iter().filter_map(marker))).await?;
+            self.keep_alive.tracked.lock().extend(copied.into_inner());
+        }
+        Ok(())
+    }
+
+    /// Copies and returns the leases that an area had at `revision`, those with no key too.
+    pub async fn copy_marked(
+        &self,
+        revision: i64,
+        writer: &Writer,
+    ) -> Result<Option<BTreeSet<i64>>> {
+        let Some(area) = &self.layouts.from.area else { return Ok(None) };
+        let ids = self.source.marked_leases(area, Some(revision)).await?;
+        let ids = BTreeSet::from_iter(ids.into_iter().map(|id| self.layouts.target_lease(id)));
+        self.ensure(ids.clone(), writer).await.map(|()| Some(ids))
+    }
+
+    /// Revokes the copies that are not among `marked`, and hold no key.
+    pub async fn drop_others(&self, marked: Option<BTreeSet<i64>>) -> Result<()> {
+        let (Some(marked), target) = (marked, &self.keep_alive.target) else { return Ok(()) };
+        let mut others = BTreeSet::from_iter(self.keep_alive.select(|_| true));
+        if let Some(area) = &self.layouts.to.area {
+            others.extend(target.marked_leases(area, None).await?);
+        }
+        let drop_if_empty = |id| async move {
+            match target.list_lease(id, &self.layouts.to).await? {
+                Some(Lease { attached: Attached::Nothing, .. }) => self.end_one(id).await,
+                _ => Ok(()),
+            }
+        };
+        for_each(others.difference(&marked).copied().collect(), drop_if_empty).await
+    }
+
+    /// Revokes the copies of leases that have ended on the source. Their keys have to be deleted first.
+    pub async fn end(&self, mut ids: BTreeSet<i64>) -> Result<()> {
+        ids.retain(|id| self.keep_alive.tracked.lock().contains_key(id));
+        for_each(Vec::from_iter(ids), |id| self.end_one(id)).await
+    }
+
+    /// One that has run out by itself may have taken keys with it.
+    async fn end_one(&self, id: i64) -> Result<()> {
+        self.keep_alive.tracked.lock().remove(&id);
+        if self.keep_alive.target.revoke_lease(id).await? { Ok(()) } else { Err(Fault::LeaseLost) }
     }
 
     /// `in_use` is filled from the target only if one of the leases already exists there.
-    async fn copy(&self, id: i64, in_use: &OnceCell<LeasesInUse>) -> Result<()> {
-        let target = &self.keep_alive.target;
-        let source_ttl = self.source.granted_ttl(id).await?;
+    async fn copy(&self, id: i64, in_use: &OnceCell<LeasesInUse>) -> Result<TrackedLease> {
+        let (target, to) = (&self.keep_alive.target, &self.layouts.to);
+        let source_ttl = self.source.granted_ttl(self.layouts.source_lease(id)).await?;
         let tracked = TrackedLease { source_ttl, renewed: Instant::now() };
         match target.grant_lease(id, tracked.ttl()).await {
             Err(Error::Exists(_)) => {
-                let in_use = in_use.get_or_try_init(|| target.leases_in_use(&self.prefix)).await?;
-                let info = target.lease_info(id, &self.prefix, in_use).await?;
+                let in_use = in_use.get_or_try_init(|| target.leases_in_use(&to.keys)).await?;
+                let info = target.lease_info(id, to, in_use).await?;
                 let info = info.ok_or(Fault::LeaseLost)?;
                 if !info.may_be_copy(source_ttl) {
                     return Err(Fault::LeaseTaken(id));
@@ -97,8 +155,7 @@ impl Leases {
             }
             granted => granted?,
         }
-        self.keep_alive.tracked.lock().insert(id, tracked);
-        Ok(())
+        Ok(tracked)
     }
 
     pub async fn renew_all(&self) -> Result<()> {
@@ -113,15 +170,14 @@ impl Leases {
     async fn sync_one(&self, id: i64) -> Result<()> {
         let tracked = self.keep_alive.tracked.lock().get(&id).copied();
         let Some(tracked) = tracked else { return Ok(()) };
-        let source_ttl = self.source.granted_ttl(id).await?;
+        let source_ttl = self.source.granted_ttl(self.layouts.source_lease(id)).await?;
         // A client that chooses its IDs may have granted this one again.
         let is_outdated = source_ttl.is_some() && source_ttl != tracked.source_ttl;
         if source_ttl.is_none() || is_outdated {
-            let info = self.keep_alive.target.list_lease(id, &self.prefix).await?;
+            let info = self.keep_alive.target.list_lease(id, &self.layouts.to).await?;
             let is_empty = info.is_none_or(|info| info.attached == Attached::Nothing);
             if is_empty || is_outdated {
-                self.keep_alive.tracked.lock().remove(&id);
-                self.keep_alive.target.revoke_lease(id).await?;
+                self.end_one(id).await?;
                 return if is_empty { Ok(()) } else { Err(Fault::LeaseLost) };
             }
         }
@@ -148,31 +204,39 @@ impl Leases {
     /// A lease that cannot be revoked expires by itself.
     pub async fn revoke_all(self) {
         let target = &self.keep_alive.target;
-        let _ = for_each(self.keep_alive.select(|_| true), |id| target.revoke_lease(id)).await;
+        let _ = for_each(self.keep_alive.select(|_| true), |id| async move {
+            target.revoke_lease(id).await.map(drop)
+        })
+        .await;
     }
 }
 
-/// Finds a lease of the prefix's keys whose ID another client uses on the target.
+/// Finds a lease of the tenant whose ID another client uses on the target, where it will be direct.
 pub async fn find_lease_conflict(
-    source: &Connection,
+    (source, record): (&Connection, &Record),
     target: &Connection,
-    prefix: &Prefix,
 ) -> crate::Result<Option<i64>> {
+    let (from, to) = (Layout::of(record), Layout::direct(&record.prefix));
     // The lease lists are only a shortcut, and may be too large: etcd cannot send them in pages.
     let shared = match tokio::try_join!(source.lease_ids(), target.lease_ids()) {
-        Ok((ours, theirs)) => Some(&ours & &theirs),
+        Ok((ours, theirs)) => {
+            Some(&BTreeSet::from_iter(ours.into_iter().map(|id| from.lease(id))) & &theirs)
+        }
         Err(Error::TooLarge(_)) => None,
         Err(error) => return Err(error),
     };
     if shared.as_ref().is_some_and(BTreeSet::is_empty) {
         return Ok(None);
     }
+    let leased = record.leased_keys();
     let (needed, in_use) =
-        tokio::try_join!(source.leases_in_use(prefix), target.leases_in_use(prefix))?;
-    for id in needed.into_keys() {
+        tokio::try_join!(source.leases_in_use(&leased), target.leases_in_use(&to.keys))?;
+    for id in needed.into_keys().map(|id| from.lease(id)) {
         if shared.as_ref().is_none_or(|shared| shared.contains(&id))
-            && let (Some(ttl), Some(existing)) =
-                tokio::try_join!(source.granted_ttl(id), target.lease_info(id, prefix, &in_use))?
+            && let (Some(ttl), Some(existing)) = tokio::try_join!(
+                source.granted_ttl(from.lease(id)),
+                target.lease_info(id, &to, &in_use)
+            )?
             && !existing.may_be_copy(Some(ttl))
         {
             return Ok(Some(id));
@@ -189,10 +253,12 @@ pub async fn renew_leases(connection: &Connection, prefix: &Prefix) -> crate::Re
 
 /// Revokes the leases that are known to hold only keys of the prefix. The rest expire by themselves.
 pub async fn revoke_leases(connection: &Connection, prefix: &Prefix) -> crate::Result<()> {
-    let in_use = &connection.leases_in_use(prefix).await?;
+    let (in_use, layout) = (&connection.leases_in_use(prefix).await?, &Layout::direct(prefix));
     let revoke = |id| async move {
-        match connection.lease_info(id, prefix, in_use).await? {
-            Some(Lease { attached: Attached::OwnKeys, .. }) => connection.revoke_lease(id).await,
+        match connection.lease_info(id, layout, in_use).await? {
+            Some(Lease { attached: Attached::OwnKeys, .. }) => {
+                connection.revoke_lease(id).await.map(drop)
+            }
             _ => Ok(()),
         }
     };
@@ -208,17 +274,17 @@ impl Connection {
     async fn lease_info(
         &self,
         id: i64,
-        prefix: &Prefix,
+        layout: &Layout,
         in_use: &LeasesInUse,
     ) -> crate::Result<Option<Lease>> {
         if in_use.get(&id).is_some_and(|bytes| *bytes > LISTED_KEY_BYTES) {
             return self.unlisted_lease(id, Attached::ManyOwnKeys).await;
         }
-        self.list_lease(id, prefix).await
+        self.list_lease(id, layout).await
     }
 
     /// A lease whose keys do not fit in a reply counts as another client's.
-    async fn list_lease(&self, id: i64, prefix: &Prefix) -> crate::Result<Option<Lease>> {
+    async fn list_lease(&self, id: i64, layout: &Layout) -> crate::Result<Option<Lease>> {
         let options = || Some(LeaseTimeToLiveOptions::new().with_keys());
         let reply =
             self.call(|mut etcd| async move { etcd.lease_time_to_live(id, options()).await });
@@ -227,9 +293,15 @@ impl Connection {
             reply => reply?.filter(|reply| reply.granted_ttl() > 0),
         };
         let Some(reply) = reply else { return Ok(None) };
-        let attached = match reply.keys() {
-            [] => Attached::Nothing,
-            keys if keys.iter().all(|key| prefix.contains(key)) => Attached::OwnKeys,
+        let markers = layout.area.as_ref().map(Area::lease_markers);
+        let mut keys = reply
+            .keys()
+            .iter()
+            .filter(|key| markers.as_ref().is_none_or(|it| !it.contains(key)))
+            .peekable();
+        let attached = match keys.peek().is_some() {
+            false => Attached::Nothing,
+            true if keys.all(|key| layout.keys.contains(key)) => Attached::OwnKeys,
             _ => Attached::OtherKeys,
         };
         Ok(Some(Lease { granted_ttl: reply.granted_ttl(), attached }))
@@ -239,7 +311,12 @@ impl Connection {
         Ok(self.granted_ttl(id).await?.map(|granted_ttl| Lease { granted_ttl, attached }))
     }
 
-    async fn revoke_lease(&self, id: i64) -> crate::Result<()> {
-        optional(self.call(|mut etcd| async move { etcd.lease_revoke(id).await }).await).map(drop)
+    async fn marked_leases(&self, area: &Area, revision: Option<i64>) -> crate::Result<Vec<i64>> {
+        let (mut ids, mut scan) =
+            (Vec::new(), Scan::of_small_values(self, &area.lease_markers(), revision));
+        while let Some(page) = scan.next().await? {
+            ids.extend(page.iter().map(etcd_client::KeyValue::lease));
+        }
+        Ok(ids)
     }
 }

@@ -1,10 +1,15 @@
-//! Keeps a copy of one prefix on another etcd, while its tenant keeps writing.
+//! Keeps a copy of a tenant's keys on another etcd, or in another layout, while the tenant keeps writing.
 //!
 //! After any fault the caller starts over with `begin`, which writes only what differs.
 
+mod apply;
 mod compare;
+mod cursor;
 mod feed;
+mod layout;
 mod leases;
+mod raise;
+mod seal;
 mod writer;
 
 use std::sync::Arc;
@@ -16,24 +21,24 @@ use tokio::time::Instant;
 
 use self::compare::{Comparison, Purpose};
 use self::feed::Feed;
+pub use self::layout::find_key_outside_prefix;
+use self::layout::{Layout, Layouts};
 use self::leases::Leases;
 pub use self::leases::{find_lease_conflict, renew_leases, revoke_leases};
+pub use self::raise::RAISE_LIMIT;
 pub(crate) use self::writer::{MAX_TXN_BYTES, MAX_TXN_OPS};
 pub use self::writer::{Write, Writer};
-use super::record::RecordEntry;
+use super::gate::Area;
+use super::record::{Record, RecordEntry};
 use super::timeline::Timeline;
-use super::{Connection, Error, Prefix, Version};
+use super::{Connection, Error, Version};
 
 /// A watch that delivers no event and no progress for this long is considered dead.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
+/// How seldom changes are copied while each round takes filler revisions.
+const FILLER_INTERVAL: Duration = Duration::from_secs(3);
 /// A lag that is caught up sooner is not reported.
 const NOTABLE_LAG: Duration = Duration::from_millis(500);
-/// The longest that raising the target's revision may be expected to take.
-pub const RAISE_LIMIT: Duration = Duration::from_secs(600);
-/// A raise is given up once it is projected to take this many times `RAISE_LIMIT`.
-const RAISE_TOLERANCE: f64 = 1.5;
-/// The most revisions that one round of a raise adds.
-const RAISE_STEP: i64 = 20_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
@@ -55,6 +60,20 @@ pub enum Fault {
     NotAhead,
     #[error("a lease on the target ran out or is outdated")]
     LeaseLost,
+    #[error("the key {0} lies outside the tenant's prefix")]
+    OutsidePrefix(String),
+    #[error("the source no longer has the revisions of the key {0}")]
+    NoOrigin(String),
+}
+
+/// Where a cutover ends the copy.
+pub struct Cutoff {
+    /// The source's revision above which the tenant has no write.
+    pub fence: i64,
+    /// By how many revisions the target should be ahead of the source.
+    pub headroom: i64,
+    /// The source's name, if one gateway serves both sides.
+    pub source_cluster: Option<String>,
 }
 
 type Result<T, E = Fault> = std::result::Result<T, E>;
@@ -83,7 +102,7 @@ pub struct Shared {
 pub struct Mirror {
     source: Arc<Connection>,
     source_version: Option<Version>,
-    prefix: Prefix,
+    layouts: Layouts,
     writer: Writer,
     leases: Leases,
     shared: Shared,
@@ -98,20 +117,21 @@ impl Mirror {
     /// Writes succeed only while `record`, the tenant's record on the target, is unchanged.
     /// With `preserves_revisions`, no write gets a lower revision than it had on the source.
     pub fn new(
-        (source, source_version): (&Connection, Option<Version>),
+        (source, source_version, at_source): (&Connection, Option<Version>, &Record),
         (target, record): (&Connection, RecordEntry),
-        prefix: Prefix,
         preserves_revisions: bool,
         shared: Shared,
     ) -> super::Result<Self> {
         let (source, target) =
             (Arc::new(source.with_own_channels()?), Arc::new(target.with_own_channels()?));
+        let to = Layout::of(record.record.as_ref().ok_or(Error::Raced)?);
+        let layouts = Layouts { from: Layout::of(at_source), to };
         Ok(Self {
-            leases: Leases::new(&source, &target, &prefix),
+            leases: Leases::new(&source, &target, layouts.clone()),
             writer: Writer::new(target, record, preserves_revisions, Arc::clone(&shared.progress)),
             source,
             source_version,
-            prefix,
+            layouts,
             shared,
             feed: None,
             applied: 0,
@@ -122,6 +142,10 @@ impl Mirror {
     /// The tenant's record on the target. Rewrite it only through this entry.
     pub fn target_record(&mut self) -> &mut RecordEntry {
         &mut self.writer.record
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.writer.record.is_copy
     }
 
     /// The highest revision that the target has reported.
@@ -147,10 +171,12 @@ impl Mirror {
         self.source.confirm(&self.shared.timeline).await?;
         self.shared.source_pin.store(self.applied, Ordering::Relaxed);
         self.shared.progress.lock().resume_at = Some(self.applied);
-        self.writer.raise_above(self.applied).await?;
+        self.writer.raise_above(self.layouts.from.client_revision(self.applied)).await?;
         self.compare(Purpose::Copy).await?;
+        let Layout { keys, area } = &self.layouts.from;
+        let watched = area.as_ref().map_or_else(|| keys.clone(), Area::root);
         self.feed =
-            Some(Feed::open(&self.source, self.source_version, &self.prefix, self.applied).await?);
+            Some(Feed::open(&self.source, self.source_version, &watched, self.applied).await?);
         Ok(())
     }
 
@@ -170,7 +196,7 @@ impl Mirror {
         self.shared.target_pin.store(self.writer.revision(), Ordering::Relaxed);
         let comparison = Comparison {
             source: &self.source,
-            prefix: &self.prefix,
+            layouts: &self.layouts,
             revision: self.applied,
             writer: &self.writer,
             leases: &self.leases,
@@ -185,8 +211,12 @@ impl Mirror {
     /// Applies changes as they arrive for `period`, and then catches up.
     pub async fn follow(&mut self, period: Duration) -> Result<()> {
         let end = Instant::now() + period;
+        let offset = self.layouts.from.area.as_ref().map_or(0, |area| area.revision_offset);
+        if self.is_in_place() && self.writer.preserves_revisions && offset > 0 {
+            tokio::time::sleep(FILLER_INTERVAL).await;
+        }
         while let Some(left) = end.checked_duration_since(Instant::now()) {
-            self.step(left, true).await?;
+            self.step(left, None).await?;
         }
         self.catch_up().await
     }
@@ -194,28 +224,35 @@ impl Mirror {
     /// Applies every change that the source has acknowledged by now.
     pub async fn catch_up(&mut self) -> Result<()> {
         let current = self.source.revision().await?;
-        self.advance_to(current, true).await
+        self.advance_to(current, None).await
     }
 
-    /// Applies every change up to `fence`, and checks that the target is ready for clients.
-    /// It never raises the target's revision.
-    pub async fn drain(&mut self, fence: i64, headroom: i64) -> Result<()> {
-        self.advance_to(fence, false).await?;
-        self.writer.confirm_record().await?;
-        if self.writer.shortfall(fence.saturating_add(headroom)) > 0 {
+    /// Applies every change up to the fence, and makes the target ready for clients.
+    /// It raises the target's revision only if that is the source's too.
+    pub async fn drain(&mut self, cutoff: &Cutoff) -> Result<()> {
+        self.advance_to(cutoff.fence, Some(cutoff.fence)).await?;
+        let fence = self.layouts.from.client_revision(cutoff.fence);
+        match self.layouts.to.area.clone() {
+            Some(area) => self.seal(&area, cutoff).await?,
+            None => self.writer.confirm_record().await?,
+        }
+        if self.is_in_place() {
+            self.writer.raise_above(fence).await?;
+        // The source's other users go on writing, and may use up half of the headroom meanwhile.
+        } else if self.writer.shortfall(fence.saturating_add(cutoff.headroom / 2)) > 0 {
             return Err(Fault::NotAhead);
         }
         self.leases.check_alive()
     }
 
-    async fn advance_to(&mut self, goal: i64, may_raise: bool) -> Result<()> {
+    async fn advance_to(&mut self, goal: i64, fence: Option<i64>) -> Result<()> {
         let (mut measured, mut last_progress, mut lag) = (Instant::now(), Instant::now(), 0);
         let mut wait = Duration::from_millis(2);
         while self.applied < goal || self.feed.as_ref().is_some_and(|feed| feed.is_within_revision)
         {
             self.feed_mut()?.ask_for_progress().await?;
             let before = self.applied;
-            if self.step(wait, may_raise).await? || self.applied > before {
+            if self.step(wait, fence).await? || self.applied > before {
                 last_progress = Instant::now();
             } else if last_progress.elapsed() >= WATCH_TIMEOUT {
                 return Err(Error::TimedOut.into());
@@ -225,7 +262,7 @@ impl Mirror {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
             // Measure against the current revision, not `goal`, since the source may outrun the copy.
-            if may_raise && measured.elapsed() >= NOTABLE_LAG {
+            if fence.is_none() && measured.elapsed() >= NOTABLE_LAG {
                 lag = (self.source.revision().await? - self.applied).max(0);
                 self.shared.progress.lock().lag = lag;
                 measured = Instant::now();
@@ -236,25 +273,25 @@ impl Mirror {
     }
 
     /// Applies what the watch delivers within `wait`, and returns whether any key changed.
-    async fn step(&mut self, wait: Duration, may_raise: bool) -> Result<bool> {
+    async fn step(&mut self, wait: Duration, fence: Option<i64>) -> Result<bool> {
         self.leases.check_loss()?;
-        let delivery = self.feed_mut()?.next(wait).await?;
+        let mut delivery = self.feed_mut()?.next(wait).await?;
+        // Behind a gateway no client hears of a lease that ends under the fence, so it lives on.
+        if self.layouts.from.area.is_some() && fence.is_some_and(|fence| delivery.end_at(fence)) {
+            self.feed = None;
+        }
         if let Some(last) = delivery.changes.last() {
-            if may_raise {
-                self.writer.raise_above(last.revision).await?;
-            } else if self.writer.shortfall(last.revision) > 0 {
+            let last = self.layouts.from.client_revision(last.mod_revision());
+            if fence.is_none() || self.is_in_place() {
+                self.writer.raise_above(last).await?;
+            } else if self.writer.shortfall(last) > 0 {
                 return Err(Fault::NotAhead);
             }
         }
-        let leases = delivery.changes.iter().filter_map(|change| change.write.lease()).collect();
-        self.leases.ensure(leases).await?;
-        let (has_changes, growth) = (!delivery.changes.is_empty(), delivery.growth());
+        let has_changes = !delivery.changes.is_empty();
         self.own_revisions +=
-            delivery.changes.chunk_by(|a, b| a.revision == b.revision).count() as i64;
-        self.shared.progress.lock().total_keys += growth.max(0);
-        for batch in feed::batches(delivery.changes) {
-            self.writer.write(&batch).await?;
-        }
+            delivery.changes.chunk_by(|a, b| a.mod_revision() == b.mod_revision()).count() as i64;
+        let growth = self.apply(delivery.changes).await?;
 
         self.applied = self.applied.max(delivery.complete_through);
         self.shared.timeline.saw_revision(self.applied);
@@ -273,48 +310,9 @@ impl Mirror {
         Ok(self.feed.as_mut().ok_or_else(ended)?)
     }
 
-    /// A counter of the source's revisions that did not change the prefix.
+    /// A counter of the kind of revisions that the source will go on making after the move.
     pub fn foreign_revisions(&self) -> i64 {
-        self.applied - self.own_revisions
-    }
-
-    /// Catches up and gets `headroom` revisions ahead. It repeats both, since the source keeps writing.
-    pub async fn catch_up_with_headroom(&mut self, headroom: i64) -> Result<()> {
-        let mut lead = headroom;
-        for _ in 0..8 {
-            self.raise_target_revision(lead).await?;
-            self.catch_up().await?;
-            match self.writer.shortfall(self.applied.saturating_add(headroom)) {
-                0 => return Ok(()),
-                short => lead += 2 * short,
-            }
-        }
-        Err(Fault::NotAhead)
-    }
-
-    /// Raises the target's revision to `headroom` above the source's, which may be rising too.
-    pub async fn raise_target_revision(&mut self, headroom: i64) -> Result<()> {
-        const MIN_SAMPLE: Duration = Duration::from_secs(10);
-        let began = Instant::now();
-        let (mut first_gap, mut last_goal) = (None, None);
-        loop {
-            let goal = self.source.revision().await?.saturating_add(headroom);
-            let gap = self.writer.shortfall(goal);
-            let gained = *first_gap.get_or_insert(gap) - gap;
-            let is_slow = began.elapsed().as_secs_f64() * gap as f64
-                > RAISE_TOLERANCE * RAISE_LIMIT.as_secs_f64() * gained as f64;
-            let should_give_up = (is_slow && gap > RAISE_STEP && began.elapsed() >= MIN_SAMPLE)
-                || began.elapsed() >= 2 * RAISE_LIMIT;
-            if gap == 0 {
-                return Ok(());
-            } else if should_give_up {
-                return Err(Fault::GapTooLarge(gap));
-            }
-            self.writer.check_capacity_to_raise(gap).await?;
-            // Overshoot, since the goal will move on as it did during the last round.
-            let drift = goal - last_goal.replace(goal).unwrap_or(goal);
-            self.writer.raise((gap + 2 * drift + 16).min(RAISE_STEP)).await?;
-        }
+        if self.is_in_place() { self.applied } else { self.applied - self.own_revisions }
     }
 
     /// Allows the source to be compacted. The copy may then have to start over.

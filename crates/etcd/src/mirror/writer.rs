@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Fault, Progress, Result, printable};
 use crate::capacity::{BYTES_PER_REVISION, Budget, Reservation, space_for, space_to_delete};
+use crate::gate::Area;
 use crate::record::RecordEntry;
 use crate::scan::PrefixSize;
 use crate::{Connection, Error, revision};
@@ -159,6 +160,7 @@ impl Writer {
     /// The space needed to delete the whole copy, estimated from the keys written so far.
     fn space_to_undo(&self) -> i64 {
         let (keys, written) = (self.progress.lock().total_keys, *self.written.lock());
+        let keys = if self.record.area().is_some() { 2 * keys } else { keys };
         space_to_delete(keys, keys * (written.key_bytes / written.keys.max(1)))
     }
 
@@ -176,16 +178,17 @@ impl Writer {
         Ok(())
     }
 
-    /// Applies `writes` in order. They must not name a key twice.
+    /// Applies `writes` in order. They must not name a key twice. An origin goes with the write before it.
     pub async fn write(&self, mut writes: &[Write]) -> Result<()> {
         writes.iter().for_each(|write| self.written.lock().count(write.key(), write.bytes()));
         while let Some(first) = writes.first() {
-            let (count, bytes) = self.next_batch(writes);
+            let (count, bytes, can_split) = self.next_batch(writes);
             let (batch, rest) = writes.split_at(count);
             let _reservation = self.reserve(space_for(count as i64, bytes as i64)).await?;
             match self.transact(batch).await {
                 Ok(()) => {}
                 Err(Error::TooLarge(_)) if count == 1 => self.put_unguarded(first).await?,
+                Err(Error::TooLarge(_)) if !can_split => return Err(oversized(first)),
                 Err(Error::TooLarge(cause)) => {
                     let (limit, tried) = if cause.contains("too many operations") {
                         (&self.max_ops, count)
@@ -202,16 +205,23 @@ impl Writer {
         Ok(())
     }
 
-    /// How many of `writes` go into the next transaction (at least one), and their total size.
-    fn next_batch(&self, writes: &[Write]) -> (usize, usize) {
-        let sums = writes.iter().scan(0, |sum, write| {
-            *sum += write.bytes();
-            Some(*sum)
+    /// How many of `writes` go into the next transaction, their total size, and whether fewer could.
+    fn next_batch(&self, writes: &[Write]) -> (usize, usize, bool) {
+        let origins = self.record.area().map(Area::origins);
+        let keys =
+            writes.chunk_by(|_, next| origins.as_ref().is_some_and(|it| it.contains(next.key())));
+        let sums = keys.scan((0, 0), |(count, bytes), key| {
+            let can_split = *count > 0;
+            (*count, *bytes) =
+                (*count + key.len(), *bytes + key.iter().map(Write::bytes).sum::<usize>());
+            Some((*count, *bytes, can_split))
         });
         let max_ops = self.max_ops.load(Ordering::Relaxed);
         let max_bytes = self.max_bytes.load(Ordering::Relaxed);
-        let within = |&(count, bytes): &_| count == 1 || (count <= max_ops && bytes <= max_bytes);
-        (1..).zip(sums).take_while(within).last().unwrap_or_default()
+        let within = |&(count, bytes, can_split): &(_, _, bool)| {
+            !can_split || (count <= max_ops && bytes <= max_bytes)
+        };
+        sums.take_while(within).last().unwrap_or_default()
     }
 
     async fn transact(&self, writes: &[Write]) -> Result<(), Error> {
@@ -228,8 +238,7 @@ impl Writer {
     /// Writes a value that fits in a put but not in a transaction.
     /// No record guards a put, so `fence_earlier_writes` waits out one that got no response.
     async fn put_unguarded(&self, write: &Write) -> Result<()> {
-        let oversized = || Fault::Oversized { key: printable(write.key()), bytes: write.bytes() };
-        let Write::Put { key, value, lease } = write else { return Err(oversized()) };
+        let Write::Put { key, value, lease } = write else { return Err(oversized(write)) };
         self.confirm_record().await?;
         let put = |mut etcd: etcd_client::Client| async move {
             etcd.put(&key[..], &value[..], Some(PutOptions::new().with_lease(*lease))).await
@@ -241,9 +250,13 @@ impl Writer {
             self.unanswered.lock().retain(|other| *other != sent);
         }
         match reply {
-            Err(Error::TooLarge(_)) => return Err(oversized()),
+            Err(Error::TooLarge(_)) => return Err(oversized(write)),
             reply => self.saw_revision(revision(reply?.header())),
         }
         Ok(())
     }
+}
+
+fn oversized(write: &Write) -> Fault {
+    Fault::Oversized { key: printable(write.key()), bytes: write.bytes() }
 }

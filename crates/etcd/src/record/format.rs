@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::gate::Area;
+use crate::gate::{Area, AreaId};
 use crate::keys::{AREA_VERSION, encode, encode_as};
 use crate::timeline::Timeline;
 use crate::{Prefix, Result};
@@ -98,6 +98,24 @@ pub struct PastMove {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub uid: String,
     pub from: Option<StoreRef>,
+    /// Set if a gateway served the tenant there.
+    pub area: Option<PastArea>,
+}
+
+/// What it takes to find a client's revision in the backups of an area.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PastArea {
+    pub id: AreaId,
+    /// See [`Area::since`].
+    pub since: i64,
+    pub revision_offset: i64,
+}
+
+impl PastArea {
+    pub fn of(area: &Area) -> Self {
+        Self { id: area.id.clone(), since: area.since(), revision_offset: area.revision_offset }
+    }
 }
 
 impl PastMove {
@@ -205,6 +223,16 @@ impl Record {
     /// Where in etcd the tenant's keys are.
     pub fn keys(&self) -> Prefix {
         self.area.as_ref().map_or_else(|| self.prefix.clone(), Area::data)
+    }
+
+    /// Those, and all that a gateway keeps beside them.
+    pub fn root(&self) -> Prefix {
+        self.area.as_ref().map_or_else(|| self.prefix.clone(), Area::root)
+    }
+
+    /// The keys that show which leases are the tenant's.
+    pub fn leased_keys(&self) -> Prefix {
+        self.area.as_ref().map_or_else(|| self.prefix.clone(), Area::lease_markers)
     }
 
     pub(super) fn encode_with(&self, unknown: &Fields) -> Result<Vec<u8>> {

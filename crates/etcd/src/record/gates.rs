@@ -1,9 +1,8 @@
 //! Writes and deletes the gates of tenants that are served through a gateway.
 
-use etcd_client::{Compare, CompareOp, DeleteOptions, TxnOp};
+use etcd_client::{DeleteOptions, TxnOp};
 
 use super::{Guards, Record, RecordEntry};
-use crate::error::optional;
 use crate::gate::{Gate, GateState};
 use crate::lease::for_each;
 use crate::scan::PrefixSize;
@@ -26,11 +25,11 @@ impl Connection {
         }
         let (key, is_record_new) = (Gate::key(&entry.role), entry.record.as_ref() != Some(&record));
         let mut conditions = entry.conditions(guards)?;
-        conditions.push(Compare::mod_revision(&*key, CompareOp::Equal, entry.gate_revision));
+        conditions.push(entry.gate_unchanged());
         let mut writes = vec![TxnOp::put(key, gate.encode()?, None)];
         writes.extend(is_record_new.then(|| entry.put(&record)).transpose()?);
         // Writes may have gone uncounted, or credit may pass the new quota, so the replicas have to count anew.
-        let counting = |gate: &Gate| (gate.state, gate.limits.quota_bytes);
+        let counting = |gate: &Gate| (gate.state == GateState::Restoring, gate.limits.quota_bytes);
         if entry.gate.as_ref().map(counting) != Some(counting(&gate)) {
             writes.push(delete_all(&gate.area.quota()));
         }
@@ -90,11 +89,7 @@ impl Connection {
 
     /// One with a long TTL would outlast its tenant.
     pub(super) async fn revoke_leases(&self, ids: Vec<i64>) -> Result<()> {
-        for_each(ids, |id| async move {
-            let reply = self.call(|mut etcd| async move { etcd.lease_revoke(id).await });
-            optional(reply.await).map(drop)
-        })
-        .await
+        for_each(ids, |id| async move { self.revoke_lease(id).await.map(drop) }).await
     }
 
     /// The size of a tenant as its clients see it. See [`Connection::measure_until`].

@@ -2,17 +2,20 @@
 
 mod format;
 mod gates;
+mod moves;
 
 use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
 
 use self::format::Fields;
 pub use self::format::{
-    BackupRef, Counts, MigrationId, PastMove, Record, Restore, Retiring, State, StoreRef,
+    BackupRef, Counts, MigrationId, PastArea, PastMove, Record, Restore, Retiring, State, StoreRef,
 };
 use self::gates::delete_all;
 use super::gate::{Area, Gate};
-use super::keys::{LOADING_KEY, Marker, STORE_KEY, TIMELINE_KEY, decode, role_of, store_value};
-pub use super::keys::{RESERVED, TENANTS};
+use super::keys::{
+    COPIES, LOADING_KEY, Marker, STORE_KEY, TIMELINE_KEY, decode, role_of, store_value,
+};
+pub use super::keys::{RESERVED, TENANTS, is_record};
 use super::scan::Scan;
 use super::timeline::{Evidence, Timeline};
 use super::{Connection, Error, Prefix, Result};
@@ -24,6 +27,10 @@ pub struct RecordEntry {
     pub record: Option<Record>,
     /// Absent too if it cannot be read. The operator then writes it anew.
     pub gate: Option<Gate>,
+    /// Whether this is the record of the tenant's other keys in this etcd. See [`COPIES`].
+    pub is_copy: bool,
+    /// Whether there is such a record.
+    pub has_copy: bool,
     gate_revision: i64,
     store_id: String,
     mod_revision: i64,
@@ -62,7 +69,7 @@ impl Record {
 
 impl RecordEntry {
     fn key(&self) -> String {
-        format!("{TENANTS}{}", self.role)
+        format!("{}{}", if self.is_copy { COPIES } else { TENANTS }, self.role)
     }
 
     pub fn state(&self) -> Option<&State> {
@@ -72,6 +79,15 @@ impl RecordEntry {
     /// The record's mod revision, or 0 if there is no record.
     pub fn revision(&self) -> i64 {
         self.mod_revision
+    }
+
+    /// The gate's mod revision, or 0 if there is no gate.
+    pub fn gate_revision(&self) -> i64 {
+        self.gate_revision
+    }
+
+    fn gate_unchanged(&self) -> Compare {
+        Compare::mod_revision(Gate::key(&self.role), CompareOp::Equal, self.gate_revision)
     }
 
     fn saw_gate(&mut self, kv: Option<&KeyValue>) {
@@ -125,10 +141,26 @@ impl Connection {
 
     /// Reads the record of `role`, and checks that the store's timeline ID is that of `timeline`.
     pub async fn read_record(&self, timeline: &Timeline, role: &str) -> Result<RecordEntry> {
+        self.read_entry(timeline, role, false).await
+    }
+
+    /// Like `read_record`, for the tenant's other keys in this etcd.
+    pub async fn read_copy(&self, timeline: &Timeline, role: &str) -> Result<RecordEntry> {
+        self.read_entry(timeline, role, true).await
+    }
+
+    async fn read_entry(
+        &self,
+        timeline: &Timeline,
+        role: &str,
+        is_copy: bool,
+    ) -> Result<RecordEntry> {
         timeline.check_unbroken()?;
         let (role, store_id) = (role.to_owned(), &timeline.store_id);
-        let mut entry = RecordEntry { role, store_id: store_id.clone(), ..RecordEntry::default() };
-        let reads = [STORE_KEY, TIMELINE_KEY, &entry.key(), &Gate::key(&entry.role)]
+        let mut entry =
+            RecordEntry { role, is_copy, store_id: store_id.clone(), ..RecordEntry::default() };
+        let copy = format!("{COPIES}{}", entry.role);
+        let reads = [STORE_KEY, TIMELINE_KEY, &entry.key(), &Gate::key(&entry.role), &copy]
             .map(|key| TxnOp::get(key, None));
         let reply = self.transact(Txn::new().and_then(reads)).await?;
         let mut found = reply.op_responses().into_iter().map(|response| match response {
@@ -148,6 +180,7 @@ impl Connection {
             (entry.record, entry.mod_revision) = (Some(record), kv.mod_revision());
         }
         entry.saw_gate(found.next().flatten().as_ref());
+        entry.has_copy = found.next().flatten().is_some();
         Ok(entry)
     }
 
@@ -245,5 +278,5 @@ impl Connection {
 }
 
 fn delete_keys(record: &Record) -> TxnOp {
-    delete_all(&record.area.as_ref().map_or_else(|| record.prefix.clone(), Area::root))
+    delete_all(&record.root())
 }

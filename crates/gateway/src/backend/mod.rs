@@ -5,8 +5,8 @@ mod gates;
 mod peers;
 mod tenants;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,8 +19,10 @@ use tonic::{Code, Status};
 
 use self::database::Database;
 use self::tenants::Tenants;
-use crate::limits::memory::{Pools, Reservation};
+use crate::clients::AllClients;
+use crate::limits::memory::Reservation;
 use crate::limits::scheduler::Scheduler;
+use crate::tenant::Tenant;
 use crate::upstream::{Link, Metering, Traffic};
 use crate::wire::{Message, frame};
 use crate::{ClusterConfig, ClusterReport, ConfigError, Result, errors};
@@ -33,11 +35,28 @@ const READ_TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 /// What all backends of a replica share.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Shared {
-    pub pools: Pools,
+    pub clients: Arc<AllClients>,
     /// Notified when a gate has changed.
-    pub changed: Arc<Notify>,
+    pub changed: Notify,
+    backends: RwLock<Vec<Weak<Backend>>>,
+}
+
+impl Shared {
+    pub fn set_backends(&self, backends: &[Arc<Backend>]) {
+        *self.backends.write() = backends.iter().map(Arc::downgrade).collect();
+    }
+
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        self.backends.read().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Each etcd that has a gate for `role`. During a move there are two.
+    pub fn stays_of(&self, role: &str) -> Vec<(Arc<Backend>, Arc<Tenant>)> {
+        let stay = |backend: Arc<Backend>| backend.tenants.by_role(role).map(|it| (backend, it));
+        self.backends().into_iter().filter_map(stay).collect()
+    }
 }
 
 pub struct Backend {
@@ -87,11 +106,11 @@ impl Backend {
     pub fn start(
         (gateway, name): (&str, &str),
         config: &ClusterConfig,
-        shared: &Shared,
+        shared: &Arc<Shared>,
     ) -> std::result::Result<(Arc<Self>, JoinSet<()>), ConfigError> {
         let backend = Arc::new(Self {
             name: name.to_owned(),
-            tenants: Tenants::new([gateway, name, &config.store_id], shared.clone()),
+            tenants: Tenants::new([gateway, name, &config.store_id], Arc::clone(shared)),
             scheduler: Scheduler::default(),
             database: Database::default(),
             replica: format!("{:016x}", rand::random::<u64>()),
@@ -120,6 +139,10 @@ impl Backend {
     pub fn close(&self) {
         self.tenants.retain(|_| false);
         self.link.send_replace(None).inspect(|link| link.closed.cancel());
+    }
+
+    pub fn shared(&self) -> &Shared {
+        &self.tenants.shared
     }
 
     pub fn store_id(&self) -> String {

@@ -12,7 +12,7 @@ use crate::tenant::{KnownGate, Tenant};
 pub struct Tenants {
     /// The gateway, the cluster and the store that a gate has to name. One on a clone names others.
     owners: [String; 3],
-    shared: Shared,
+    pub(super) shared: Arc<Shared>,
     index: RwLock<Index>,
 }
 
@@ -27,12 +27,16 @@ struct Index {
 }
 
 impl Tenants {
-    pub fn new(owners: [&str; 3], shared: Shared) -> Self {
+    pub fn new(owners: [&str; 3], shared: Arc<Shared>) -> Self {
         Self { owners: owners.map(str::to_owned), shared, index: RwLock::default() }
     }
 
     pub fn all(&self) -> Vec<Arc<Tenant>> {
         self.index.read().by_role.values().cloned().collect()
+    }
+
+    pub fn by_role(&self, role: &str) -> Option<Arc<Tenant>> {
+        self.index.read().by_role.get(role).cloned()
     }
 
     pub fn by_user(&self, user: &str) -> Option<Arc<Tenant>> {
@@ -55,7 +59,7 @@ impl Tenants {
         let unreadable = |error: &etcd::Error| tracing::warn!(%error, "Ignoring a gate");
         let gate = Gate::decode(key, value).inspect_err(unreadable).ok()?;
         let is_ours = [&gate.area.gateway, &gate.cluster, &gate.store_id] == self.owners.each_ref();
-        is_ours.then_some(KnownGate { gate, revision })
+        is_ours.then_some(KnownGate { gate, revision, seen: tokio::time::Instant::now() })
     }
 
     /// Whether etcd cannot have had `listed` at `revision`, when this replica knew all of its gates.
@@ -84,6 +88,10 @@ impl Tenants {
             Some(_) => index.withheld.insert(role.to_owned()),
             None => index.withheld.remove(role),
         };
+        let source = new
+            .as_ref()
+            .filter(|it| it.gate.state.is_live())
+            .and_then(|it| it.gate.area.source().cloned());
         let mut tenant = index.by_role.remove(role);
         for credential in tenant
             .iter()
@@ -100,13 +108,19 @@ impl Tenants {
             let users = Vec::from_iter(new.gate.credentials.iter().map(|it| it.user.clone()));
             let tenant = match tenant {
                 Some(tenant) => {
-                    tenant.gate.send_replace(Some(Arc::new(new)));
+                    tenant.set_gate(new);
                     tenant
                 }
-                None => Arc::new(Tenant::new(role, new, &self.shared.pools)),
+                None => Arc::new(Tenant::new(role, new, &self.shared.clients)),
             };
             index.by_user.extend(users.into_iter().map(|user| (user, Arc::clone(&tenant))));
             index.by_role.insert(role.to_owned(), tenant);
+        }
+        drop(index);
+        if let Some(source) = source {
+            let stays = self.shared.stays_of(role);
+            let left = stays.iter().filter(|(_, it)| it.keys.area.id == source.area);
+            left.for_each(|(_, tenant)| tenant.mark_left(source.fence));
         }
         self.shared.changed.notify_waiters();
     }

@@ -93,7 +93,9 @@ impl Collector for Metrics {
             for (cluster, tenant) in
                 tenants.iter().flat_map(|(it, all)| all.iter().map(move |one| (it, one)))
             {
-                let Some(activity) = tenant.activity_if_any() else { continue };
+                let Some(activity) = tenant.live_gate().and(tenant.activity_if_any()) else {
+                    continue;
+                };
                 let (namespace, name) = tenant.role.split_once('_').unwrap_or_default();
                 let labels =
                     [("cluster", cluster.as_str()), ("namespace", namespace), ("name", name)];

@@ -9,8 +9,9 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Server;
+use crate::clients::{Counted, Gauge};
 use crate::service::Caller;
-use crate::tenant::{Counted, Gauge, Open};
+use crate::tenant::Open;
 use crate::{Result, errors};
 
 /// Past this many connections that have shown no credentials, the oldest is closed.

@@ -207,7 +207,8 @@ async fn call(
         .flatten();
     let mut response = Reply::in_parts(format, reply, pause);
     if format == Format::Json {
-        let area = HeaderValue::try_from(caller.tenant.keys.area.id.to_string());
+        let latest = caller.tenant.live_gate().is_none().then(|| caller.latest()).flatten();
+        let area = HeaderValue::try_from(latest.unwrap_or(caller).tenant.keys.area.id.to_string());
         response
             .headers_mut()
             .extend(area.ok().map(|area| (header::HeaderName::from_static(AREA_HEADER), area)));

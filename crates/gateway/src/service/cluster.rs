@@ -6,8 +6,10 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use super::Caller;
+use super::moves::following;
 use crate::wire::{
-    AlarmRequest, AuthStatusResponse, Empty, HeaderOnly, Member, MemberListResponse, StatusResponse,
+    AlarmRequest, AuthStatusResponse, Empty, HeaderOnly, Member, MemberListResponse,
+    ResponseHeader, StatusResponse,
 };
 use crate::{Result, errors};
 
@@ -30,6 +32,14 @@ impl MemberListResponse {
 
 impl Caller {
     pub async fn status(&self, _: Empty) -> Result<StatusResponse> {
+        following!(self, |caller| caller.status_here().await)
+    }
+
+    async fn current_header(&self) -> Result<Option<ResponseHeader>> {
+        following!(self, |caller| caller.confirm().await.map(|it| caller.tenant.header(it)))
+    }
+
+    async fn status_here(&self) -> Result<StatusResponse> {
         let (revision, activity) = (self.confirm().await?, self.tenant.activity());
         let is_due = activity.size.lock().is_none_or(|last| last.next(SIZE_REST) <= Instant::now());
         if is_due && let Ok(measuring) = Arc::clone(&activity.measuring).try_lock_owned() {
@@ -61,11 +71,11 @@ impl Caller {
         if request.action != 0 {
             return Err(errors::PERMISSION_DENIED.into());
         }
-        Ok(HeaderOnly { header: self.tenant.header(self.confirm().await?) })
+        Ok(HeaderOnly { header: self.current_header().await? })
     }
 
     pub async fn auth_status(&self, _: Empty) -> Result<AuthStatusResponse> {
-        let header = self.tenant.header(self.confirm().await?);
+        let header = self.current_header().await?;
         Ok(AuthStatusResponse { header, enabled: true, auth_revision: 1 })
     }
 }

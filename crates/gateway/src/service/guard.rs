@@ -26,25 +26,27 @@ pub struct Guarded {
 }
 
 impl Guarded {
-    pub fn new(mut txn: TxnRequest, guards: Vec<Guard>) -> Self {
+    /// `conditions` are further compares that have to hold.
+    pub fn new(mut txn: TxnRequest, guards: Vec<Guard>, conditions: Vec<Compare>) -> Self {
         let revisions = guards.iter().map(|(_, revision)| *revision).collect();
-        let form = if txn.failure.iter().any(|it| it.any(&RequestOp::writes)) {
-            txn = TxnRequest::of([txn]);
-            Form::Nested
-        } else if txn.compare.is_empty() {
-            txn.failure.clear();
-            Form::Alone
-        } else {
-            let serializable =
-                !txn.any(&|it| it.request_range.as_ref().is_none_or(|it| !it.serializable));
-            let read = |(key, _): &Guard| RangeRequest {
-                keys_only: true,
-                serializable,
-                ..RangeRequest::of(key.clone())
+        let form =
+            if !conditions.is_empty() || txn.failure.iter().any(|it| it.any(&RequestOp::writes)) {
+                txn = TxnRequest { compare: conditions, ..TxnRequest::of([txn]) };
+                Form::Nested
+            } else if txn.compare.is_empty() {
+                txn.failure.clear();
+                Form::Alone
+            } else {
+                let serializable =
+                    !txn.any(&|it| it.request_range.as_ref().is_none_or(|it| !it.serializable));
+                let read = |(key, _): &Guard| RangeRequest {
+                    keys_only: true,
+                    serializable,
+                    ..RangeRequest::of(key.clone())
+                };
+                txn.failure.extend(guards.iter().map(|guard| read(guard).into()));
+                Form::Joined
             };
-            txn.failure.extend(guards.iter().map(|guard| read(guard).into()));
-            Form::Joined
-        };
         txn.compare
             .extend(guards.into_iter().map(|(key, revision)| Compare::modified_at(key, revision)));
         Self { request: txn, form, revisions }
@@ -88,7 +90,7 @@ mod tests {
                 branches.iter().flat_map(|a| branches.iter().map(move |b| (a.clone(), b.clone())))
             {
                 let txn = TxnRequest { compare: compare.clone(), success, failure };
-                let guarded = Guarded::new(txn, vec![("gate".into(), 7)]);
+                let guarded = Guarded::new(txn, vec![("gate".into(), 7)], vec![]);
                 assert!(guarded.request.compare.contains(&Compare::modified_at("gate", 7)));
                 assert!(!guarded.request.failure.iter().any(|it| it.any(&RequestOp::writes)));
                 let responses = vec![Default::default(); guarded.request.failure.len()];

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering;
 use etcd::gate::MAX_REQUEST_BYTES;
 use prost::Message;
 
-use super::guard::{Guard, Guarded};
+use super::guard::Guarded;
+use super::moves::following;
 use super::quota::{Puts, puts_in};
 use super::{Caller, Work};
 use crate::limits::space::Footprint;
@@ -52,8 +53,13 @@ impl Caller {
 
     pub async fn txn(&self, request: TxnRequest) -> Result<TxnResponse> {
         validate::txn(&request)?;
+        following!(self, |caller| caller.txn_here(&request).await)
+    }
+
+    async fn txn_here(&self, request: &TxnRequest) -> Result<TxnResponse> {
+        self.gate()?;
         let (keys, activity) = (&self.tenant.keys, self.tenant.activity());
-        let (mut work, puts) = (work_of(&request), Puts::of(&request));
+        let (mut work, puts) = (work_of(request), Puts::of(request));
         if work.written_bytes > MAX_REQUEST_BYTES {
             return Err(errors::TOO_LARGE.into());
         }
@@ -62,7 +68,7 @@ impl Caller {
         if puts.count > 0 {
             self.writable_gate().await?;
             let kept =
-                if puts.keeps_values { Box::pin(self.kept_bytes(&request)).await? } else { 0 };
+                if puts.keeps_values { Box::pin(self.kept_bytes(request)).await? } else { 0 };
             work.written_bytes += kept;
             let overhead = puts.count * (keys.prefix_len() + KEY_OVERHEAD) as u64;
             let values = puts.bytes.saturating_sub(puts.key_bytes) + kept as u64;
@@ -71,7 +77,11 @@ impl Caller {
                 .await?;
         }
         for _ in 0..MAX_TRIES {
-            let known = if work.writes { self.writable_gate().await? } else { self.gate()? };
+            let known = if work.writes {
+                self.writable_gate().await?
+            } else {
+                self.unfenced_gate().await?
+            };
             let mut guards = vec![(self.tenant.gate_key.clone(), known.revision)];
             let compaction = *activity.compaction.lock();
             if reads_history {
@@ -79,15 +89,34 @@ impl Caller {
             }
             let mut epoch = None;
             if let Some(quota) = known.gate.limits.quota_bytes.filter(|_| puts.count > 0) {
-                epoch = Some(self.charge(&request, puts.bytes, quota).await?);
+                epoch = Some(self.charge(request, puts.bytes, quota).await?);
                 guards.extend(epoch.map(|epoch| (self.epoch_key(), epoch)));
             }
-            let mut physical = request.clone();
-            keys.txn_in(&mut physical, keys.floor(compaction.revision));
-            if let Some(mut reply) = self.try_guarded(physical, guards, work).await? {
-                let header = self.tenant.header(wire::revision(&reply.header));
-                keys.txn_out(&mut reply);
-                return Ok(TxnResponse { header, ..reply });
+            let (mut physical, mut floor) = (request.clone(), keys.floor(compaction.revision));
+            let is_sealed = keys.area.seal.is_some();
+            if is_sealed && reads_history && work.writes {
+                floor = Box::pin(self.floor_for(request, floor)).await;
+            }
+            keys.txn_in(&mut physical, floor);
+            let (mut conditions, mut origin_read) = (Vec::new(), None);
+            if is_sealed {
+                conditions = Box::pin(self.translate_compares(request, &mut physical)).await?;
+                origin_read = self.add_origin_read(request, &mut physical);
+            }
+            if let Some(mut reply) = self
+                .try_guarded(Guarded::new(physical, guards, conditions), known.revision, work)
+                .await?
+            {
+                let revision = wire::revision(&reply.header);
+                origin_read.inspect(|key| self.take_origin(key, &mut reply));
+                let inherited = keys.txn_out(&mut reply);
+                if is_sealed {
+                    Box::pin(self.show(inherited, revision, work.reads_range)).await?;
+                    Box::pin(self.finish_reads(request, &mut reply)).await.map_err(|status| {
+                        if work.writes { errors::CONNECTION_LOST.into() } else { status }
+                    })?;
+                }
+                return Ok(TxnResponse { header: self.tenant.header(revision), ..reply });
             }
             epoch.into_iter().for_each(|epoch| self.forget_credit(epoch));
         }
@@ -112,15 +141,22 @@ impl Caller {
         Ok(bytes)
     }
 
-    /// Returns `None` if a guard has failed. The gate is then known anew.
+    /// Returns `None` if a guard has failed. The gate, whose revision was taken to be `gate`, is then known anew.
     async fn try_guarded(
         &self,
-        txn: TxnRequest,
-        guards: Vec<Guard>,
+        guarded: Guarded,
+        gate: i64,
         work: Work,
     ) -> Result<Option<TxnResponse>> {
-        let guarded = Guarded::new(txn, guards);
-        let reply = guarded.reply(self.send(upstream::TXN, &guarded.request, work).await?);
+        let reply = match self.send(upstream::TXN, &guarded.request, work).await {
+            Ok(reply) => guarded.reply(reply),
+            // etcd checks the reads of the branch that a failed guard takes.
+            Err(status) if errors::FUTURE_REVISION.is(&status) || errors::COMPACTED.is(&status) => {
+                Box::pin(self.confirm()).await?;
+                return if self.gate()?.revision == gate { Err(status) } else { Ok(None) };
+            }
+            Err(status) => return Err(status),
+        };
         match &reply {
             Some(reply) => self.saw_open_gate(wire::revision(&reply.header)),
             None => drop(Box::pin(self.confirm()).await?),
@@ -131,8 +167,10 @@ impl Caller {
     /// Runs a transaction on the gateway's own keys in the area, while the gate lets the caller in.
     pub(super) async fn own_txn(&self, txn: TxnRequest, work: Work) -> Result<TxnResponse> {
         for _ in 0..MAX_TRIES {
-            let guards = vec![(self.tenant.gate_key.clone(), self.gate()?.revision)];
-            if let Some(reply) = Box::pin(self.try_guarded(txn.clone(), guards, work)).await? {
+            let gate = self.unfenced_gate().await?.revision;
+            let guarded =
+                Guarded::new(txn.clone(), vec![(self.tenant.gate_key.clone(), gate)], Vec::new());
+            if let Some(reply) = Box::pin(self.try_guarded(guarded, gate, work)).await? {
                 return Ok(reply);
             }
         }
@@ -141,6 +179,10 @@ impl Caller {
 
     /// Hides the tenant's history below a revision. It frees nothing: the operator compacts etcd.
     pub async fn compact(&self, request: CompactionRequest) -> Result<HeaderOnly> {
+        following!(self, |caller| caller.compact_here(&request).await)
+    }
+
+    async fn compact_here(&self, request: &CompactionRequest) -> Result<HeaderOnly> {
         let (keys, activity) = (&self.tenant.keys, self.tenant.activity());
         for _ in 0..MAX_TRIES {
             let current = self.confirm().await?;

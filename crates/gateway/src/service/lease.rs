@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::kv::KEY_OVERHEAD;
+use super::moves::following;
 use super::{Caller, Work};
 use crate::backend::Route;
 use crate::limits::space::Footprint;
@@ -23,29 +24,38 @@ impl Caller {
     }
 
     pub async fn lease_grant(&self, request: LeaseGrantRequest) -> Result<LeaseResponse> {
-        self.writable_gate().await?;
-        let bytes = self.tenant.keys.prefix_len() + 2 * KEY_OVERHEAD;
-        self.backend.claim_space(self.tenant.activity(), Footprint::of(bytes as u64, 0)).await?;
         // etcd's own IDs are consecutive, and would show how many leases the neighbours take.
         let id = if request.id == 0 { rand::random_range(1..i64::MAX) } else { request.id };
         let caller = self.duplicate();
         // On a task of its own, so that a client that hangs up leaves no lease without a marker.
-        let granted = tokio::spawn(async move { caller.grant(id, request.ttl).await }).await;
-        granted.map_err(|_| errors::RECONNECT)?
+        let grant =
+            async move { following!(&caller, |caller| caller.grant(id, request.ttl).await) };
+        tokio::spawn(grant).await.map_err(|_| errors::RECONNECT)?
     }
 
     async fn grant(&self, id: i64, ttl: i64) -> Result<LeaseResponse> {
         let _call = self.tenant.open(crate::tenant::Open::Call)?;
+        self.writable_gate().await?;
+        let bytes = self.tenant.keys.prefix_len() + 2 * KEY_OVERHEAD;
+        self.backend.claim_space(self.tenant.activity(), Footprint::of(bytes as u64, 0)).await?;
         let lease = self.physical(id);
-        let granted: LeaseResponse = self
+        let granted = self
             .send(upstream::LEASE_GRANT, &LeaseGrantRequest { ttl, id: lease }, Work::GRANT)
-            .await?;
-        let marker =
-            format!("{}{:016x}", self.tenant.keys.area.lease_markers(), id.cast_unsigned());
+            .await;
+        if granted.as_ref().is_err_and(|status| errors::LEASE_EXISTS.is(status)) {
+            // The answer may be that of an etcd that the tenant has left.
+            self.confirm().await?;
+        }
+        let (granted, marker): (LeaseResponse, _) =
+            (granted?, self.tenant.keys.area.lease_marker(id));
         let mark = TxnRequest::of([PutRequest { lease, ..PutRequest::of(marker, "") }]);
         let marked = async {
             let reply = self.own_txn(mark, Work { is_internal: true, ..Work::GRANT }).await?;
-            self.check_lease_count().await.map(|()| wire::revision(&reply.header))
+            match self.check_lease_count().await {
+                // A lease that has its marker has moved with the tenant.
+                Err(status) if !self.has_missed(&status) => Err(status),
+                _ => Ok(wire::revision(&reply.header)),
+            }
         };
         match marked.await {
             Ok(revision) => {
@@ -86,17 +96,40 @@ impl Caller {
     }
 
     pub async fn lease_revoke(&self, request: LeaseId) -> Result<HeaderOnly> {
+        let mut has_revoked = false;
+        following!(self, |caller| caller.revoke(request.id, &mut has_revoked).await)
+    }
+
+    /// `has_revoked` says that this call has revoked the lease on an etcd that the tenant has since left.
+    async fn revoke(&self, id: i64, has_revoked: &mut bool) -> Result<HeaderOnly> {
         self.confirm().await?;
         self.writable_gate().await?;
-        let revoke = LeaseId { id: self.physical(request.id) };
-        let revoked: HeaderOnly = self.send(upstream::LEASE_REVOKE, &revoke, Work::WRITE).await?;
-        let revision = wire::revision(&revoked.header);
-        self.confirm_up_to(revision).await?;
-        Ok(HeaderOnly { header: self.tenant.header(revision) })
+        let revoke = LeaseId { id: self.physical(id) };
+        let revision =
+            match self.send::<HeaderOnly>(upstream::LEASE_REVOKE, &revoke, Work::WRITE).await {
+                Ok(revoked) => wire::revision(&revoked.header),
+                Err(status) if errors::LEASE_NOT_FOUND.is(&status) => {
+                    let revision = self.confirm().await?;
+                    if *has_revoked { revision } else { return Err(status) }
+                }
+                Err(status) => return Err(status),
+            };
+        *has_revoked = true;
+        match self.confirm_up_to(revision).await {
+            // What came before the fence was copied.
+            Err(status) if self.tenant.left_at().is_none_or(|fence| revision >= fence) => {
+                Err(status)
+            }
+            _ => Ok(HeaderOnly { header: self.tenant.header(revision) }),
+        }
     }
 
     /// No rate and no quota holds a renewal back.
     pub async fn lease_keep_alive(&self, request: LeaseId) -> Result<LeaseResponse> {
+        following!(self, |caller| caller.renew(&request).await)
+    }
+
+    async fn renew(&self, request: &LeaseId) -> Result<LeaseResponse> {
         self.gate()?;
         let (route, renew) =
             (Route::read(upstream::LEASE_KEEP_ALIVE), LeaseId { id: self.physical(request.id) });
@@ -112,7 +145,15 @@ impl Caller {
         &self,
         request: LeaseTimeToLiveRequest,
     ) -> Result<LeaseTimeToLiveResponse> {
-        let ask = LeaseTimeToLiveRequest { id: self.physical(request.id), ..request };
+        following!(self, |caller| caller.time_to_live(&request).await)
+    }
+
+    async fn time_to_live(
+        &self,
+        request: &LeaseTimeToLiveRequest,
+    ) -> Result<LeaseTimeToLiveResponse> {
+        self.gate()?;
+        let ask = LeaseTimeToLiveRequest { id: self.physical(request.id), keys: request.keys };
         let work = Work { reads_range: request.keys, ..Work::default() };
         let mut reply: LeaseTimeToLiveResponse =
             self.send(upstream::LEASE_TIME_TO_LIVE, &ask, work).await?;
@@ -122,6 +163,10 @@ impl Caller {
     }
 
     pub async fn lease_leases(&self, _: Empty) -> Result<LeaseLeasesResponse> {
+        following!(self, |caller| caller.leases().await)
+    }
+
+    async fn leases(&self) -> Result<LeaseLeasesResponse> {
         let (markers, revision) = self.markers(false).await?;
         let leases = markers.kvs.iter().map(|kv| LeaseId { id: self.physical(kv.lease) }).collect();
         Ok(LeaseLeasesResponse { header: self.tenant.header(revision), leases })

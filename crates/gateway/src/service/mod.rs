@@ -3,11 +3,13 @@
 mod cluster;
 mod election;
 mod guard;
+mod history;
 mod kv;
 mod lease;
+mod moves;
+mod origins;
 mod quota;
 mod watch;
-mod watchers;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -103,21 +105,23 @@ impl Caller {
         own.filter(|it| it.until.is_none_or(|until| Timestamp::now() < until))
     }
 
-    /// The gate as last heard of. Fails if it does not let this caller in.
-    fn gate(&self) -> Result<Arc<KnownGate>> {
-        let known = self.tenant.known_gate().filter(|it| self.credential_in(it).is_some());
+    fn refusal(&self) -> tonic::Status {
         let has_token = self.credential.password.is_some();
-        known.ok_or_else(|| {
-            if has_token { errors::INVALID_TOKEN } else { errors::PERMISSION_DENIED }.into()
-        })
+        if has_token { errors::INVALID_TOKEN } else { errors::PERMISSION_DENIED }.into()
+    }
+
+    /// The gate as last heard of. Fails if the tenant is not here, or if it does not let this caller in.
+    fn gate(&self) -> Result<Arc<KnownGate>> {
+        let known = self.tenant.live_gate().ok_or(errors::MOVED)?;
+        if self.credential_in(&known).is_some() { Ok(known) } else { Err(self.refusal()) }
     }
 
     async fn writable_gate(&self) -> Result<Arc<KnownGate>> {
-        let mut known = self.gate()?;
+        let mut known = self.unfenced_gate().await?;
         // A restore may have just ended.
         if known.gate.state != GateState::Open {
             Box::pin(self.confirm()).await?;
-            known = self.gate()?;
+            known = self.unfenced_gate().await?;
         }
         if known.gate.state == GateState::Open {
             Ok(known)
@@ -129,13 +133,16 @@ impl Caller {
     /// Waits until the credential has been revoked, or until it has been replaced and only `remaining`
     /// of its grace period is left.
     pub async fn revoked(&self, remaining: f64) {
-        let mut gates = self.tenant.gate.subscribe();
-        let mut end = None;
+        let (mut gates, mut later, mut end) =
+            (self.tenant.gate.subscribe(), None::<Box<Self>>, None);
         loop {
-            let known = gates.borrow_and_update().clone();
-            let Some(until) = known.and_then(|it| Some(self.credential_in(&it)?.until)) else {
-                return;
+            let caller = later.as_deref().unwrap_or(self);
+            let Some(known) = caller.tenant.live_gate() else {
+                let Ok(next) = Box::pin(caller.successor()).await else { return };
+                (gates, later) = (next.tenant.gate.subscribe(), Some(Box::new(next)));
+                continue;
             };
+            let Some(until) = self.credential_in(&known).map(|it| it.until) else { return };
             let left =
                 until.and_then(|it| Duration::try_from(it.duration_since(Timestamp::now())).ok());
             end = until.and(
@@ -151,10 +158,13 @@ impl Caller {
 
     /// Reads the gate and the compaction revision from etcd. Afterwards both are known as they were
     /// at some moment after this was called. Returns etcd's revision at that moment, or a later one.
+    ///
+    /// It waits out a fence, since no client may see a revision above one that becomes final.
     async fn confirm(&self) -> Result<i64> {
         let (asked, activity) = (Instant::now(), self.tenant.activity());
         let mut last_began = activity.confirming.lock().await;
         if last_began.is_none_or(|began| began <= asked) {
+            self.tenant.live_gate().ok_or(errors::MOVED)?;
             let began = Instant::now();
             let gate =
                 RangeRequest { keys_only: true, ..RangeRequest::of(self.tenant.gate_key.clone()) };
@@ -174,7 +184,7 @@ impl Caller {
             } else {
                 *activity.compaction.lock() = Compaction::NEVER;
             }
-            self.gate()?;
+            self.unfenced_gate().await?;
             self.saw_open_gate(wire::revision(&reply.header));
             *last_began = Some(began);
         }

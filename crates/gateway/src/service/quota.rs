@@ -118,11 +118,11 @@ impl Stored {
 
 impl Caller {
     pub(super) fn epoch_key(&self) -> Bytes {
-        format!("{}epoch", self.tenant.keys.area.quota()).into()
+        self.tenant.keys.area.epoch_key().into()
     }
 
     fn count_key(&self) -> Bytes {
-        format!("{}count", self.tenant.keys.area.quota()).into()
+        self.tenant.keys.area.count_key().into()
     }
 
     pub(super) fn forget_credit(&self, epoch: i64) {

@@ -62,10 +62,15 @@ enums! {
 
 pub const ASCEND: i32 = 1;
 pub const DESCEND: i32 = 2;
+pub const BY_VERSION: i32 = 1;
 pub const BY_CREATE: i32 = 2;
+pub const BY_MOD: i32 = 3;
 pub const BY_VALUE: i32 = 4;
+pub const EQUAL: i32 = 0;
 pub const GREATER: i32 = 1;
 pub const LESS: i32 = 2;
+pub const NOT_EQUAL: i32 = 3;
+pub const TARGET_VERSION: i32 = 0;
 pub const TARGET_CREATE: i32 = 1;
 pub const TARGET_MOD: i32 = 2;
 pub const TARGET_LEASE: i32 = 4;

@@ -4,6 +4,7 @@ pub(crate) mod frame;
 mod json;
 mod messages;
 mod shape;
+mod walk;
 
 pub use self::messages::*;
 pub(crate) use self::shape::check_txn_shape;

@@ -10,14 +10,15 @@ mod target;
 use std::sync::Arc;
 use std::time::Duration;
 
-use api::{EtcdTenant, ObjectKey, Reason};
-use etcd::mirror::{Fault, Mirror};
+use api::{AccessMode, EtcdTenant, ObjectKey, Reason};
+use etcd::mirror::{Cutoff, Fault, Mirror};
 use etcd::record::{MigrationId, State, StoreRef};
 use tokio::time::{Instant, sleep};
 
 use self::protocol::{Drain, Protocol};
 pub use self::protocol::{Failure, cancel};
 use super::preflight::MigrationOptions;
+use super::transfer::Transfer;
 use super::{in_progress, preflight};
 use crate::accounts::Tenancy;
 use crate::accounts::handover::allowed_access;
@@ -44,6 +45,7 @@ pub struct Cutover<'a> {
     pub context: &'a Context,
     pub migration: &'a MigrationId,
     pub tenant: &'a ObjectKey,
+    pub transfer: &'a Transfer,
     pub mirror: &'a mut Mirror,
     pub permit: CutoverPermit,
     /// By how many revisions the target has to be ahead of the source.
@@ -75,7 +77,9 @@ impl Cutover<'_> {
                 }
             });
         })?;
-        self.await_publication(is_stopped).await?;
+        if !self.transfer.is_transparent {
+            self.await_publication(is_stopped).await?;
+        }
         let pause = fenced_at.elapsed();
         // The move is final, so a lease that has expired by now cannot be saved.
         let _ = self.mirror.renew_leases().await;
@@ -84,7 +88,7 @@ impl Cutover<'_> {
 
     /// Returns when the pause began.
     async fn move_tenant(&mut self, may_fence: impl FnOnce() -> bool) -> Result<Instant, Failure> {
-        let Self { context, migration, mirror, permit, headroom, .. } = self;
+        let Self { context, migration, transfer, mirror, permit, headroom, .. } = self;
         let tenant = context.index.tenants.live(self.tenant).ok_or(Failure::Interrupted)?;
         let mut source = Tenancy::read(Arc::clone(&permit.source), self.tenant).await?;
         let record = source.own_record().ok_or(Failure::Interrupted)?;
@@ -95,13 +99,12 @@ impl Cutover<'_> {
             }
             _ => return Err(Failure::Interrupted),
         }
-        preflight::check_policy(&tenant, &source.store, &permit.target, &record.prefix)?;
+        preflight::check_policy(&tenant, &source.store, &permit.target, transfer)?;
 
         let mut target =
             Tenancy { store: Arc::clone(&permit.target), entry: mirror.target_record().clone() };
-        let from = source.store.reference();
         let prepared =
-            target::prepare(context, &tenant, (from, record), &mut target, migration).await;
+            target::prepare(context, &tenant, (&source, transfer), &mut target, migration).await;
         *mirror.target_record() = target.entry.clone();
         prepared?;
         mirror.catch_up_with_headroom(*headroom).await?;
@@ -123,7 +126,9 @@ impl Cutover<'_> {
     async fn await_publication(&self, is_stopped: impl Fn() -> bool) -> Result<(), Failure> {
         let (CutoverPermit { source, target, .. }, began) = (&self.permit, Instant::now());
         let tenants = &self.context.index.tenants;
-        while tenants.get(self.tenant).is_some_and(|it| awaits_publication(&it, &source.cluster)) {
+        while tenants.get(self.tenant).is_some_and(|it| {
+            awaits_publication(&it, &source.cluster, self.transfer.source_gateway.as_ref())
+        }) {
             let latest = self.context.registry.latest_store(&target.cluster);
             let is_target_lost = latest.is_none_or(|store| store.timeline != target.timeline);
             if is_stopped() || is_target_lost || began.elapsed() >= PUBLICATION_TIMEOUT {
@@ -135,18 +140,30 @@ impl Cutover<'_> {
     }
 }
 
-impl Drain for Cutover<'_> {
-    async fn drain(&mut self, revision: i64) -> Result<StoreRef, Fault> {
-        // The source's other users go on writing, and may use up half of the headroom meanwhile.
-        self.mirror.drain(revision, self.headroom / 2).await?;
+impl Drain<Tenancy> for Cutover<'_> {
+    async fn drain(&mut self, fence: i64, target: &mut Tenancy) -> Result<StoreRef, Fault> {
+        let source_cluster =
+            self.transfer.is_transparent.then(|| self.permit.source.cluster.name.clone());
+        self.mirror.drain(&Cutoff { fence, headroom: self.headroom, source_cluster }).await?;
+        target.entry = self.mirror.target_record().clone();
         let revision = Some(self.mirror.target_revision());
         Ok(StoreRef { revision, ..self.permit.target.reference() })
     }
 }
 
-/// Whether a tenant that has moved still has the source's endpoints, and is going to get new ones.
-pub fn awaits_publication(tenant: &EtcdTenant, source: &ObjectKey) -> bool {
+/// Whether the status of a tenant that has moved still names the source, where `gateway` served it,
+/// and is going to name the target.
+pub fn awaits_publication(
+    tenant: &EtcdTenant,
+    source: &ObjectKey,
+    gateway: Option<&String>,
+) -> bool {
+    let access =
+        tenant.status.as_ref().and_then(|status| status.access).unwrap_or(AccessMode::Direct);
     let reason = tenant.status.as_ref().and_then(|status| status.conditions.ready_reason());
     let is_revoked = reason == Some(Reason::NamespaceNotAllowed.into());
-    tenant.current_cluster() == Some(source) && !is_terminating(tenant) && !is_revoked
+    tenant.current_cluster() == Some(source)
+        && (access == AccessMode::Gateway) == gateway.is_some()
+        && !is_terminating(tenant)
+        && !is_revoked
 }

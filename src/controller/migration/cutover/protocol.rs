@@ -1,7 +1,8 @@
 //! The steps of a cutover: fence the source, drain it, record the move, open the target.
 //!
 //! One compare-and-swap on the source, from `Fenced` to `Moved`, is the move. Whoever lifts a fence swaps
-//! that same record first, so only one of the two can succeed. The steps reach etcd only through [`Side`].
+//! that same record first, so only one of the two can succeed. A gateway's replicas lift a fence
+//! at the gate, so the move compares that too. The steps reach etcd only through [`Side`].
 
 use std::time::Duration;
 
@@ -53,9 +54,10 @@ impl From<Fault> for Failure {
     }
 }
 
-pub trait Drain {
-    /// Copies every write up to this revision of the source, and returns where they now are.
-    async fn drain(&mut self, revision: i64) -> Result<StoreRef, Fault>;
+pub trait Drain<S> {
+    /// Copies every write up to this revision of the source, seals a gateway's `target`, and returns
+    /// where the keys now are.
+    async fn drain(&mut self, revision: i64, target: &mut S) -> Result<StoreRef, Fault>;
 }
 
 pub struct Protocol {
@@ -67,18 +69,18 @@ pub struct Protocol {
 
 impl Protocol {
     /// Moves the tenant, or leaves it on the source. The source's record must be `Leaving`.
-    pub async fn run(
+    pub async fn run<S: Side>(
         &self,
-        source: &mut impl Side,
-        target: &mut impl Side,
-        copy: &mut impl Drain,
+        source: &mut S,
+        target: &mut S,
+        copy: &mut impl Drain<S>,
     ) -> Result<(), Failure> {
         let limit = self.max_pause.mul_f64(DRAIN_SHARE);
-        let recorded = match timeout(limit, self.fence_and_drain(source, copy)).await {
+        let recorded = match timeout(limit, self.fence_and_drain(source, target, copy)).await {
             // Outside the time limit: once the keys are drained, going on is quicker than going back.
             Ok(Ok(to)) => {
                 let moved = State::Moved { migration: self.migration.clone(), to };
-                source.swap(moved).await.map_err(|error| Fault::from(error).into())
+                source.commit(moved, target).await.map_err(|error| Fault::from(error).into())
             }
             Ok(Err(failure)) => Err(failure),
             Err(_) => Err(Failure::TooSlow(self.max_pause)),
@@ -95,23 +97,24 @@ impl Protocol {
         Ok(())
     }
 
-    async fn fence_and_drain(
+    async fn fence_and_drain<S: Side>(
         &self,
-        source: &mut impl Side,
-        copy: &mut impl Drain,
+        source: &mut S,
+        target: &mut S,
+        copy: &mut impl Drain<S>,
     ) -> Result<StoreRef, Failure> {
         let fenced = State::Fenced { migration: self.migration.clone() };
         source.swap(fenced).await?;
-        let fence = source.fence().await?;
-        let to = copy.drain(fence).await?;
+        let fence = source.fence(self.max_pause).await?;
+        let to = copy.drain(fence, target).await?;
         // Checked after the drain, so that it also shows that nobody has lifted the fence meanwhile.
         if !source.is_fenced().await? {
-            let message = "the tenant could still write after the fence, as its user or role was changed; the cutover is tried again";
+            let message = "the tenant could still write after the fence, as its user, its role or its gate was changed; the cutover is tried again";
             return Err(ReconcileError::Waiting(Reason::InProgress.because(message)).into());
         }
         // Late writes of an earlier attempt may have lifted the fence and put it back.
         let latest = source.revision().await?;
-        Ok(if latest > fence { copy.drain(latest).await? } else { to })
+        Ok(if latest > fence { copy.drain(latest, target).await? } else { to })
     }
 
     /// Lifts the fence, unless the move turns out to be recorded.

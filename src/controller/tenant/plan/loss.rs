@@ -57,6 +57,8 @@ pub fn is_recovery_source(other: &Record, current: Option<&Record>, prefix: Opti
 /// The record under which the tenant goes on with the keys of `record`, whatever its state.
 pub fn reactivated(record: Record, tenant_uid: String) -> Record {
     let mut active = Record { tenant_uid, ..record.in_state(State::Active).without_users() };
+    // Clients may have seen later revisions elsewhere. An area of no timeline is rebased above them.
+    active.area.iter_mut().for_each(|area| area.timeline.clear());
     match record.state {
         // A partial copy must not count as evidence that its source may be deleted.
         State::Incoming { .. } => active.moves.clear(),
@@ -64,7 +66,7 @@ pub fn reactivated(record: Record, tenant_uid: String) -> Record {
         // taken for its stale copy.
         State::Moved { migration: MigrationId { name, uid }, to } if !name.is_empty() => {
             let tenant_uid = record.tenant_uid;
-            active.moves.insert(0, PastMove { name, tenant_uid, uid, from: Some(to) });
+            active.moves.insert(0, PastMove { name, tenant_uid, uid, from: Some(to), area: None });
         }
         _ => {}
     }

@@ -40,7 +40,7 @@ pub fn store(id: &str) -> StoreRef {
 /// The migration `name`, which moved the tenant `tenant_uid` out of the store `from`.
 pub fn past_move(name: &str, tenant_uid: &str, from: &str) -> PastMove {
     let MigrationId { name, uid } = migration(name);
-    PastMove { name, uid, tenant_uid: tenant_uid.into(), from: Some(store(from)) }
+    PastMove { name, uid, tenant_uid: tenant_uid.into(), from: Some(store(from)), area: None }
 }
 
 pub fn record(tenant_uid: &str) -> Record {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use etcd::gate::{GRPC_OVERHEAD, MAX_REQUEST_BYTES};
 use prost::Message;
 
-use crate::tenant::Counted;
+use crate::clients::Counted;
 use crate::wire::{WatchCreateRequest, WatchResponse};
 
 /// The size at which etcd splits a response.
@@ -14,7 +14,7 @@ const FRAGMENT_BYTES: usize = MAX_REQUEST_BYTES + GRPC_OVERHEAD;
 pub struct Watcher {
     /// The client's ID for it.
     pub id: i64,
-    /// As etcd gets it. Its start revision moves on, so that it can be sent again on another stream.
+    /// With the client's keys and revision. Its start revision moves on, so that it can be sent again on another stream.
     pub request: WatchCreateRequest,
     pub wants_fragments: bool,
     /// etcd's revision when it last created the watcher.
@@ -70,18 +70,22 @@ impl Watchers {
         Some(etcd_id)
     }
 
-    /// Takes in that the whole stream has had every event up to `revision`.
+    /// Takes in that the whole stream has had every event up to etcd's `revision`, which is `shown` to clients.
     ///
     /// A report may be older than a watcher that is still catching up. One above the revision at
     /// which that was created cannot be.
-    pub fn progress(&mut self, revision: i64) {
+    pub fn progress(&mut self, revision: i64, shown: i64) {
         let covered =
             self.open.values_mut().filter(|it| it.created_at.is_some_and(|at| at < revision));
-        covered.for_each(|watcher| watcher.reached(revision));
+        covered.for_each(|watcher| watcher.reached(shown));
     }
 }
 
 impl Watcher {
+    pub fn starts_before(&self, revision: i64) -> bool {
+        (1..revision).contains(&self.request.start_revision)
+    }
+
     pub fn reached(&mut self, revision: i64) {
         self.request.start_revision = self.request.start_revision.max(revision + 1);
     }
@@ -109,7 +113,7 @@ pub fn fragments(mut response: WatchResponse) -> Vec<WatchResponse> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tenant::Gauge;
+    use crate::clients::Gauge;
 
     #[test]
     fn progress_moves_no_watcher_that_may_be_younger_than_the_report() {
@@ -126,7 +130,7 @@ mod tests {
                 _counted,
             });
         }
-        watchers.progress(10);
+        watchers.progress(10, 10);
         assert_eq!(
             Vec::from_iter(watchers.open.values().map(|it| it.request.start_revision)),
             [11, 3, 3]
