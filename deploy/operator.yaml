@@ -59,6 +59,12 @@ rules:
   - apiGroups:
     - etcdetcetc.io
     resources:
+    - etcdgateways
+    verbs:
+    - create
+  - apiGroups:
+    - etcdetcetc.io
+    resources:
     - etcdbackupstores/status
     - etcdclusters/status
     - etcdgateways/status

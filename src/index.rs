@@ -76,11 +76,9 @@ pub struct Dependents {
 }
 
 impl Dependents {
-    /// Whether a gateway serves any tenant of the cluster with `spec`, or is to. Tenants stay with
-    /// their gateway when the cluster no longer names it.
-    pub fn need_a_gateway(&self, spec: &api::ClusterSpec) -> bool {
-        spec.gateway_ref.is_some()
-            || self.tenants.iter().any(|tenant| gateway_in_use(tenant).is_some())
+    /// Whether a gateway serves any of the tenants. They stay with it when their cluster no longer names it.
+    pub fn use_a_gateway(&self) -> bool {
+        self.tenants.iter().any(|tenant| gateway_in_use(tenant).is_some())
     }
 
     /// The number of tenants that are known to be on the cluster.

@@ -59,7 +59,7 @@ pub struct Settings {
 
     /// The image that gateways run, which is the operator's own [default: none]
     #[arg(long, env = "ETCDETCETC_GATEWAY_IMAGE", value_name = "IMAGE")]
-    pub(crate) gateway_image: Option<String>,
+    gateway_image: Option<String>,
 
     /// The folder under which an EtcdBackupStore may have a file:// URL [default: none]
     #[arg(long, env = "ETCDETCETC_BACKUP_DIR", value_name = "DIR")]
@@ -91,6 +91,10 @@ impl Settings {
     /// Empty means all.
     pub(crate) fn namespaces(&self) -> std::collections::BTreeSet<&str> {
         self.namespaces.iter().map(String::as_str).filter(|name| !name.is_empty()).collect()
+    }
+
+    pub(crate) fn gateway_image(&self) -> Option<&str> {
+        self.gateway_image.as_deref().filter(|image| !image.is_empty())
     }
 
     pub(crate) fn serves(&self, namespace: &str) -> bool {

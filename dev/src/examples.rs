@@ -12,6 +12,7 @@ const TENANTS: &str = include_str!("../examples/tenants.yaml");
 const MIGRATION: &str = include_str!("../examples/migration.yaml");
 const RESTORE: &str = include_str!("../examples/restore.yaml");
 const GATEWAY_TENANTS: &str = include_str!("../examples/gateway-tenants.yaml");
+const CONTROL_PLANE: &str = include_str!("../examples/control-plane.yaml");
 const EXAMPLE_REVISION: &str = "revision: 1234";
 const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 const EXAMPLE_ENDPOINTS: &str = r#"["https://etcd.example.com:2379"]"#;
@@ -55,6 +56,19 @@ pub async fn apply_gateway_tenants(kube: &Kube) -> Result<String> {
     let hub = kube.object(API_VERSION, "EtcdCluster", "etcd-system", "hub");
     hub.patch_spec(json!({"gatewayRef": {"name": "main"}})).await?;
     kube.apply_yaml(GATEWAY_TENANTS).await
+}
+
+/// Applies the tenant `control-plane`, and has `spare` name the gateway too.
+pub async fn apply_control_plane(kube: &Kube) -> Result<String> {
+    let spare = kube.object(API_VERSION, "EtcdCluster", "etcd-system", "spare");
+    spare.patch_spec(json!({"gatewayRef": {"name": "main"}})).await?;
+    kube.apply_yaml(CONTROL_PLANE).await
+}
+
+/// Applies the example migration once more, for that tenant.
+pub async fn move_control_plane(kube: &Kube) -> Result<String> {
+    let migration = MIGRATION.rsplit("---").next().unwrap_or_default();
+    kube.apply_yaml(&migration.replace("name: app", "name: control-plane")).await
 }
 
 async fn apply_on(kube: &Kube, yaml: &str, secret_name: &str, etcd: &Etcd) -> Result<String> {

@@ -60,11 +60,7 @@ impl Process {
     pub fn signal(&self, signal: &str) -> Result<()> {
         let child = &mut lock(&self.state).child;
         ensure!(child.try_wait()?.is_none(), "{} is not running", self.name);
-        let status = sandbox::command("sh")?
-            .args(["-c", r#"kill -s "$1" "$2""#, "sh", signal, &child.id().to_string()])
-            .status()?;
-        ensure!(status.success(), "cannot send SIG{signal} to {}", self.name);
-        Ok(())
+        send_signal(child.id(), signal)
     }
 
     /// How the process ended, or `None` while it runs.
@@ -111,6 +107,15 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// Like [`Process::signal`], by the ID of a process that is known to run.
+pub fn send_signal(id: u32, signal: &str) -> Result<()> {
+    let status = sandbox::command("sh")?
+        .args(["-c", r#"kill -s "$1" "$2""#, "sh", signal, &id.to_string()])
+        .status()?;
+    ensure!(status.success(), "cannot send SIG{signal} to the process {id}");
+    Ok(())
 }
 
 /// Runs a [`sandbox::command`] to its end, whatever its exit status.

@@ -87,7 +87,6 @@ impl Policy {
                 Limits::default(),
                 &mut bytes,
             ),
-            gateway: spec.gateway_ref.as_ref().map(|it| it.name.clone()),
             ..Self::default()
         };
         for (index, entry) in spec.tenant_overrides.iter().enumerate() {

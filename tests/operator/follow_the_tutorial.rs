@@ -40,6 +40,7 @@ async fn the_demo_once_shows_a_denial_a_restore_and_a_move_and_exits() -> Result
         "after the restore: hello",
         "on the new endpoints: hello",
         r#"every key that team-a sees: {"/registry/owner": "team-a"}"#,
+        "none failed, nothing restarted, and no informer listed again",
     ] {
         assert!(printed.contains(line), "{printed}");
     }

@@ -143,7 +143,7 @@ spec:
               gatewayRef:
                 description: >-
                   The EtcdGateway of this namespace that serves new tenants. Existing tenants
-                  stay as they are.
+                  stay as they are until they are migrated.
                 nullable: true
                 properties:
                   name:
@@ -1669,6 +1669,14 @@ spec:
                         10Gi
                       optionalOldSelf: true
                       rule: "(oldSelf.hasValue() && oldSelf.value() == self) || !has(self.size) || (type(self.size) != int && !isQuantity(self.size)) || !(type(self.size) == int ? quantity('0').add(int(self.size)) : quantity(self.size)).isLessThan(quantity('10Mi'))"
+                  tenantAccess:
+                    description: "How new tenants are served if there is no gatewayRef: Direct, or by the Gateway named default, which the operator makes. The default is Gateway for a cluster that was made while the operator could run one."
+                    enum:
+                    - Direct
+                    - Gateway
+                    - null
+                    nullable: true
+                    type: string
                   tls:
                     default:
                       caDuration: 87600h
@@ -1991,6 +1999,8 @@ spec:
               rule: >-
                 has(self.endpoints) != has(self.managed) && has(self.authSecretRef) !=
                 has(self.managed)
+            - message: "gatewayRef contradicts managed.tenantAccess: Direct; remove one of them"
+              rule: "!has(self.gatewayRef) || !has(self.managed) || !has(self.managed.tenantAccess) || self.managed.tenantAccess != 'Direct'"
             - message: managed cannot be added or removed; make a new cluster, and migrate the tenants
               rule: has(self.managed) == has(oldSelf.managed)
             - message: "tenantCertificates needs managed.tls.client: Mutual"
@@ -2153,6 +2163,11 @@ spec:
                     - failures
                     - lastFailure
                     type: object
+                  defaultGateway:
+                    description: >-
+                      Whether tenantAccess defaults to Gateway. It is decided when the cluster is
+                      made.
+                    type: boolean
                   domain:
                     description: The DNS domain in the members' URLs.
                     type: string

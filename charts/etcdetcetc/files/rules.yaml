@@ -5,6 +5,10 @@ namespaced:
   - apiGroups: [etcdetcetc.io]
     resources: [etcdbackupstores, etcdclusters, etcdgateways, etcdtenantrestores, etcdtenants]
     verbs: [get, list, watch, patch]
+  # For the gateway `default` of managed clusters.
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdgateways]
+    verbs: [create]
   - apiGroups: [etcdetcetc.io]
     resources:
       - etcdbackupstores/status

@@ -53,6 +53,8 @@ use super::{
 #[serde(rename_all = "camelCase")]
 #[x_kube(validation = Rule::new("has(self.endpoints) != has(self.managed) && has(self.authSecretRef) != has(self.managed)")
     .message("give either both endpoints and authSecretRef, or managed"))]
+#[x_kube(validation = Rule::new("!has(self.gatewayRef) || !has(self.managed) || !has(self.managed.tenantAccess) || self.managed.tenantAccess != 'Direct'")
+    .message("gatewayRef contradicts managed.tenantAccess: Direct; remove one of them"))]
 #[x_kube(validation = Rule::new("has(self.managed) == has(oldSelf.managed)")
     .message("managed cannot be added or removed; make a new cluster, and migrate the tenants"))]
 #[x_kube(validation = Rule::new("!has(self.managed) || !has(self.tenantCertificates) || self.managed.tls.client == 'Mutual'")
@@ -81,7 +83,7 @@ pub struct ClusterSpec {
     /// Lets the operator issue client certificates to tenants.
     pub tenant_certificates: Option<TenantCertificates>,
 
-    /// The EtcdGateway of this namespace that serves new tenants. Existing tenants stay as they are.
+    /// The EtcdGateway of this namespace that serves new tenants. Existing tenants stay as they are until they are migrated.
     pub gateway_ref: Option<GatewayRef>,
 
     /// A limit on each tenant's size. By default there is none.
@@ -262,7 +264,26 @@ pub struct MemberSummary {
     pub healthy: bool,
 }
 
+impl ClusterSpec {
+    /// The name of the gateway that serves new tenants.
+    pub fn gateway(&self, managed: Option<&ManagedStatus>) -> Option<&str> {
+        let by_default = managed.is_some_and(|it| it.default_gateway);
+        let access = self.managed.as_ref().map(|it| it.tenant_access);
+        let has_default =
+            access.is_some_and(|it| it.map_or(by_default, |it| it == super::AccessMode::Gateway));
+        self.gateway_ref
+            .as_ref()
+            .map(|it| &*it.name)
+            .or(has_default.then_some(super::DEFAULT_GATEWAY))
+    }
+}
+
 impl EtcdCluster {
+    /// See [`ClusterSpec::gateway`].
+    pub fn gateway(&self) -> Option<&str> {
+        self.spec.gateway(self.status.as_ref().and_then(|status| status.managed.as_ref()))
+    }
+
     /// Whether this is a managed cluster whose namespace, and so its members, are being deleted.
     pub fn is_namespace_deleted(&self) -> bool {
         let managed = self.status.as_ref().and_then(|status| status.managed.as_ref());

@@ -10,6 +10,9 @@ use super::condition::impl_status;
 use super::reference::NAME_PATTERN;
 use super::{Conditions, PodSettings, SecretRef, Size};
 
+/// The name of the gateway that the operator makes for managed clusters.
+pub const DEFAULT_GATEWAY: &str = "default";
+
 /// How many replicas the gateway has, and how clients reach them.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, CustomResource, KubeSchema)]
@@ -54,6 +57,13 @@ pub struct GatewaySpec {
     /// Settings for the gateway's pods.
     #[serde(default)]
     pub pod: PodSettings,
+}
+
+impl Default for GatewaySpec {
+    fn default() -> Self {
+        let (service, external_endpoints, server_secret_ref, pod) = Default::default();
+        Self { replicas: default_replicas(), service, external_endpoints, server_secret_ref, pod }
+    }
 }
 
 fn default_replicas() -> i32 {

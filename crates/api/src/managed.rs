@@ -15,7 +15,8 @@ use super::managed_rules::{
 };
 use super::reference::NAME_PATTERN;
 use super::{
-    BackupSource, DeletionPolicy, DurationText, SecretRef, Size, default_certificate_duration,
+    AccessMode, BackupSource, DeletionPolicy, DurationText, SecretRef, Size,
+    default_certificate_duration,
 };
 
 /// The etcd flags that `options` may not set.
@@ -104,6 +105,9 @@ pub struct ManagedSpec {
     /// The type of auth token that etcd issues: Simple or JWT. For JWT the operator generates the signing key.
     #[serde(default)]
     pub auth_tokens: AuthTokens,
+
+    /// How new tenants are served if there is no gatewayRef: Direct, or by the Gateway named default, which the operator makes. The default is Gateway for a cluster that was made while the operator could run one.
+    pub tenant_access: Option<AccessMode>,
 
     /// Settings for the members' pods. A change restarts one member at a time.
     #[serde(default)]

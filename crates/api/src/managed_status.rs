@@ -49,6 +49,10 @@ pub struct ManagedStatus {
     /// The value of the annotation etcdetcetc.io/rotate for which the current CAs were generated.
     pub rotation: Option<String>,
 
+    /// Whether tenantAccess defaults to Gateway. It is decided when the cluster is made.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub default_gateway: bool,
+
     /// Whether the cluster's namespace is being deleted. Its tenants can then be deleted without reaching etcd.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub namespace_deleted: bool,

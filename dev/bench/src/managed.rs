@@ -74,7 +74,7 @@ fn cluster(namespace: &str, version: &str) -> Value {
         "apiVersion": "etcdetcetc.io/v1alpha1",
         "kind": "EtcdCluster",
         "metadata": {"namespace": namespace, "name": "hub"},
-        "spec": {"managed": {"version": version, "imageRepository": ETCD_REPOSITORY}},
+        "spec": {"managed": {"version": version, "imageRepository": ETCD_REPOSITORY, "tenantAccess": "Direct"}},
     })
 }
 

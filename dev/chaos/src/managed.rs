@@ -15,6 +15,7 @@ pub async fn apply(kube: &Kube) -> Result<Object> {
         "replicas": 3,
         "version": Version::DEFAULT.number()?,
         "imageRepository": ETCD_REPOSITORY,
+        "tenantAccess": "Direct",
         "deletionPolicy": "Delete",
         "pod": {"resources": {"requests": {"cpu": "10m", "memory": "32Mi"}}},
         "options": {"bcrypt-cost": "4"},

@@ -5,15 +5,15 @@ use std::{fs, os::unix::fs::symlink, path::PathBuf, sync::LazyLock, time::Instan
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use testbed::{
-    Access, ControlPlane, Etcd, Gateway, Kube, Operator, etcd::Version, examples, sandbox::Folder,
-    tools,
+    Access, ControlPlane, Etcd, Gateway, Kube, Operator, etcd::Version, examples, kube::Guest,
+    sandbox::Folder, tools,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Starts Kubernetes, two etcds, the operator and a gateway on loopback, and waits for Ctrl-C.
 #[derive(Parser)]
 struct Args {
-    /// Exit after showing two tenants, a denial, a restore, a move and a gateway.
+    /// Exit after showing two tenants, a denial, a restore, a move, a gateway and a move behind it.
     #[arg(long)]
     once: bool,
     /// Show nothing, and leave the etcds empty for the tutorial.
@@ -66,6 +66,7 @@ async fn demo(args: &Args) -> Result<()> {
     if !args.empty {
         walk_through(&kube, &hub, &spare, &backups).await?;
         show_gateway(&kube).await?;
+        move_control_plane(&kube).await?;
     }
     if args.once {
         return Ok(());
@@ -173,6 +174,30 @@ async fn show_gateway(kube: &Kube) -> Result<()> {
     for (team, access) in tenants {
         show(&format!("every key that {team} sees: {:?}", access.list("").await?));
     }
+    Ok(())
+}
+
+/// Moves a running Kubernetes control plane from hub to spare.
+async fn move_control_plane(kube: &Kube) -> Result<()> {
+    step("Starting a kube-apiserver and a controller-manager on a tenant of hub");
+    show(&examples::apply_control_plane(kube).await?);
+    kube.object("etcdetcetc.io/v1alpha1", "EtcdTenant", "team-a", "control-plane").ready().await?;
+    let (secret, config_map) = (
+        kube.secret("team-a", "control-plane-etcd"),
+        kube.config_map("team-a", "control-plane-etcd"),
+    );
+    let guest =
+        Guest::start(&Access::from_outputs(&secret.data().await?, &config_map.data().await?)?)
+            .await?;
+    step("Moving it to spare, while Deployments are scaled");
+    let work = async {
+        show(&examples::move_control_plane(kube).await?);
+        wait_and_list(kube, "etcdtenantmigrations").await
+    };
+    let writes = guest.undisturbed_by(work).await?;
+    show(&format!(
+        "{writes} writes meanwhile: none failed, nothing restarted, and no informer listed again"
+    ));
     Ok(())
 }
 

@@ -65,13 +65,22 @@ pub(super) fn alarm_changes(request: &[u8]) -> bool {
     fields(request.get(GRPC_HEADER..).unwrap_or_default()).any(|(number, _)| number == ACTION)
 }
 
-/// What to add to the name of a `TxnRequest`: ` (record)` if it writes a tenant's record.
+/// What to add to the name of a `TxnRequest`: ` (record)` if it writes a direct tenant's record, or
+/// the step of a cutover if it writes a gate.
 pub(super) fn subject_of_transaction(request: &[u8]) -> &'static str {
-    const MARK: &[u8] = br#"{"version":1,"ownerId":"#;
-    // A record is small, and a copy's batch is not worth searching.
-    let is_record =
-        request.len() < 16_384 && request.windows(MARK.len()).any(|bytes| bytes == MARK);
-    if is_record { " (record)" } else { "" }
+    const MARKS: [(&str, &str); 6] = [
+        (r#"{"version":1,"ownerId":"#, " (record)"),
+        (r#""state":{"Fenced":"#, " (fence)"),
+        (r#""state":{"Moved":"#, " (commit)"),
+        (r#"}}},"state":"Incoming","credentials""#, " (seal)"),
+        (r#""state":"Incoming","credentials""#, " (incoming)"),
+        (r#""state":"Open","credentials""#, " (open)"),
+    ];
+    // These are small, and a copy's batch is not worth searching.
+    let has = |mark: &str| {
+        request.len() < 16_384 && request.windows(mark.len()).any(|it| it == mark.as_bytes())
+    };
+    MARKS.iter().find(|(mark, _)| has(mark)).map_or("", |(_, subject)| subject)
 }
 
 /// What to add to the name of a change of members that etcd refused, such as

@@ -45,8 +45,6 @@ impl Checker {
         dependents: &Dependents,
     ) -> Outcome<Checked> {
         let is_managed = scope.object.spec.managed.is_some();
-        let has_gateway = dependents.need_a_gateway(&scope.object.spec);
-        let (policy, policy_error) = Policy::new(&scope.object.spec, has_gateway);
         // The expiries stay, since an expired certificate may be why this check fails.
         (self.metrics.db_bytes, self.metrics.used_bytes) = (None, None);
         self.timeline.begin_check();
@@ -56,6 +54,11 @@ impl Checker {
                     status::mark_unknown(scope);
                 }
             })?;
+        // Only now does the status say whether a managed cluster has the default gateway.
+        let gateway = scope.object.spec.gateway(scope.status.managed.as_ref()).map(str::to_owned);
+        let has_gateway = gateway.is_some() || dependents.use_a_gateway();
+        let (mut policy, policy_error) = Policy::new(&scope.object.spec, has_gateway);
+        policy.gateway = gateway;
         self.metrics.db_bytes = Some(health.largest_db_bytes());
         self.metrics.used_bytes = health.reports().map(|report| report.used_bytes).max();
         if health.has_alarm(Alarm::NoSpace) {

@@ -2,6 +2,7 @@
 
 mod backup;
 mod check;
+mod default_gateway;
 mod deletion;
 mod diagnosis;
 mod external;

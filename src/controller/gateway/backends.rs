@@ -45,11 +45,11 @@ impl Backends {
     ) -> Entries {
         let (gateway, context) = (scope.key, scope.context);
         let wanted = context.index.clusters.select(|cluster| {
-            let (own, named) = (ObjectKey::of(cluster), cluster.spec.gateway_ref.as_ref());
+            let (own, named) = (ObjectKey::of(cluster), cluster.gateway());
             own.namespace == gateway.namespace
                 && (in_use.contains(&own.name)
                     || (earlier.contains_key(&own.name) && is_in_a_move(context, &own))
-                    || named.is_some_and(|it| it.name == gateway.name))
+                    || named == Some(&gateway.name))
         });
         let wanted = Vec::from_iter(wanted.iter().map(|cluster| ObjectKey::of(&**cluster)));
         let entries = wanted.iter().map(async |cluster| {

@@ -126,12 +126,11 @@ pub async fn ensure_workload(scope: &GatewayScope<'_>, layout: &Layout) -> Outco
         },
     )
     .await?;
-    let image =
-        settings.gateway_image.as_deref().filter(|image| !image.is_empty()).ok_or_else(|| {
-            Reason::InvalidSpec.because(
-                "the operator has no image to run a gateway from; start it with --gateway-image",
-            )
-        })?;
+    let image = settings.gateway_image().ok_or_else(|| {
+        Reason::InvalidSpec.because(
+            "the operator has no image to run a gateway from; start it with --gateway-image",
+        )
+    })?;
     apply(scope, deployment(layout, gateway, (image, settings))).await
 }
 

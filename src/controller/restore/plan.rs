@@ -175,7 +175,8 @@ pub fn summary(restore: &Restore, is_dry_run: bool, is_repeat: bool) -> String {
 
 #[cfg(test)]
 mod tests {
-    use etcd::record::MigrationId;
+    use etcd::gate::{Area, Seal};
+    use etcd::record::{MigrationId, PastMove};
 
     use super::*;
 
@@ -217,6 +218,32 @@ mod tests {
             (many.restoring, many.restores.len(), &many.restores[0]),
             (None, 32, &restore("39", false))
         );
+    }
+
+    #[test]
+    fn a_revision_is_looked_for_where_the_tenant_was_when_its_clients_saw_it() {
+        let sealed = |revision, client_revision| {
+            Area::new("g", "t").sealed(Seal { revision, client_revision, source: None }, 0)
+        };
+        let (first, second) = (sealed(10, 100), sealed(900, 200));
+        let left = |area: Option<&Area>| {
+            let (name, tenant_uid, uid) = Default::default();
+            PastMove { name, tenant_uid, uid, from: None, area: area.map(PastArea::of) }
+        };
+        let moves = vec![left(Some(&first)), left(None)];
+        let mut record = Record {
+            area: Some(second.clone()),
+            moves,
+            ..Record::new("o", "u", Prefix::folder("/p"))
+        };
+        let [first_id, second_id] = [&first, &second].map(|it| Some(it.id.clone()));
+        let expected = [(None, 99), (first_id, 109), (second_id.clone(), 905)];
+        let found = |record: &Record| [99, 199, 205].map(|it| etcd_revisions(it, record));
+        assert_eq!(found(&record), expected.clone().map(|it| vec![it]));
+        let rebased = second.rebased("u", 950, jiff::Timestamp::now());
+        record.area = Some(rebased.clone());
+        assert_eq!(found(&record), expected.map(|it| vec![it]));
+        assert_eq!(etcd_revisions(rebased.first_revision + 1, &record), [(second_id, 951)]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! The gateway's own pods, from the operator's image, in front of a managed cluster.
+//! The gateway's own pods, from the operator's image, in front of a new managed cluster that names none.
 
 use std::cell::Cell;
 
@@ -11,12 +11,11 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
     on_node(async |node| {
         let scene = Scene::installed(node, json!({})).await?;
         let (kube, platform) = (&scene.kube, &scene.platform);
-        let spec = json!({"service": {"type": "NodePort"}, "pod": {"resources": {"requests": {"cpu": "10m"}}}});
-        let gateway = kube.apply(manifest("EtcdGateway", platform, "main", spec, json!({}))).await?;
+        let hub = scene.apply_managed("hub", json!({"replicas": 1, "tenantAccess": null})).await?;
+        hub.wait_event("GatewayCreated").await?;
+        let gateway = kube.object(API_VERSION, "EtcdGateway", platform, "default");
+        gateway.patch_spec(json!({"service": {"type": "NodePort"}, "pod": {"resources": {"requests": {"cpu": "10m"}}}})).await?;
         gateway.wait_field("/status/readyReplicas", json!(2)).await?;
-        let named = json!({"gatewayRef": {"name": "main"}, "allowedNamespaces": [scene.team], "managed": managed_spec(json!({"replicas": 1}))});
-        let object = kube.apply(manifest("EtcdCluster", platform, "hub", named, json!({}))).await?;
-        let hub = Managed(Cluster { object, admin_secret: kube.secret(platform, "hub-admin") });
         hub.settled().await?;
         hub.wait_condition("FullLimits", "True").await?;
         let tenant = scene.tenant(&hub, "app", json!({})).await?;
@@ -24,11 +23,18 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
 
         let pods = async || {
             let mut pods = kube.list("v1", "Pod", platform).await?;
-            pods.retain(|pod| pod["metadata"]["labels"]["etcdetcetc.io/gateway"] == "main");
+            pods.retain(|pod| pod["metadata"]["labels"]["etcdetcetc.io/gateway"] == "default");
             anyhow::Ok(pods)
         };
+        let has_new_pods = async || {
+            let pods = pods().await?;
+            let is_new = |pod: &Value| pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "10m";
+            ensure!(pods.len() == 2 && pods.iter().all(is_new));
+            Ok(())
+        };
+        testbed::wait::within(Duration::from_secs(240), "the edited pods", has_new_pods).await?;
         let (before, inside) = (pods().await?, tenant.access().await?);
-        let port = kube.object("v1", "Service", platform, "main-gateway").field("/spec/ports/0/nodePort").await?;
+        let port = kube.object("v1", "Service", platform, "default-gateway").field("/spec/ports/0/nodePort").await?;
         let outside = format!("https://{}:{port}", before[0]["status"]["hostIP"].as_str().context("no node")?);
         let (is_over, writes) = (Cell::new(false), Cell::new(0));
         // etcdctl does not retry a write, so each has to be served.
@@ -47,7 +53,7 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
             eventually("the new certificate", async || access.get("count").await).await?;
             ensure!(pods().await?.iter().all(|pod| before.iter().any(|it| it["metadata"]["uid"] == pod["metadata"]["uid"])));
 
-            kube.kubectl(&["rollout", "restart", "deployment/main-gateway", "--namespace", platform]).await?;
+            kube.kubectl(&["rollout", "restart", "deployment/default-gateway", "--namespace", platform]).await?;
             let are_replaced = async || {
                 let now = pods().await?;
                 ensure!(now.len() == 2 && now.iter().all(|pod| before.iter().all(|it| it["metadata"]["uid"] != pod["metadata"]["uid"])));
@@ -61,8 +67,16 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
         assert!(writes.get() > 3);
         gateway.wait_condition("Degraded", "False").await?;
         assert!(tenant.events().await?.iter().all(|event| event.reason != "GatewayNotReady" || !event.warning));
-        kube.kubectl(&["scale", "etcdgateway/main", "--replicas=1", "--namespace", platform]).await?;
-        gateway.wait_field("/status/replicas", json!(1)).await
+        kube.kubectl(&["scale", "etcdgateway/default", "--replicas=1", "--namespace", platform]).await?;
+        gateway.wait_field("/status/replicas", json!(1)).await?;
+
+        let lose_status = ["patch", "etcdcluster/hub", "--namespace", platform, "--subresource=status", "--type=json"];
+        kube.kubectl(&[&lose_status[..], &[r#"--patch=[{"op": "remove", "path": "/status/managed"}]"#]].concat()).await?;
+        hub.wait_field("/status/managed/defaultGateway", json!(true)).await?;
+        hub.edit(json!({"tenantAccess": "Direct"})).await?;
+        assert_eq!(scene.tenant(&hub, "direct", json!({})).await?.text("/status/access").await?, "Direct");
+        assert_eq!(tenant.text("/status/access").await?, "Gateway");
+        ensure_refused(hub.patch_spec(json!({"gatewayRef": {"name": "default"}})).await, "tenantAccess")
     })
     .await
 }

@@ -18,6 +18,7 @@ pub fn managed_spec(extra: Value) -> Value {
     let light = json!({
         "version": Version::DEFAULT.number().expect("an installed etcd"),
         "imageRepository": ETCD_REPOSITORY,
+        "tenantAccess": "Direct",
         "options": {"unsafe-no-fsync": "true", "bcrypt-cost": 4},
         "pod": {"resources": {"requests": {"cpu": 0.025}}},
     });

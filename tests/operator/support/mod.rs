@@ -7,10 +7,12 @@ mod managed;
 mod moving;
 mod node;
 mod scene;
+mod shuttle;
 mod sweep;
 mod tenant;
 mod ticker;
 mod wiretap;
+mod witness;
 mod workload;
 
 pub use std::time::Duration;
@@ -38,10 +40,12 @@ pub use self::{
     moving::{Moving, Side, cut_over, migrate},
     node::*,
     scene::{Namespaces, Scene},
+    shuttle::Shuttle,
     sweep::{Run, sweep},
     tenant::{Tenant, certificate, ensure_confined},
     ticker::Ticker,
     wiretap::Wiretap,
+    witness::Witness,
     workload::{History, Workload, detour},
 };
 

@@ -41,12 +41,6 @@ async fn keys_are_retained_or_erased_and_tenants_from_before_stay_direct() -> Re
     first.connect().await?.lease_grant(9000, None).await?;
     app.wait_field("/status/usage", json!({"keys": 1, "bytes": 6})).await?;
     gateway.wait_field("/status/tenants", json!(1)).await?;
-    let other = scene.apply_cluster("other", &shared_etcd().await?.root(), json!({})).await?;
-    other.ready().await?;
-    migrate(&app, "out", &hub, &other, json!({}))
-        .await?
-        .not_ready_saying("InvalidSpec", &["cannot be moved"])
-        .await?;
     etcd.ctl(&["del", &format!("_etcdetcetc/tenants/{}", app.identity())]).await?;
     follow_advice(&app, "DataLost", ACCEPT_DATA_LOSS).await?;
     assert_eq!(app.works().await?.list("any").await?, data([("any", "key")]));

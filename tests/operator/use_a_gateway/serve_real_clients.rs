@@ -177,3 +177,23 @@ async fn the_storage_tests_of_kubernetes_end_as_on_a_plain_etcd() -> Result<()> 
     ensure!(STORAGE_TESTS_THAT_DIFFER.iter().all(|name| page.contains(&format!("`{name}`"))));
     Ok(())
 }
+
+#[tokio::test]
+async fn a_control_plane_is_moved_under_load_and_notices_nothing() -> Result<()> {
+    let shuttle = Shuttle::between([
+        roomy_etcd().version(Version::V3_5),
+        roomy_etcd().version(Version::V3_7),
+    ])
+    .await?;
+    let tenant = shuttle.tenant("guest", tls_mode()).await?;
+    let guest = testbed::kube::Guest::start(&tenant.access().await?).await?;
+    guest.kube.apply(config_map("default", "stored", &data([]))).await?;
+    let there_and_back = async {
+        for _ in 0..3 {
+            shuttle.move_over(&tenant, json!({"deleteSourceAfter": "0s"})).await?;
+        }
+        Ok(())
+    };
+    guest.undisturbed_by(there_and_back).await?;
+    ensure_lists_come_from_the_cache(&guest.kube).await
+}

@@ -1,6 +1,7 @@
 //! Loads a managed cluster at the start of a reconcile, and tears it down when it is deleted.
 
 use api::{ClusterPhase, DeletionPolicy, Goal, ManagedSpec, ManagedStatus, Reason};
+use etcd::Version;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Secret};
 use kube::ResourceExt;
 
@@ -8,10 +9,11 @@ use super::cluster::{ManagedCluster, origin, replicas};
 use super::ensure::ObjectWriter;
 use super::existing_data::Snapshot;
 use super::layout::{Layout, domain_in};
-use super::objects::INITIAL_CLUSTER;
+use super::objects::{DEFAULT_GATEWAY_KEY, INITIAL_CLUSTER};
 use super::plan::ClaimState;
 use super::{existing_data, keys, plan};
 use crate::context::ClusterScope;
+use crate::gateways::OLDEST_ETCD;
 use crate::runtime::{Kubernetes, Outcome, ReconcileError, is_terminating};
 
 /// Reads the cluster's objects, and repairs or starts its managed status.
@@ -22,6 +24,8 @@ pub async fn load<'a>(
     check_namespace(scope).await?;
     let mut status = scope.status.managed.clone().unwrap_or_else(|| ManagedStatus {
         target: Goal { replicas: replicas(spec), ..Goal::default() },
+        default_gateway: scope.context.settings.gateway_image().is_some()
+            && Version::parse(&spec.version) >= Some(OLDEST_ETCD),
         ..ManagedStatus::default()
     });
     // After seeding the domain cannot change, since etcd has stored it in the peer URLs.
@@ -54,6 +58,8 @@ fn adopt(scope: &mut ClusterScope<'_>, cluster: &mut ManagedCluster<'_>) {
         status.rotation =
             status.rotation.take().or_else(|| keys::requested_rotation(&scope.object));
         let mut configs = inventory.config_maps.values().filter(|it| layout.owns(*it));
+        status.default_gateway =
+            configs.clone().flat_map(|it| &it.data).any(|it| it.contains_key(DEFAULT_GATEWAY_KEY));
         let domain = configs.find_map(|it| domain_in(it.data.as_ref()?.get(INITIAL_CLUSTER)?));
         domain.into_iter().for_each(|domain| domain.clone_into(&mut status.domain));
         *layout = Layout::new(&scope.object, spec, &status.domain);

@@ -85,8 +85,8 @@ impl Manager {
         let trust = keyring.trust_digest(&cluster.layout);
         let wanted =
             scope.check_spec().and(template::wanted(spec, running, capacity, trust.clone()));
-        let has_gateway =
-            scope.context.index.dependents(scope.key).need_a_gateway(&scope.object.spec);
+        let has_gateway = scope.object.spec.gateway(Some(&cluster.status)).is_some()
+            || scope.context.index.dependents(scope.key).use_a_gateway();
         let wanted =
             wanted.map(|it| if has_gateway { template::with_room_for_gateway(it) } else { it });
         let (template, spec_error) = (wanted.clone().ok(), wanted.err());
@@ -119,8 +119,10 @@ impl Manager {
             self.poll(scope);
         }
 
+        let gateway = super::default_gateway::ensure(scope).await;
         let invalid = spec_error.or(keyring.fault).map(ReconcileError::from);
-        let nonfatal = invalid.or(applied.err()).or(synced.err()).or(described.err());
+        let nonfatal =
+            invalid.or(applied.err()).or(synced.err()).or(described.err()).or(gateway.err());
         let EtcdStatus { connection, availability } = etcd;
         match (outage, availability) {
             (None, Availability::Quorum(health)) => {

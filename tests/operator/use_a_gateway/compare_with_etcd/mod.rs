@@ -110,14 +110,20 @@ fn is_answered(request: &Value, by_watcher: &BTreeMap<i64, Vec<Value>>) -> bool 
             >= count("compact_revision") + usize::from(request.get("cancel_request").is_some())
 }
 
-async fn seeded_calls(pair: &mut Pair, seed: u64) -> Result<()> {
+/// `between` is awaited before each round of calls.
+async fn seeded_calls(
+    pair: &mut Pair,
+    seed: u64,
+    between: impl AsyncFn(usize) -> Result<()>,
+) -> Result<()> {
     let mut requests = Requests { random: StdRng::seed_from_u64(seed), writes: 1 };
     let everything =
         json!({"create_request": {"key": "", "range_end": bytes([0]), "prev_kv": true}});
     let mut watch = pair.open(&WATCH, &everything, false).await?;
     pair.reply(&mut watch, &everything).await?;
     let (mut outcomes, mut open) = (BTreeMap::<String, usize>::new(), Vec::new());
-    for _ in 0..30 {
+    for round in 0..30 {
+        between(round).await?;
         for _ in 0..25 {
             requests.writes = pair.0[0].writes.len() as i64;
             let (method, request) = requests.call();
@@ -270,11 +276,47 @@ async fn a_tenant_answers_as_a_private_etcd_does() -> Result<()> {
                 Side::connect(&private.root(), is_json).await?,
                 Side::connect(&tenant, is_json).await?,
             ]);
-            seeded_calls(&mut pair, seed).await.with_context(|| format!("with the seed {seed}"))?;
+            seeded_calls(&mut pair, seed, async |_| Ok(()))
+                .await
+                .with_context(|| format!("with the seed {seed}"))?;
             calls_at_the_limits(&mut pair).await?;
             locks_and_elections(&mut pair).await?;
         }
         Ok(())
     };
     tokio::select! { outcome = busy => outcome, outcome = compare => outcome }
+}
+
+#[tokio::test]
+async fn it_does_so_while_it_is_moved_back_and_forth() -> Result<()> {
+    let (shuttle, private) =
+        tokio::try_join!(Shuttle::start(), Etcd::builder().auth_off().start())?;
+    // So that the offset is below zero on one side.
+    shuttle.target.raise(2000).await?;
+    let tenant = shuttle.tenant("app", json!({})).await?;
+    let (access, moves) = (tenant.access().await?, std::cell::Cell::new(0));
+    let move_on = async {
+        while moves.get() < 500 {
+            shuttle.move_over(&tenant, json!({})).await?;
+            moves.set(moves.get() + 1);
+        }
+        anyhow::bail!("the comparison takes too long")
+    };
+    let wait_for_move = async |number| {
+        eventually("a move", async || (moves.get() >= number).then_some(()).context("not yet"))
+            .await
+    };
+    let compare = async {
+        let seed = std::env::var("TEST_SEED").map_or(Ok(3), |seed| seed.parse())?;
+        let mut pair = Pair([
+            Side::connect(&private.root(), false).await?,
+            Side::connect(&access, false).await?,
+        ]);
+        seeded_calls(&mut pair, seed, async |round| wait_for_move(round / 2).await)
+            .await
+            .with_context(|| format!("with the seed {seed}"))?;
+        calls_at_the_limits(&mut pair).await?;
+        locks_and_elections(&mut pair).await
+    };
+    tokio::select! { outcome = move_on => outcome, outcome = compare => outcome }
 }

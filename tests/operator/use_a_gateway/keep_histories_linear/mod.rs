@@ -302,3 +302,60 @@ async fn histories_are_linearizable_under_faults_unless_the_guard_is_broken() ->
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn they_are_while_the_tenant_is_moved_and_the_replicas_hear_of_it_late() -> Result<()> {
+    let plain = roomy_etcd().clients(Clients::Plain);
+    let shuttle = Shuttle::between([plain.clone(), plain]).await?;
+    let mut relays = Vec::new();
+    for side in [&shuttle.source, &shuttle.target] {
+        relays.push(Relay::to(&side.etcd.members[0].endpoint, &Arc::default()).await?);
+        side.cluster
+            .patch_spec(json!({"endpoints": relays.last().map(|it| [&it.endpoint])}))
+            .await?;
+    }
+    let config = shuttle.scene.kube.secret(&shuttle.scene.platform, "main-gateway");
+    let has_relays = async || {
+        let config = config.data().await?.remove("config.json").unwrap_or_default();
+        ensure!(relays.iter().all(|relay| config.contains(&relay.endpoint)));
+        ensure!(std::fs::read_to_string(shuttle.gateway.folder.file("config.json"))? == config);
+        Ok(())
+    };
+    eventually("the relays to be configured", has_relays).await?;
+    for replica in &shuttle.gateway.replicas {
+        replica.process.restart()?;
+        replica.ready().await?;
+    }
+    let tenant = shuttle.tenant("app", tls_mode()).await?;
+    let access = tenant.access().await?;
+    let run = Run {
+        access: &access,
+        began: Instant::now(),
+        calls: RefCell::default(),
+        is_over: Cell::new(false),
+    };
+    let moves = async {
+        for _ in 0..10 {
+            run.wait_for_more("done", 30).await?;
+            shuttle.move_over(&tenant, json!({})).await?;
+        }
+        run.wait_for_more("done", 30).await.map(|()| run.is_over.set(true))
+    };
+    let clients = async {
+        try_join_all((0..6).map(|seed| run.client(seed))).await?;
+        access.put("last", "1").await
+    };
+    let ((), (), watched) =
+        tokio::try_join!(moves, clients, try_join_all([0, 1].map(|replica| run.watcher(replica))))?;
+    // This one starts before all moves, and so reads the history of each etcd in turn.
+    let late = run.watcher(0).await?;
+    assert!(watched.iter().all(|seen| *seen == late), "a watch has missed or repeated a change");
+    let calls = run.calls.borrow().concat();
+    let written = calls
+        .iter()
+        .filter(|it| it["Kind"] != "get" && it["Outcome"] == "done" && it["Value"] != "");
+    assert_eq!(written.count() + 1, late.iter().filter(|(_, value, _)| !value.is_empty()).count());
+    assert_eq!(run.count("unknown") + run.count("denied"), 0);
+    assert_eq!(run.check().await?, ["Ok"; KEYS]);
+    Ok(())
+}

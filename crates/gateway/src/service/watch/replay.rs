@@ -87,12 +87,11 @@ impl WatchStream<'_> {
     }
 
     fn cancel_before(&mut self, revision: i64) {
-        let is_lost = |(_, it): &(&i64, &Box<Watcher>)| it.starts_before(revision);
         let lost = self
             .watchers
             .open
             .iter()
-            .filter(is_lost)
+            .filter(|(_, it)| it.starts_before(revision))
             .map(|(etcd_id, it)| (*etcd_id, it.id, it.is_announced));
         for (etcd_id, watch_id, is_announced) in Vec::from_iter(lost) {
             self.watchers.end(etcd_id);

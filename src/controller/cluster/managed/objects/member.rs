@@ -17,6 +17,9 @@ use crate::controller::cluster::managed::layout::Layout;
 use crate::controller::cluster::managed::plan::is_voter;
 use crate::controller::cluster::managed::template::claim_size;
 
+/// In a member's ConfigMap, it lets `defaultGateway` outlast a lost status.
+pub const DEFAULT_GATEWAY_KEY: &str = "defaultGateway";
+
 fn metadata(layout: &Layout, member: &MemberEntry) -> ObjectMeta {
     layout.metadata(&member.name, Some(&member.name))
 }
@@ -55,7 +58,9 @@ pub fn config_map(layout: &Layout, status: &ManagedStatus, member: &MemberEntry)
     let urls: Vec<String> = urls.collect();
     let state = if start == EmptyStart::Bootstrap { "new" } else { "existing" };
     let data = [(INITIAL_CLUSTER, urls.join(",")), (INITIAL_STATE, state.to_owned())];
-    let data = Some(data.map(|(key, value)| (key.to_owned(), value)).into());
+    let noted = status.default_gateway.then(|| (DEFAULT_GATEWAY_KEY, "true".to_owned()));
+    let data =
+        Some(data.into_iter().chain(noted).map(|(key, value)| (key.to_owned(), value)).collect());
     ConfigMap { metadata: metadata(layout, member), data, ..ConfigMap::default() }
 }
 
