@@ -6,7 +6,8 @@ use std::sync::Arc;
 use api::{EtcdTenant, LastSeen, ObjectKey, Problem, Reason};
 use etcd::Error;
 use etcd::auth::Change;
-use etcd::record::{MigrationId, Record, RecordEntry, State, StoreRef};
+use etcd::gate::GateState;
+use etcd::record::{MigrationId, PastMove, Record, RecordEntry, State, StoreRef};
 use etcd::timeline::Evidence;
 
 use super::account::Account;
@@ -68,6 +69,23 @@ impl Tenancy {
     /// Whether the tenant is live on this store, with no cutover half done.
     pub fn is_steady(&self) -> bool {
         matches!(self.entry.state(), Some(State::Active | State::Leaving { .. }))
+    }
+
+    /// Whether a gateway serves the tenant here, after a move that the live record `earlier` does not know of.
+    pub fn serves_after(&self, earlier: &Record) -> bool {
+        let Some((record, gate)) = self.own_record().zip(self.entry.gate.as_ref()) else {
+            return false;
+        };
+        let is_news = |last: &PastMove| {
+            earlier
+                .area
+                .as_ref()
+                .is_some_and(|area| last.area.as_ref().is_some_and(|it| it.id == area.id))
+        };
+        !self.entry.is_copy
+            && earlier.is_live()
+            && gate.state == GateState::Open
+            && record.moves.first().is_some_and(is_news)
     }
 
     pub fn is_restoring(&self) -> bool {

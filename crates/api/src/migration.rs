@@ -54,7 +54,7 @@ pub struct MigrationSpec {
     #[x_kube(validation = Rule::new("self == oldSelf").message("source is immutable; create another migration"))]
     pub source: ObjectKey,
 
-    /// The EtcdCluster to move the tenant to. It cannot be changed.
+    /// The EtcdCluster to move the tenant to. It may be the source, to change between direct access and the gateway there. It cannot be changed.
     #[x_kube(validation = Rule::new("self == oldSelf").message("target is immutable; create another migration"))]
     pub target: ObjectKey,
 
@@ -66,12 +66,12 @@ pub struct MigrationSpec {
     #[serde(default = "default_max_pause")]
     pub max_pause: DurationText,
 
-    /// Preserve raises the target's revision above the source's, so that clients can resume their watches. Reset does not, and every client must then restart. It cannot be changed.
+    /// Preserve raises the target's revision above the source's, so that clients can resume their watches. Reset does not, and every client must then restart. A gateway keeps revisions either way. It cannot be changed.
     #[serde(default)]
     #[x_kube(validation = Rule::new("self == oldSelf").message("revisions is immutable; create another migration"))]
     pub revisions: Revisions,
 
-    /// How long clients may keep watching the source after the cutover. With Preserve, the target's revision starts ahead by as much as the source's other users write in this time.
+    /// How long clients may keep watching the source after the cutover. With Preserve, the target's revision starts ahead by as much as the source's other users write in this time. A move between gateways does not need it.
     #[serde(default = "default_reconnect_window")]
     pub reconnect_window: DurationText,
 
@@ -143,7 +143,7 @@ pub struct MigrationStatus {
     /// The number of revisions by which the copy is behind the source.
     pub lag_revisions: i64,
 
-    /// How long the cutover blocked writes: from making the source read-only until the target's endpoints were published. It is absent if the operator restarted in between.
+    /// How long the cutover blocked writes: from making the source read-only until the target's endpoints were published, or until the same gateway served it there. It is absent if the operator restarted in between.
     pub pause_milliseconds: Option<i64>,
 
     /// The source revision that the copy resumes from after a restart.

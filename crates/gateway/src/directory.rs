@@ -170,8 +170,11 @@ impl Directory {
     /// Clients give up on a refusal, so there is none while the gate may only be out of reach.
     fn refusal(&self, proof: Proof<'_>) -> Known {
         let (backends, user) = (self.backends(), proof.user());
-        let is_known =
-            backends.iter().any(|it| it.is_linked() && it.tenants.by_user(user).is_some());
+        let is_known = backends
+            .iter()
+            .filter(|it| it.is_linked())
+            .filter_map(|it| it.tenants.by_user(user))
+            .any(|it| it.live_gate().is_some());
         let may_have_it = |it: &Arc<Backend>| !it.is_linked() || it.tenants.may_withhold(user);
         match proof {
             _ if !is_known && backends.iter().any(may_have_it) => errors::UNREACHABLE,

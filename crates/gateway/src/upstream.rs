@@ -230,6 +230,16 @@ impl Stream {
         Ok((decode(message).await?, reserved))
     }
 
+    /// Whether a message has begun to arrive.
+    pub fn is_within_message(&self) -> bool {
+        !self.deframer.is_empty()
+    }
+
+    /// For a stream that will not be read for a while. The memory is reserved again then.
+    pub fn release_memory(&mut self) {
+        self.reserved = None;
+    }
+
     /// The next message, with the memory that was reserved for it. It is cancel safe.
     pub async fn next(
         &mut self,

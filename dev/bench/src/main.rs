@@ -65,8 +65,12 @@ enum Name {
     Frozen,
     /// Memory, tasks and file descriptors over 10,000 create and delete cycles (once)
     Cycles,
-    /// The copy and the pause of a migration, beside `etcdctl make-mirror`
+    /// The copy and the pause of a migration, beside `etcdctl make-mirror`: both of the next
     Migration,
+    /// That of a direct tenant
+    DirectMigration,
+    /// That of a gateway's tenant, and what reads cost afterwards
+    GatewayMigration,
     /// A base beside `etcdctl snapshot save`, the cost of the log, and a restore
     Backup,
     /// The gateway, beside direct etcd and `etcd grpc-proxy`: all four of the next
@@ -123,7 +127,12 @@ impl Bench {
             Name::Bystander => bystander::run(self).await,
             Name::Frozen => one_more::beside_a_frozen_cluster(self).await,
             Name::Cycles => cycles::run(self).await,
-            Name::Migration => migration::run(self).await,
+            Name::Migration => {
+                migration::run(self).await?;
+                gateway::migration(self).await
+            }
+            Name::DirectMigration => migration::run(self).await,
+            Name::GatewayMigration => gateway::migration(self).await,
             Name::Backup => backup::run(self).await,
             Name::Gateway => gateway::run(self).await,
             Name::GatewayPath => gateway::data_path(self).await,
@@ -140,7 +149,10 @@ async fn main() -> Result<()> {
     let Args { names, runs, scale, operator } = Args::parse();
     let mut bench = Bench { operator, runs: runs.into(), scale, report: Report::default() };
     let all = Vec::from_iter(
-        Name::value_variants().iter().copied().filter(|it| !matches!(it, Name::Gateway)),
+        Name::value_variants()
+            .iter()
+            .copied()
+            .filter(|it| !matches!(it, Name::Gateway | Name::Migration)),
     );
     for name in if names.is_empty() { &all } else { &names } {
         let value = name.to_possible_value().context("a benchmark has no name")?;

@@ -65,32 +65,21 @@ impl Figures {
         let order = Order::new("app".to_owned(), &source.object, Mode::Password);
         fleet::provide(&stage.kube, std::slice::from_ref(&order)).await?;
         target.object.ready().await?;
-        let last_key = fill(&source, &order.prefix(), keys).await?;
+        let last_key = fill(&source.admin, &order.prefix(), keys).await?;
         if mirrors {
             let spare = hub("mirror").await?;
             self.mirror
                 .add_seconds(make_mirror(&source, &spare, &order.prefix(), &last_key).await?);
         }
 
-        let spec = json!({
-            "tenantRef": {"namespace": TEAM, "name": order.name},
-            "source": source.object.reference(),
-            "target": target.object.reference(),
-            "cutover": "Manual",
-        });
-        let kind = "EtcdTenantMigration";
-        let manifest = json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": "move"}, "spec": spec});
         let start = Instant::now();
-        let migration = stage.kube.apply(manifest).await?;
+        let migration = apply(stage, "move", &order, [&source, &target]).await?;
         reach(&migration, "Syncing").await?;
         self.copy.add_seconds(start.elapsed());
         until(async || Ok(migration.condition("Synced").await?.status == "True")).await?;
         self.verified.add_seconds(start.elapsed());
 
-        let cut_over = async {
-            migration.patch_spec(json!({"cutover": "Automatic"})).await?;
-            migration.ready().await.map(drop)
-        };
+        let cut_over = cut_over(&migration);
         self.pause.add_milliseconds(writer::longest_pause(&stage.kube, &order, cut_over).await?);
         self.memory.add(usage::peak_memory(&operator.process)?);
 
@@ -102,8 +91,35 @@ impl Figures {
     }
 }
 
+/// A migration that waits for [`cut_over`].
+pub async fn apply(
+    stage: &Stage,
+    name: &str,
+    order: &Order,
+    [source, target]: [&Hub; 2],
+) -> Result<Object> {
+    let spec = json!({
+        "tenantRef": {"namespace": TEAM, "name": order.name},
+        "source": source.object.reference(),
+        "target": target.object.reference(),
+        "cutover": "Manual",
+    });
+    let kind = "EtcdTenantMigration";
+    stage.kube.apply(json!({"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec})).await
+}
+
+pub async fn cut_over(migration: &Object) -> Result<()> {
+    migration.patch_spec(json!({"cutover": "Automatic"})).await?;
+    migration.ready().await.map(drop)
+}
+
 /// The time until `last_key` has arrived. It copies in the order of the keys, and never ends.
-async fn make_mirror(source: &Hub, target: &Hub, prefix: &str, last_key: &str) -> Result<Duration> {
+pub async fn make_mirror(
+    source: &Hub,
+    target: &Hub,
+    prefix: &str,
+    last_key: &str,
+) -> Result<Duration> {
     let folder = Folder::new("make-mirror")?;
     let mut command = testbed::sandbox::command(source.etcd.version.program("etcdctl")?)?;
     command.env_clear().args(["make-mirror", "--prefix", prefix]);
@@ -125,7 +141,7 @@ async fn make_mirror(source: &Hub, target: &Hub, prefix: &str, last_key: &str) -
     Ok(start.elapsed())
 }
 
-async fn reach(migration: &Object, phase: &str) -> Result<()> {
+pub async fn reach(migration: &Object, phase: &str) -> Result<()> {
     let is_there = async || {
         let now = migration.field("/status/phase").await?;
         ensure!(now != "Failed", "it has failed");

@@ -6,7 +6,8 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use futures::{StreamExt, TryStreamExt, stream};
+use etcd_client::Client;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use kube::api::{WatchEvent, WatchParams};
 use testbed::Kube;
 use tokio::time::{interval, sleep};
@@ -17,6 +18,35 @@ const PERIOD: Duration = Duration::from_millis(2);
 const IN_FLIGHT: usize = 64;
 /// How long it writes before and after the move.
 const MARGIN: Duration = Duration::from_secs(1);
+
+fn ticks() -> impl Stream<Item = usize> {
+    stream::unfold((0, interval(PERIOD)), async |(number, mut ticks)| {
+        ticks.tick().await;
+        Some((number, (number + 1, ticks)))
+    })
+}
+
+/// How long the slowest write takes, from before `work` until after it. No write may fail.
+pub async fn slowest_write(
+    client: &Client,
+    work: impl Future<Output = Result<()>>,
+) -> Result<Duration> {
+    let slowest = Cell::new(Duration::ZERO);
+    let put = async |number: usize| {
+        let start = Instant::now();
+        client.kv_client().put(format!("w{}", number % 1000), [b'x'; 1024], None).await?;
+        slowest.set(slowest.get().max(start.elapsed()));
+        anyhow::Ok(())
+    };
+    let mut outcome = Ok(());
+    let end = async {
+        sleep(MARGIN).await;
+        outcome = work.await;
+        sleep(MARGIN).await;
+    };
+    ticks().take_until(end).map(Ok).try_for_each_concurrent(IN_FLIGHT, put).await?;
+    outcome.map(|()| slowest.get())
+}
 
 /// The longest time between two acknowledged writes, from before `work` until after it.
 pub async fn longest_pause(
@@ -35,11 +65,7 @@ pub async fn longest_pause(
             longest.set(longest.get().max(last.replace(Instant::now()).elapsed()));
         }
     };
-    let ticks = stream::unfold(interval(PERIOD), async |mut ticks| {
-        ticks.tick().await;
-        Some(((), ticks))
-    });
-    let write = ticks.enumerate().for_each_concurrent(IN_FLIGHT, |(number, ())| put(number));
+    let write = ticks().for_each_concurrent(IN_FLIGHT, put);
 
     let follow = async {
         let own = WatchParams::default().fields(&format!("metadata.name={}-etcd", order.name));

@@ -93,10 +93,19 @@ impl Access {
         self.dial(self.open_endpoint().await?).await
     }
 
-    pub async fn dial(&self, endpoint: &str) -> Result<Client> {
+    pub fn dial(&self, endpoint: &str) -> impl Future<Output = Result<Client>> {
+        self.dial_with(endpoint, CALL_TIMEOUT)
+    }
+
+    /// For calls that wait, as for a lock.
+    pub async fn connect_patiently(&self) -> Result<Client> {
+        self.dial_with(self.open_endpoint().await?, 60 * CALL_TIMEOUT).await
+    }
+
+    async fn dial_with(&self, endpoint: &str, timeout: Duration) -> Result<Client> {
         crate::tls::set_default();
         let mut options =
-            ConnectOptions::new().with_timeout(CALL_TIMEOUT).with_connect_timeout(CALL_TIMEOUT);
+            ConnectOptions::new().with_timeout(timeout).with_connect_timeout(CALL_TIMEOUT);
         if let Some(ca) = &self.ca {
             let mut tls = TlsOptions::new().ca_certificate(Certificate::from_pem(ca));
             if let Some(Identity { cert, key }) = &self.identity {

@@ -69,9 +69,9 @@ pub(super) fn alarm_changes(request: &[u8]) -> bool {
 /// the step of a cutover if it writes a gate.
 pub(super) fn subject_of_transaction(request: &[u8]) -> &'static str {
     const MARKS: [(&str, &str); 6] = [
+        (r#""state":{"Moved":"#, " (commit)"),
         (r#"{"version":1,"ownerId":"#, " (record)"),
         (r#""state":{"Fenced":"#, " (fence)"),
-        (r#""state":{"Moved":"#, " (commit)"),
         (r#"}}},"state":"Incoming","credentials""#, " (seal)"),
         (r#""state":"Incoming","credentials""#, " (incoming)"),
         (r#""state":"Open","credentials""#, " (open)"),

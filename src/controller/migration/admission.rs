@@ -75,6 +75,10 @@ pub async fn admit(
     target.check_owner()?;
     check_unheld(scope, &target)?;
     let state = preflight::classify_target((&source.store.timeline, record), target.own_record());
+    if let Some(copy) = target.existing_copy().await? {
+        let state = preflight::classify_target((&source.store.timeline, record), copy.own_record());
+        check_overwritable(&copy, state, &transfer).await?;
+    }
     let guards = check_target(scope, &target, state, &transfer).await?;
     let (from, to) = (&source.store.connection, &target.store.connection);
     if let Some(gateway) = &transfer.target_gateway {
@@ -226,28 +230,13 @@ async fn check_target(
     transfer: &Transfer,
 ) -> Outcome<Guards> {
     let prefix = &transfer.prefix;
-    let held = target.own_record().map_or_else(|| prefix.clone(), Record::keys);
-    // In one etcd those under the prefix may be the source's.
-    let is_source =
-        transfer.is_in_place && target.own_record().is_none() && transfer.source_gateway.is_none();
     let (connection, cluster, role) =
         (&target.store.connection, &target.store.cluster, &target.entry.role);
     if !scope.status.unfinished && scope.context.index.clusters.live(cluster).is_none() {
         let message = format!("the EtcdCluster {cluster} is being deleted; choose another target");
         return Err(ReconcileError::Waiting(Reason::ClusterNotReady.because(message)));
     }
-    match state {
-        TargetState::OtherPrefix => Err(Reason::PrefixConflict.because(format!(
-            "{cluster} remembers this tenant under another prefix; delete its keys and _etcdetcetc/tenants/{role} there"
-        ))),
-        TargetState::Live => Err(Reason::IdentityConflict.because(format!(
-            "{role} is live on {cluster} too; if that copy is stale, delete its user, its role, its keys and _etcdetcetc/tenants/{role} there"
-        ))),
-        TargetState::MustBeEmpty(why) if !is_source && connection.has_keys(&held).await? => Err(Reason::TargetNotEmpty.because(format!(
-            "{cluster} has keys under {held} that {why}, and they are never overwritten; delete them, or choose another target"
-        ))),
-        TargetState::MustBeEmpty(_) | TargetState::Overwritable => Ok(()),
-    }?;
+    check_overwritable(target, state, transfer).await?;
     let is_direct = transfer.target_gateway.is_none();
     if is_direct && target.own_record().is_none_or(|it| it.user.is_none() || it.area.is_some()) {
         Account::observe(connection, role, [role]).await?.check_names(None, role)?;
@@ -266,4 +255,31 @@ async fn check_target(
     let (_, guards) =
         claim::check_prefix(target, &scope.object.spec.tenant_ref, None, scope.due_since).await?;
     Ok(Guards { no_keys_under: Some(prefix.clone()), ..guards })
+}
+
+/// Checks that the keys under the target's record, if it has any, may be replaced.
+async fn check_overwritable(
+    target: &Tenancy,
+    state: TargetState,
+    transfer: &Transfer,
+) -> Outcome<()> {
+    let (connection, cluster, role) =
+        (&target.store.connection, &target.store.cluster, &target.entry.role);
+    let held = target.own_record().map_or_else(|| transfer.prefix.clone(), Record::keys);
+    // In one etcd those under the prefix may be the source's.
+    let is_source =
+        transfer.is_in_place && target.own_record().is_none() && transfer.source_gateway.is_none();
+    match state {
+        TargetState::OtherPrefix => Err(Reason::PrefixConflict.because(format!(
+            "{cluster} remembers this tenant under another prefix; delete its keys and _etcdetcetc/tenants/{role} there"
+        ))),
+        TargetState::Live => Err(Reason::IdentityConflict.because(format!(
+            "{role} is live on {cluster} too; if that copy is stale, delete its user, its role, its keys and _etcdetcetc/tenants/{role} there"
+        ))),
+        TargetState::MustBeEmpty(why) if !is_source && connection.has_keys(&held).await? => Err(Reason::TargetNotEmpty.because(format!(
+            "{cluster} has keys under {held} that {why}, and they are never overwritten; delete them, or choose another target"
+        ))),
+        TargetState::MustBeEmpty(_) | TargetState::Overwritable => Ok(()),
+    }?;
+    Ok(())
 }

@@ -127,6 +127,11 @@ pub async fn discard_copy(
         return Ok(());
     }
 
+    // A later tenant of this name has the copy's prefix by now.
+    if target.entry.is_copy && source.own_record().is_some_and(|it| it.root() == copy.root()) {
+        return Ok(target.store.connection.delete_record(&target.entry).await?);
+    }
+
     timeline.saw_revision(scope.status.resume_revision.unwrap_or(0));
     source.store.confirm().await?;
     target.revoke().await?;

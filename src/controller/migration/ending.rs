@@ -21,7 +21,10 @@ pub fn has_moved(scope: &MigrationScope<'_>, source: &Tenancy) -> bool {
     let (own, target) = (id(&scope.object), &scope.object.spec.target);
     // A migration that is applied again after a restore of Kubernetes has a new UID.
     let is_reapplied = migration.name == own.name && locate::cluster_of(to) == *target;
-    *migration == own || is_reapplied
+    // Within one cluster, the same manifest also stands for the way back.
+    let is_way_back =
+        source.entry.is_copy && source.has_area() == source.store.policy.gateway.is_some();
+    *migration == own || (is_reapplied && !is_way_back)
 }
 
 /// Revokes the tenant's account on the source, once its outputs name the target.
@@ -74,17 +77,26 @@ pub async fn check_source(
 ) -> Outcome<Option<Problem>> {
     let migration = Arc::clone(&scope.object);
     let (from, to, own) = (&migration.spec.source, &migration.spec.target, id(&migration));
+    let target = read_target(scope).await;
+    target.iter().try_for_each(|target| check_not_served(source, target))?;
     if scope.status.phase == Phase::CuttingOver && source.entry.state() == Some(&State::Active) {
         let message = format!("the tenant was taken back to {from} during the cutover");
         return Ok(Some(Reason::DataLost.because(message)));
     }
-    let target = read_target(scope).await?;
-    let went_back = matches!(target.state(), Some(State::Incoming { migration, from, .. })
+    let went_back = matches!(target?.state(), Some(State::Incoming { migration, from, .. })
         if *migration == own && !from.is_on(&source.store.timeline));
     let message = format!(
         "{from} was restored or replaced during the copy, so the copy on {to} is stopped and kept; the tenant's status says how to go on with it"
     );
     Ok(went_back.then(|| Reason::DataLost.because(message)))
+}
+
+/// Fails until the tenant has recorded again a move that a restore has made its source forget.
+fn check_not_served(source: &Tenancy, target: &Tenancy) -> Outcome<()> {
+    match source.own_record().is_some_and(|record| target.serves_after(record)) {
+        true => Err(in_progress("the source has forgotten the move; waiting for the tenant")),
+        false => Ok(()),
+    }
 }
 
 /// Saves the failure before anything is undone, so that a restart does not start the migration again.
@@ -188,6 +200,7 @@ impl MigrationReconciler {
         }
 
         let target = read_target(scope).await?;
+        check_not_served(&source, &target)?;
         if holder(&target) == Some(&own) {
             scope.confirm_current().await?;
             cleanup::discard_copy(scope, &source, target, mirror).await?;

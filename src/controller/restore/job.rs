@@ -246,6 +246,10 @@ impl Job {
         // Reading a large tenant takes longer than a short lease lasts, so most are found before the fence.
         adopt_leases().await?;
         let mut tenancy = self.update(|record| plan::held(record, restore.clone())).await?;
+        // A move within the cluster has ended since the backup was chosen.
+        if tenancy.own_record().map(Record::keys) != Some(record.keys()) {
+            return Err(ReconcileError::Stale);
+        }
         let mut restore =
             tenancy.own_record().and_then(|it| it.restoring.clone()).unwrap_or(restore);
         let fenced_at = tenancy.make_read_only().await?;

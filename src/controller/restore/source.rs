@@ -81,9 +81,13 @@ impl Finder<'_> {
             }
         };
         let mut failure = None;
-        for (area, revision) in latest.iter().flat_map(|it| plan::etcd_revisions(revision, it)) {
-            let target = Target::Revision(revision);
+        for (area, stored) in latest.iter().flat_map(|it| plan::etcd_revisions(revision, it)) {
+            let target = Target::Revision(stored);
+            let seen_as =
+                |it: &Record| it.area.as_ref().map_or(stored, |it| it.client_revision(stored));
             match self.find(history(target).in_area(area), target).await {
+                // After a rollback etcd uses its numbers again, and clients see others.
+                Ok(found) if seen_as(&found.record) != revision => {}
                 Err(ReconcileError::Stalled(problem))
                     if problem.reason == Reason::NotRecoverable =>
                 {
@@ -107,7 +111,7 @@ impl Finder<'_> {
             (_, failure) => Err(failure
                 .unwrap_or_else(|| {
                     Reason::NotRecoverable.because(format!(
-                        "the tenant's clients never saw the revision {revision}; give a time"
+                        "no backup is known to have what the tenant's clients saw as revision {revision}; give a time"
                     ))
                 })
                 .into()),

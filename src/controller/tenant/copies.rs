@@ -108,7 +108,7 @@ pub async fn lock_out_of_copy(scope: &TenantScope<'_>, tenancy: &Tenancy) -> Out
 }
 
 /// Deletes the tenant's other keys in the etcd of `tenancy`.
-async fn erase_copy(tenancy: &Tenancy, record: &Record) -> Outcome<()> {
+pub async fn erase_copy(tenancy: &Tenancy, record: &Record) -> Outcome<()> {
     match tenancy.existing_copy().await? {
         Some(copy) if copy.own_record().is_some_and(|it| plan::is_erasable_copy(record, it)) => {
             Ok(copy.erase().await?)

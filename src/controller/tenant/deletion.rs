@@ -46,6 +46,7 @@ async fn clean_up(scope: &mut TenantScope<'_>) -> Outcome<()> {
     let released = record.in_state(State::Released).without_users();
     match cleanup {
         Cleanup::Erase { may_have_copies } => {
+            let may_have_copies = may_have_copies || tenancy.entry.has_copy;
             scope.confirm_current().await?;
             if may_have_copies || record.area.is_some() {
                 // The record is deleted last, because it says where the stale copies and the leases are.
@@ -59,6 +60,7 @@ async fn clean_up(scope: &mut TenantScope<'_>) -> Outcome<()> {
             connection.erase_tenant(&tenancy.entry).await?;
         }
         Cleanup::Retain { has_moved: false } if !connection.has_keys(&record.keys()).await? => {
+            copies::erase_copy(&tenancy, &record).await?;
             match record.area {
                 // Its leases, and the gateway's own keys, go too.
                 Some(_) => connection.erase_tenant(&tenancy.entry).await?,

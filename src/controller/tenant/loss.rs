@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use api::{CredentialMode, ObjectKey, Problem, Reason, names};
 use etcd::auth::Change;
-use etcd::record::Record;
+use etcd::record::{PastMove, Record, State};
 use kube::ResourceExt;
 
 use super::copies::{self, Copies};
@@ -36,6 +36,9 @@ pub async fn find_tenancy(scope: &mut TenantScope<'_>) -> Outcome<(Tenancy, bool
         ));
         let copies = copies::find(scope, None, Some(cluster)).await;
         return Err(ReconcileError::Waiting(offer(scope, problem, copies, None).await?));
+    }
+    if continuity == Continuity::RolledBack && tenancy.area().is_some() {
+        follow_forgotten_move(scope, &mut tenancy).await?;
     }
     let was_ever_rolled_back = store.rollback.is_some()
         || store.restored_from.is_some()
@@ -70,6 +73,31 @@ pub async fn find_tenancy(scope: &mut TenantScope<'_>) -> Outcome<(Tenancy, bool
     copies::activate(scope, &mut tenancy).await?;
     scope.emit(accepted);
     Err(requeue(scope))
+}
+
+/// A gateway finishes a move without the operator, so the status may still name a source that has been restored since.
+async fn follow_forgotten_move(scope: &mut TenantScope<'_>, source: &mut Tenancy) -> Outcome<()> {
+    let (here, Some(record)) = (source.store.cluster.clone(), source.own_record().cloned()) else {
+        return Ok(());
+    };
+    let migrations = scope.context.index.migrations.select(|it| {
+        let is_away = it.spec.source == here && it.spec.target != here;
+        is_away
+            && it.spec.tenant_ref == *scope.key
+            && it.status.as_ref().is_some_and(|it| it.unfinished)
+    });
+    for migration in migrations {
+        let mut target = Tenancy::read(scope.store(&migration.spec.target)?, scope.key).await?;
+        let theirs = target.own_record().filter(|_| target.serves_after(&record)).cloned();
+        let Some(theirs) = theirs else { continue };
+        let migration = theirs.moves.first().map(PastMove::migration).unwrap_or_default();
+        target.update(theirs.in_state(State::Active)).await?;
+        super::report::location(scope, &target);
+        scope.save_status().await?;
+        source.evict(Some(State::Moved { migration, to: target.store.reference() })).await?;
+        return Err(requeue(scope));
+    }
+    Ok(())
 }
 
 /// A tenant without a status cannot tell what a rolled-back store is missing, but other stores can.

@@ -169,8 +169,8 @@ async fn it_does_so_on_its_own_etcd_although_the_operator_dies_at_each_commit() 
     assert_eq!(etcd.root().list("_etcdetcetc/gw/").await?, Data::new());
 
     // A direct tenant's record is written for the fence, and then for the move.
-    let die_at = async |migration: &Object, write: usize| {
-        moving.faults.arm_among("(record)", Fault::Kill, write, operator);
+    let die_at = async |migration: &Object, kind: &str, write: usize| {
+        moving.faults.arm_among(kind, Fault::Kill, write, operator);
         cut_over(migration).await?;
         migration
             .eventually("the fault", async || moving.faults.struck().context("not yet"))
@@ -179,7 +179,8 @@ async fn it_does_so_on_its_own_etcd_although_the_operator_dies_at_each_commit() 
         ensure!(copy.as_ref().is_some_and(|it| it.contains(r#""state":"Moved""#)), "{copy:?}");
         operator.restart()
     };
-    let converted = app.go("in", [hub, hub], "Gateway", async |it| die_at(it, 2).await).await?;
+    let converted =
+        app.go("in", [hub, hub], "Gateway", async |it| die_at(it, "(record)", 2).await).await?;
     assert!(tenant.accounts(etcd).await?.is_empty() && !tenant.keys_in(etcd).await?.is_empty());
     converted.patch_spec(json!({"deleteSourceAfter": "0s"})).await?;
     converted.wait_field("/status/sourceKeysDeleted", json!(true)).await?;
@@ -189,7 +190,10 @@ async fn it_does_so_on_its_own_etcd_although_the_operator_dies_at_each_commit() 
     tenant.wait_field("/status/usage/keys", json!(count)).await?;
 
     hub.patch_spec(json!({"gatewayRef": null})).await?;
-    app.go("back", [hub, hub], "Direct", async |it| die_at(it, 2).await).await?;
+    // The same manifest now means the way back.
+    converted.delete().await?;
+    converted.gone().await?;
+    app.go("in", [hub, hub], "Direct", async |it| die_at(it, "(commit)", 1).await).await?;
     hub.patch_spec(json!({"gatewayRef": {"name": "main"}})).await?;
     app.go("again", [hub, hub], "Gateway", cut_over).await?;
     tenant.delete().await?;

@@ -50,7 +50,7 @@ async fn keys_watches_lists_leases_and_locks_are_as_before_after_each_of_many_mo
     let (mut waiters, mut leases) = (JoinSet::new(), vec![renewed, keyless]);
     for id in (1..=MOVES as i64 + 1).rev() {
         client.lease_grant(900, Some(etcd_client::LeaseGrantOptions::new().with_id(id))).await?;
-        let mut waiter = through(&access, id as usize % 2).connect().await?;
+        let mut waiter = through(&access, id as usize % 2).connect_patiently().await?;
         waiters.spawn(async move {
             waiter.lock("job", Some(LockOptions::new().with_lease(id))).await.map(|_| id)
         });
@@ -108,7 +108,8 @@ async fn keys_watches_lists_leases_and_locks_are_as_before_after_each_of_many_mo
                 .await?;
             assert_eq!((info.granted_ttl(), info.keys()), (ttl, &*keys));
         }
-        assert!(waiters.try_join_next().is_none(), "the lock has a second holder");
+        let early = waiters.try_join_next();
+        assert!(early.is_none(), "a waiter has ended with {early:?} in round {round}");
         client.lease_revoke(leases.remove(2)).await?;
         let (area, mut all) =
             (tenant.area(&to.etcd).await?, to.etcd.root().list("_etcdetcetc/gw/").await?);

@@ -224,3 +224,19 @@ async fn a_source_that_is_restored_does_not_take_the_tenant_back() -> Result<()>
     assert_eq!(tenant.works().await?.get("key").await?.as_deref(), Some("target"));
     Ok(())
 }
+
+#[tokio::test]
+async fn it_does_not_if_it_is_restored_before_the_operator_has_heard_of_the_move() -> Result<()> {
+    let shuttle = tapped().await?;
+    let (tenant, access, _) = leased_tenant(&shuttle).await?;
+    let snapshot = shuttle.source.etcd.snapshot().await?;
+    let operator = &*shuttle.scene.operator.process;
+    let migration = strike(&shuttle, &tenant, "(commit)", (operator, "KILL")).await?;
+    access.put("key", "target").await?;
+    shuttle.source.etcd.restore(&snapshot, &[]).await?;
+    operator.restart()?;
+    migration.ready().await?;
+    assert_eq!(tenant.field("/status/cluster").await?, shuttle.target.cluster.reference());
+    assert_eq!(tenant.works().await?.get("key").await?.as_deref(), Some("target"));
+    Ok(())
+}

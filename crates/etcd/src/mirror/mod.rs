@@ -237,7 +237,7 @@ impl Mirror {
             None => self.writer.confirm_record().await?,
         }
         if self.is_in_place() {
-            self.writer.raise_above(fence).await?;
+            self.raise_in_place(fence, Some(cutoff.fence)).await?;
         // The source's other users go on writing, and may use up half of the headroom meanwhile.
         } else if self.writer.shortfall(fence.saturating_add(cutoff.headroom / 2)) > 0 {
             return Err(Fault::NotAhead);
@@ -282,7 +282,9 @@ impl Mirror {
         }
         if let Some(last) = delivery.changes.last() {
             let last = self.layouts.from.client_revision(last.mod_revision());
-            if fence.is_none() || self.is_in_place() {
+            if self.is_in_place() {
+                self.raise_in_place(last, fence).await?;
+            } else if fence.is_none() {
                 self.writer.raise_above(last).await?;
             } else if self.writer.shortfall(last) > 0 {
                 return Err(Fault::NotAhead);

@@ -16,6 +16,16 @@ const RAISE_TOLERANCE: f64 = 1.5;
 const RAISE_STEP: i64 = 20_000;
 
 impl Mirror {
+    /// Gets above the client's `revision`, and so far that all changes up to now, or to `fence`, need no more.
+    pub(super) async fn raise_in_place(&self, revision: i64, fence: Option<i64>) -> Result<()> {
+        if self.writer.shortfall(revision) == 0 {
+            return Ok(());
+        }
+        self.writer.confirm_record().await?;
+        let last = self.layouts.from.client_revision(fence.unwrap_or(self.writer.revision()));
+        self.writer.raise(self.writer.shortfall(last.max(revision))).await
+    }
+
     /// Catches up and gets `headroom` revisions ahead. It repeats both, since the source keeps writing.
     pub async fn catch_up_with_headroom(&mut self, headroom: i64) -> Result<()> {
         if self.is_in_place() {

@@ -57,6 +57,8 @@ pub struct Budget {
 pub struct Reservation {
     pub bytes: usize,
     _permits: [Option<OwnedSemaphorePermit>; 2],
+    /// For the other parts of a reply that was put together.
+    pub overdrafts: Vec<Reservation>,
 }
 
 impl Budget {
@@ -72,7 +74,7 @@ impl Budget {
             true => Arc::clone(pool).acquire_many_owned(units(bytes, HUGE_BYTES)).await.ok(),
             false => None,
         };
-        Reservation { bytes, _permits: [own, shared] }
+        Reservation { bytes, _permits: [own, shared], overdrafts: Vec::new() }
     }
 
     /// Memory for a message that cannot wait unread. It does not replace a reservation.
@@ -81,7 +83,7 @@ impl Budget {
             Arc::clone(from).try_acquire_many_owned(units(bytes, HUGE_BYTES)).ok()
         };
         let permits = [take(&self.overdraft)?, take(&self.shared.overdraft)?];
-        Some(Reservation { bytes, _permits: permits.map(Some) })
+        Some(Reservation { bytes, _permits: permits.map(Some), overdrafts: Vec::new() })
     }
 
     /// Waits while the tenant's clients are not reading, since etcd would hold the replies meanwhile.

@@ -128,6 +128,7 @@ impl Caller {
                 inherited::arrange(range, found);
             }
         }
+        self.reserved.lock().iter_mut().for_each(|it| it.overdrafts.append(&mut held));
         Ok(())
     }
 }

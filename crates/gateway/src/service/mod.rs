@@ -170,8 +170,8 @@ impl Caller {
                 RangeRequest { keys_only: true, ..RangeRequest::of(self.tenant.gate_key.clone()) };
             let read =
                 TxnRequest::of([gate, RangeRequest::of(self.tenant.keys.area.compaction_key())]);
-            let (reply, _) =
-                self.backend.call::<TxnResponse>(Route::read(upstream::TXN), &read, None).await?;
+            let read = self.backend.call::<TxnResponse>(Route::read(upstream::TXN), &read, None);
+            let (reply, _) = self.while_here(read).await?;
             let (mut gates, current) = (self.tenant.gate.subscribe(), reply.mod_revision(0));
             let has_arrived = gates.wait_for(|known| {
                 known.as_ref().is_none_or(|it| current != 0 && it.revision >= current)

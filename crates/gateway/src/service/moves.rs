@@ -29,6 +29,8 @@ macro_rules! following {
             let $caller = later.as_deref().unwrap_or($first);
             match $call {
                 Err(status) if $caller.has_missed(&status) => {
+                    // No reservation may be held during the wait for the next.
+                    drop($caller.take_reserved());
                     later = Some(Box::new(Box::pin($caller.successor()).await?));
                 }
                 outcome => {
@@ -76,6 +78,15 @@ impl Caller {
     pub(super) async fn left(&self) {
         let mut gates = self.tenant.gate.subscribe();
         while self.tenant.live_gate().is_some() && gates.changed().await.is_ok() {}
+    }
+
+    /// Gives up on `call`, which may be repeated, once the tenant has left. Its old etcd may be frozen.
+    pub(super) async fn while_here<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            outcome = call => outcome,
+            () = self.left() => Err(errors::MOVED.into()),
+        }
     }
 
     /// This caller, where the tenant is now known to be.

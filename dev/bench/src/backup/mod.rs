@@ -42,7 +42,7 @@ pub async fn run(bench: &mut Bench) -> Result<()> {
         let tenants = Order::many(count, &hub.object, Mode::Tls);
         fleet::provide(&stage.kube, &tenants).await?;
         for tenant in &tenants {
-            keys::fill(&hub, &tenant.prefix(), KEYS_PER_TENANT).await?;
+            keys::fill(&hub.admin, &tenant.prefix(), KEYS_PER_TENANT).await?;
         }
         let site = Site { s3: &s3, stage, hub, tenants };
 

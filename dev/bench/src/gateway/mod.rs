@@ -2,6 +2,7 @@
 
 mod data_path;
 mod many_tenants;
+mod migration;
 mod neighbours;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use testbed::{Access, Gateway, Operator};
 pub use self::{
     data_path::run as data_path,
     many_tenants::{memory, provision},
+    migration::run as migration,
     neighbours::run as neighbours,
 };
 use crate::{

@@ -46,6 +46,8 @@ pub struct WatchStream<'a> {
     feed: Feed,
     /// Set while `feed` is history.
     parked: Option<Box<Parked>>,
+    /// Whether the client waits for a progress report.
+    owes_progress: bool,
     /// For the client, in order.
     pub responses: Vec<WatchResponse>,
 }
@@ -92,8 +94,15 @@ pub enum Received {
 
 impl<'a> WatchStream<'a> {
     pub fn new(client: &'a Caller) -> Self {
-        let (watchers, parked, responses) = Default::default();
-        Self { client, watchers, feed: Feed::new(client.duplicate()), parked, responses }
+        let (watchers, parked, owes_progress, responses) = Default::default();
+        Self {
+            client,
+            watchers,
+            feed: Feed::new(client.duplicate()),
+            parked,
+            owes_progress,
+            responses,
+        }
     }
 
     /// Requests are answered in order, so the next one waits while etcd creates a watcher.
@@ -137,6 +146,7 @@ impl<'a> WatchStream<'a> {
             self.respond(WatchResponse { watch_id, canceled: true, ..self.blank() });
             self.send_cancel(etcd_id).await
         } else if request.progress_request.is_some() {
+            self.owes_progress = self.feed.upstream.is_some();
             self.send(&WatchRequest::progress()).await
         } else {
             Ok(())
@@ -295,6 +305,8 @@ impl<'a> WatchStream<'a> {
         drop(self.client.take_reserved());
         let budget = &caller.tenant.activity().replies;
         let metering = Metering { budget, on_length: &|_| (), part_pause: None };
+        // A message that waits for memory would lose its place.
+        let polls = fence.is_some() && !stream.is_within_message();
         tokio::select! {
             biased;
             next = stream.next(Some(metering)) => match next {
@@ -303,7 +315,7 @@ impl<'a> WatchStream<'a> {
             },
             () = link.closed.cancelled() => Received::Broken(errors::CONNECTION_LOST.into()),
             () = caller.left(), if fence.is_none() => Received::Left,
-            () = async { Box::pin(sleep(REPLAY_POLL)).await }, if fence.is_some() => Received::Silence,
+            () = async { Box::pin(sleep(REPLAY_POLL)).await }, if polls => Received::Silence,
         }
     }
 
@@ -369,6 +381,7 @@ impl<'a> WatchStream<'a> {
             && self.watchers.open.values().all(|it| it.created_at.is_some() || !it.is_announced)
         {
             self.responses.push(WatchResponse { header: tenant.header(revision), ..report });
+            self.owes_progress = false;
         }
     }
 

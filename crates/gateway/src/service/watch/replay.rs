@@ -57,6 +57,7 @@ impl WatchStream<'_> {
     /// Sets the live stream aside for a new watcher that starts before the last move.
     pub(super) async fn replay_for(&mut self, etcd_id: i64) -> Result<()> {
         let waiting = self.watchers.open.remove_entry(&etcd_id).into_iter().collect();
+        self.feed.upstream.iter_mut().for_each(|it| it.stream.release_memory());
         let idle = Feed::new(self.feed.caller.duplicate());
         let (live, watchers) =
             (std::mem::replace(&mut self.feed, idle), std::mem::take(&mut self.watchers.open));
@@ -130,7 +131,9 @@ impl WatchStream<'_> {
         self.watchers.open.values_mut().for_each(|watcher| watcher.created_at = None);
         self.watchers.open.append(&mut parked.watchers);
         self.feed = parked.live;
-        self.start(new).await
+        self.start(new).await?;
+        // The etcd that was asked may have answered too late.
+        if self.owes_progress { self.send(&WatchRequest::progress()).await } else { Ok(()) }
     }
 
     async fn open_past(&mut self, Past { caller, fence }: Past) -> Result<()> {
