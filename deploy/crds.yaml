@@ -3225,7 +3225,7 @@ spec:
                 description: >-
                   How long clients may keep watching the source after the cutover. With Preserve,
                   the target's revision starts ahead by as much as the source's other users write
-                  in this time.
+                  in this time. A move between gateways does not need it.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -3235,8 +3235,8 @@ spec:
                 default: Preserve
                 description: >-
                   Preserve raises the target's revision above the source's, so that clients can
-                  resume their watches. Reset does not, and every client must then restart. It
-                  cannot be changed.
+                  resume their watches. Reset does not, and every client must then restart. A
+                  gateway keeps revisions either way. It cannot be changed.
                 enum:
                 - Preserve
                 - Reset
@@ -3267,7 +3267,9 @@ spec:
                 - message: source is immutable; create another migration
                   rule: self == oldSelf
               target:
-                description: The EtcdCluster to move the tenant to. It cannot be changed.
+                description: >-
+                  The EtcdCluster to move the tenant to. It may be the source, to change between
+                  direct access and the gateway there. It cannot be changed.
                 properties:
                   name:
                     description: The object's name.
@@ -3398,7 +3400,7 @@ spec:
                 nullable: true
                 type: integer
               pauseMilliseconds:
-                description: "How long the cutover blocked writes: from making the source read-only until the target's endpoints were published. It is absent if the operator restarted in between."
+                description: "How long the cutover blocked writes: from making the source read-only until the target's endpoints were published, or until the same gateway served it there. It is absent if the operator restarted in between."
                 format: int64
                 nullable: true
                 type: integer

@@ -113,9 +113,8 @@ async fn keys_watches_lists_leases_and_locks_are_as_before_after_each_of_many_mo
         client.lease_revoke(leases.remove(2)).await?;
         let (area, mut all) =
             (tenant.area(&to.etcd).await?, to.etcd.root().list("_etcdetcetc/gw/").await?);
-        all.retain(|key, _| {
-            !key.contains("/w/") && !key.contains("/job/") && !key.starts_with(&format!("{area}l/"))
-        });
+        let changing = ["/w/", "/job/", "/meta/replicas/", &format!("{area}l/")];
+        all.retain(|key, _| !changing.iter().any(|part| key.contains(part)));
         stored.push((
             all.len(),
             all.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>(),

@@ -167,9 +167,12 @@ impl Figures {
                 stored.kvs().iter().find_map(|kv| kv.key_str().ok()?.strip_suffix("key0000000"));
             let (area, spare) =
                 (area.context("the tenant has no area")?, stage.hub("mirror", Mode::Tls).await?);
-            self.mirror.add_seconds(
-                make_mirror(source, &spare, area, &format!("{area}{last_key}")).await?,
-            );
+            let mirror = async {
+                let time = make_mirror(source, &spare, area, &format!("{area}{last_key}")).await?;
+                self.mirror.add_seconds(time);
+                Ok(())
+            };
+            slowest_write(&client, mirror).await?;
         }
         read(&client, keys, &mut self.reads[0]).await?;
         self.writes[0].add_milliseconds(slowest_write(&client, async { Ok(()) }).await?);

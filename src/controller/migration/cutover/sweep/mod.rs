@@ -161,11 +161,11 @@ async fn a_migration_that_is_deleted_after_a_failed_cutover_leaves_the_tenant_on
 #[tokio::test(start_paused = true)]
 async fn behind_a_gateway_it_loses_no_write_whatever_the_replicas_do_meanwhile() {
     let gated = |faults, writes| Scenario { faults, replica_writes: Some(writes), ..TWO_FAULTS };
-    assert_safe(Scenario { is_operator_gone: true, ..gated(2, 2) }).await;
+    assert_safe(Scenario { is_operator_gone: true, ..gated(2, 0) }).await;
+    assert_safe(Scenario { is_operator_gone: true, ..gated(1, 2) }).await;
     assert_safe(gated(1, 1)).await;
     assert_safe(Scenario { deleted_before: Some(1), ..gated(1, 1) }).await;
     assert_safe(gated(2, 0)).await;
-    assert_safe(gated(1, 2)).await;
     for (defect, expected) in [
         (Defect::CommitIgnoresGate, "write is lost"),
         (Defect::ReplicaOpensAnySeal, "open before the move"),

@@ -248,8 +248,9 @@ impl Model {
             }
         });
         let defect = self.scenario.defect;
-        let opens_any =
-            defect == Some(Defect::ReplicaOpensAnySeal) && target.area.source().is_some();
+        let opens_any = defect == Some(Defect::ReplicaOpensAnySeal)
+            && target.area.source().is_some()
+            && target.state == GateState::Incoming;
         let side = match source.state.lifted_after() {
             _ if target.is_committed_by(&source) || opens_any => TARGET,
             Some(age) if age < MAX_PAUSE && defect != Some(Defect::ReplicaLiftsNoFence) => SOURCE,
