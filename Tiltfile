@@ -14,6 +14,8 @@ custom_build(
     'crane push "$(cargo xtask image --debug)" "$EXPECTED_REF"',
     deps=['src', 'crates', 'Cargo.toml', 'Cargo.lock'],
     skips_local_docker=True,
+    # The operator passes its image on to gateways.
+    match_in_env_vars=True,
 )
 local_resource('generate', 'cargo xtask generate', deps=['crates/api'], auto_init=False)
 

@@ -45,7 +45,6 @@ spec:
             - --resync-interval={{ .Values.resyncInterval }}
             - --rotation-grace={{ .Values.rotationGrace }}
             - --cluster-domain={{ .Values.clusterDomain }}
-            - --gateway-image={{ include "etcdetcetc.image" . }}
             - --log-format={{ .Values.log.format }}
             {{- if .Values.backup.volume }}
             - --backup-dir=/backups
@@ -61,6 +60,8 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            - name: ETCDETCETC_GATEWAY_IMAGE
+              value: {{ include "etcdetcetc.image" . | quote }}
             - name: RUST_LOG
               value: {{ .Values.log.level | quote }}
             {{- with .Values.extraEnv }}

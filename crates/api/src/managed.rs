@@ -107,6 +107,8 @@ pub struct ManagedSpec {
     pub auth_tokens: AuthTokens,
 
     /// How new tenants are served if there is no gatewayRef: Direct, or by the Gateway named default, which the operator makes. The default is Gateway for a cluster that was made while the operator could run one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "AccessMode")]
     pub tenant_access: Option<AccessMode>,
 
     /// Settings for the members' pods. A change restarts one member at a time.
