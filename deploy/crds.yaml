@@ -1674,8 +1674,6 @@ spec:
                     enum:
                     - Direct
                     - Gateway
-                    - null
-                    nullable: true
                     type: string
                   tls:
                     default:
@@ -1793,6 +1791,14 @@ spec:
                   rule: self.replicas > 0 || !self.storage.ephemeral
                 - message: bootstrap needs a claim to prepare; remove it, or storage.ephemeral
                   rule: "!has(self.bootstrap) || !self.storage.ephemeral"
+              maxTenants:
+                description: >-
+                  The number of tenants at which the operator stops placing more here. By default
+                  there is no limit.
+                format: int64
+                minimum: 0.0
+                nullable: true
+                type: integer
               ownerId:
                 description: >-
                   Identifies this Kubernetes cluster as the owner of its tenants in etcd. The
@@ -1993,6 +1999,12 @@ spec:
                     - message: "must be a size above zero, such as 512Mi, 10Gi or 10G: a number and a unit, with no space and no B"
                       rule: "type(self) in [int] ? self >= 1 : self.matches('^(0*[1-9][0-9]*([.][0-9]+)?|0+[.]0*[1-9][0-9]*)([KMGTPE]i|[kMGTPE]|e[0-9]+)?$')"
                 type: object
+              unschedulable:
+                description: >-
+                  Keeps the operator from placing tenants here, by a clusterSelector or a drain.
+                  A clusterRef still works.
+                nullable: true
+                type: boolean
             type: object
             x-kubernetes-validations:
             - message: give either both endpoints and authSecretRef, or managed
@@ -2136,6 +2148,122 @@ spec:
                 description: The name of the member that is the leader.
                 nullable: true
                 type: string
+              leftovers:
+                description: The keys that no tenant of this cluster uses, as of the last resync.
+                nullable: true
+                properties:
+                  largest:
+                    default: []
+                    description: The 100 largest of all these.
+                    items:
+                      description: The keys that one tenant has left.
+                      properties:
+                        kind:
+                          description: Retained, Stale or Orphaned.
+                          enum:
+                          - Retained
+                          - Stale
+                          - Orphaned
+                          type: string
+                        tenant:
+                          description: The tenant's namespace and name.
+                          properties:
+                            name:
+                              description: The object's name.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              type: string
+                            namespace:
+                              description: The object's namespace.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                          required:
+                          - name
+                          - namespace
+                          type: object
+                        token:
+                          description: The value of the annotation etcdetcetc.io/purge that deletes these very keys.
+                          type: string
+                        usage:
+                          description: Their size.
+                          properties:
+                            bytes:
+                              description: The total size of the keys and values in bytes, without history.
+                              format: int64
+                              type: integer
+                            keys:
+                              description: The number of keys.
+                              format: int64
+                              type: integer
+                          required:
+                          - bytes
+                          - keys
+                          type: object
+                      required:
+                      - kind
+                      - tenant
+                      - token
+                      - usage
+                      type: object
+                    type: array
+                  orphaned:
+                    default:
+                      bytes: 0
+                      keys: 0
+                    description: >-
+                      The keys of tenants that have no EtcdTenant and were not deleted, as after a
+                      rebuild of Kubernetes.
+                    properties:
+                      bytes:
+                        description: The total size of the keys and values in bytes, without history.
+                        format: int64
+                        type: integer
+                      keys:
+                        description: The number of keys.
+                        format: int64
+                        type: integer
+                    required:
+                    - bytes
+                    - keys
+                    type: object
+                  retained:
+                    default:
+                      bytes: 0
+                      keys: 0
+                    description: The keys that deleted tenants have retained.
+                    properties:
+                      bytes:
+                        description: The total size of the keys and values in bytes, without history.
+                        format: int64
+                        type: integer
+                      keys:
+                        description: The number of keys.
+                        format: int64
+                        type: integer
+                    required:
+                    - bytes
+                    - keys
+                    type: object
+                  stale:
+                    default:
+                      bytes: 0
+                      keys: 0
+                    description: The copies that migrations have left.
+                    properties:
+                      bytes:
+                        description: The total size of the keys and values in bytes, without history.
+                        format: int64
+                        type: integer
+                      keys:
+                        description: The number of keys.
+                        format: int64
+                        type: integer
+                    required:
+                    - bytes
+                    - keys
+                    type: object
+                type: object
               managed:
                 description: >-
                   The operator's record of a managed cluster's members and of changes in
@@ -2370,6 +2498,20 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              purge:
+                description: The outcome of the annotation etcdetcetc.io/purge.
+                nullable: true
+                properties:
+                  refusal:
+                    description: Why nothing was deleted. It is absent if the keys were deleted.
+                    nullable: true
+                    type: string
+                  token:
+                    description: The annotation's value.
+                    type: string
+                required:
+                - token
+                type: object
               readyReplicas:
                 description: The number of voting members of a managed cluster that respond.
                 format: int32
@@ -2805,6 +2947,7 @@ spec:
                 description: >-
                   The EtcdCluster to store the tenant on. Once status.cluster is set, this can
                   only be changed to match it.
+                nullable: true
                 properties:
                   name:
                     description: The EtcdCluster's name.
@@ -2819,6 +2962,56 @@ spec:
                     type: string
                 required:
                 - name
+                type: object
+              clusterSelector:
+                description: >-
+                  Has the operator choose the cluster, in place of clusterRef. The choice is made
+                  once.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: Further requirements on its labels. All of them must hold.
+                    items:
+                      description: A requirement on one label.
+                      properties:
+                        key:
+                          description: The label's key.
+                          type: string
+                        operator:
+                          description: In, NotIn, Exists or DoesNotExist.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: The values for In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and Exists and DoesNotExist take none
+                        rule: >-
+                          (self.operator == 'In' || self.operator == 'NotIn') == (has(self.values) &&
+                          size(self.values) > 0)
+                    maxItems: 32
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: The labels that a cluster must have.
+                    type: object
+                  namespace:
+                    description: The clusters' namespace. The default is the tenant's.
+                    maxLength: 63
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
                 type: object
               credentialMode:
                 default: Password
@@ -2900,10 +3093,10 @@ spec:
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
-            required:
-            - clusterRef
             type: object
             x-kubernetes-validations:
+            - message: give either clusterRef or clusterSelector
+              rule: has(self.clusterRef) != has(self.clusterSelector)
             - message: "passwordSecretRef needs credentialMode: Password; remove one of the two"
               rule: "!has(self.passwordSecretRef) || self.credentialMode == 'Password'"
             - message: >-
@@ -3129,7 +3322,10 @@ spec:
         - message: >-
             spec.clusterRef can only be changed to match status.cluster; move a tenant with
             an EtcdTenantMigration
-          rule: "!has(oldSelf.status) || !has(oldSelf.status.cluster) || self.spec.clusterRef == oldSelf.spec.clusterRef || (self.spec.clusterRef.name == oldSelf.status.cluster.name && (has(self.spec.clusterRef.__namespace__) ? self.spec.clusterRef.__namespace__ == oldSelf.status.cluster.__namespace__ : has(oldSelf.status.role) && oldSelf.status.role.startsWith(oldSelf.status.cluster.__namespace__ + '_')))"
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.cluster) || !has(self.spec.clusterRef) || (has(oldSelf.spec.clusterRef) && self.spec.clusterRef == oldSelf.spec.clusterRef) || (self.spec.clusterRef.name == oldSelf.status.cluster.name && (has(self.spec.clusterRef.__namespace__) ? self.spec.clusterRef.__namespace__ == oldSelf.status.cluster.__namespace__ : has(oldSelf.status.role) && oldSelf.status.role.startsWith(oldSelf.status.cluster.__namespace__ + '_')))"
+    selectableFields:
+    - jsonPath: .status.cluster.name
+    - jsonPath: .status.cluster.namespace
     served: true
     storage: true
     subresources:
@@ -5398,4 +5594,272 @@ spec:
         labelSelectorPath: .status.selector
         specReplicasPath: .spec.replicas
         statusReplicasPath: .status.replicas
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdclusterdrains.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdClusterDrain
+    plural: etcdclusterdrains
+    shortNames:
+    - etcddr
+    singular: etcdclusterdrain
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .spec.clusterRef.name
+      name: Cluster
+      type: string
+    - jsonPath: .status.total
+      name: Total
+      type: integer
+    - jsonPath: .status.moved
+      name: Moved
+      type: integer
+    - jsonPath: .status.waiting
+      name: Waiting
+      type: integer
+    - jsonPath: .status.blocked
+      name: Blocked
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Moves every tenant off an EtcdCluster, and keeps new ones from being placed
+          there.
+        properties:
+          spec:
+            description: Which cluster to empty, where to, and how fast.
+            properties:
+              clusterRef:
+                description: The EtcdCluster to empty. It cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    description: The object's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+                x-kubernetes-validations:
+                - message: clusterRef is immutable; create another drain
+                  rule: self == oldSelf
+              directTenants:
+                default: Stage
+                description: >-
+                  What happens to direct tenants, whose clients have to restart. Stage copies
+                  them and waits for a manual cutover. Move cuts over too. Skip leaves them.
+                enum:
+                - Stage
+                - Move
+                - Skip
+                type: string
+              parallelism:
+                default: 4
+                description: How many tenants are copied at once.
+                format: int32
+                maximum: 8.0
+                minimum: 1.0
+                type: integer
+              targetSelector:
+                description: >-
+                  Which clusters of that namespace may get the tenants. By default it is any that
+                  can take them.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: Further requirements on its labels. All of them must hold.
+                    items:
+                      description: A requirement on one label.
+                      properties:
+                        key:
+                          description: The label's key.
+                          type: string
+                        operator:
+                          description: In, NotIn, Exists or DoesNotExist.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: The values for In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and Exists and DoesNotExist take none
+                        rule: >-
+                          (self.operator == 'In' || self.operator == 'NotIn') == (has(self.values) &&
+                          size(self.values) > 0)
+                    maxItems: 32
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: The labels that a cluster must have.
+                    type: object
+                type: object
+            required:
+            - clusterRef
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The progress of the drain.
+            nullable: true
+            properties:
+              blocked:
+                default: 0
+                description: The number of tenants that cannot move now.
+                format: int64
+                type: integer
+              blockedTenants:
+                description: The first 50 of those, each with its reason.
+                items:
+                  description: A tenant that a drain cannot move.
+                  properties:
+                    message:
+                      description: The cause and the fix.
+                      type: string
+                    reason:
+                      description: The reason, as in a condition.
+                      type: string
+                    tenant:
+                      description: The EtcdTenant.
+                      properties:
+                        name:
+                          description: The object's name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        namespace:
+                          description: The object's namespace.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                      required:
+                      - name
+                      - namespace
+                      type: object
+                  required:
+                  - message
+                  - reason
+                  - tenant
+                  type: object
+                type: array
+              conditions:
+                description: The drain's conditions. Ready is True while the cluster has no tenant.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              moved:
+                default: 0
+                description: The number of the drain's migrations that are complete.
+                format: int64
+                type: integer
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              staged:
+                description: The names of the migrations that are in sync, and wait for a manual cutover.
+                items:
+                  type: string
+                type: array
+              total:
+                default: 0
+                description: The sum of moved, waiting and blocked.
+                format: int64
+                type: integer
+              waiting:
+                default: 0
+                description: >-
+                  The number of tenants that are being copied, or wait for their turn or for a
+                  manual cutover.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EtcdClusterDrain
+        type: object
+    served: true
+    storage: true
+    subresources:
       status: {}

@@ -179,6 +179,7 @@ rules:
   - apiGroups:
     - etcdetcetc.io
     resources:
+    - etcdclusterdrains
     - etcdtenantmigrations
     verbs:
     - get
@@ -188,6 +189,14 @@ rules:
   - apiGroups:
     - etcdetcetc.io
     resources:
+    - etcdtenantmigrations
+    verbs:
+    - create
+    - delete
+  - apiGroups:
+    - etcdetcetc.io
+    resources:
+    - etcdclusterdrains/status
     - etcdtenantmigrations/status
     verbs:
     - patch
@@ -348,13 +357,14 @@ spec:
             - --resync-interval=5m
             - --rotation-grace=10m
             - --cluster-domain=cluster.local
-            - --gateway-image=localhost/etcdetcetc:0.1.0
             - --log-format=text
           env:
             - name: ETCDETCETC_POD_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            - name: ETCDETCETC_GATEWAY_IMAGE
+              value: "localhost/etcdetcetc:0.1.0"
             - name: RUST_LOG
               value: "info"
           ports:

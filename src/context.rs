@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use api::{
-    ConditionType, EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant, EtcdTenantMigration,
-    EtcdTenantRestore, ObjectKey, Reason, RestorePhase,
+    ConditionType, EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant,
+    EtcdTenantMigration, EtcdTenantRestore, ObjectKey, Reason, RestorePhase,
 };
 use tokio::sync::OnceCell;
 
@@ -13,6 +13,7 @@ use crate::backups::{BackupRegistry, OpenStore};
 use crate::clusters::{self, ClusterRegistry, HistoryPins, Store};
 use crate::gateways::{GatewayRegistry, OpenGateway};
 use crate::index::{Index, cluster_in_use, gateway_in_use};
+use crate::placement::{self, Placement};
 use crate::runtime::{
     Cache, Kind, Outcome, ReconcileError, Scope, Services, Topic, is_abandoned, is_paused,
     is_released,
@@ -31,6 +32,7 @@ pub struct Context {
     pub registry: ClusterRegistry,
     pub backups: BackupRegistry,
     pub gateways: GatewayRegistry,
+    pub placement: Placement,
     pub history_pins: HistoryPins,
     pub default_owner_id: OnceCell<String>,
 }
@@ -43,6 +45,7 @@ impl Context {
             gateways: GatewayRegistry::new(Arc::clone(&services.signals)),
             services,
             index: Index::default(),
+            placement: Placement::default(),
             history_pins: HistoryPins::default(),
             default_owner_id: OnceCell::new(),
         }
@@ -110,6 +113,14 @@ impl Kind for EtcdCluster {
         if let Some(cluster) = old.or(new).filter(|_| old.map(marks) != new.map(marks)) {
             context.registry.notify(&ObjectKey::of(cluster));
         }
+        let offer = |it: &Self| {
+            let reason =
+                it.status.as_ref().and_then(|it| it.conditions.ready_reason().map(str::to_owned));
+            (it.metadata.labels.clone(), reason)
+        };
+        if old.map(offer) != new.map(offer) {
+            context.signals.notify(clusters::topic(None));
+        }
     }
 
     fn delays_pause(&self, context: &Context) -> bool {
@@ -134,6 +145,19 @@ impl Kind for EtcdTenant {
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
         if let Some(tenant) = old.or(new) {
             context.signals.notify(Topic::object::<Self>(&ObjectKey::of(tenant)));
+        }
+        let homes = [old, new].map(|tenant| tenant.and_then(placement::home));
+        if let Some(key) =
+            old.or(new).filter(|_| homes[0] != homes[1] || new.is_none()).map(ObjectKey::of)
+        {
+            context.placement.release(&key);
+            homes.iter().flatten().for_each(|home| context.placement.residents.add(home, &key));
+            homes[0].iter().for_each(|_| context.signals.notify(placement::topic()));
+        }
+        let [was, is] = [old, new]
+            .map(|it| it.map(|it| it.status.as_ref().and_then(|it| it.conditions.ready_reason())));
+        if homes[0] != homes[1] || was != is {
+            context.index.wake_drains();
         }
         let (before, after) = (old.and_then(cluster_in_use), new.and_then(cluster_in_use));
         if before != after {
@@ -166,6 +190,14 @@ impl Kind for EtcdTenantMigration {
     }
 
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        if let Some(Self { spec, .. }) = old.or(new) {
+            if old.is_none() {
+                context.placement.release(&spec.tenant_ref);
+            } else if new.is_none() {
+                context.signals.notify(placement::topic());
+            }
+            context.index.wake_drains();
+        }
         let blocks = |migration: &Self| migration.blocked_clusters().next().is_some();
         let has_changed = old.is_some_and(blocks) != new.is_some_and(blocks);
         if let Some(Self { spec, .. }) = old.or(new).filter(|_| has_changed) {
@@ -235,5 +267,26 @@ impl Kind for EtcdTenantRestore {
 
     fn delays_pause(&self, _: &Context) -> bool {
         self.phase() == RestorePhase::Restoring
+    }
+}
+
+impl Kind for EtcdClusterDrain {
+    type Context = Context;
+
+    const NAME: &'static str = "EtcdClusterDrain";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.index.drains
+    }
+
+    fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        if old.is_some() && new.is_none() {
+            context.signals.notify(placement::topic());
+            context.index.wake_drains();
+        }
+    }
+
+    fn delays_pause(&self, _: &Context) -> bool {
+        false
     }
 }

@@ -1,10 +1,11 @@
 //! The cached objects, and which tenants and migrations use which cluster.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
-    MigrationSpec, ObjectKey,
+    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant, EtcdTenantMigration,
+    EtcdTenantRestore, MigrationSpec, ObjectKey,
 };
 use etcd::record::{MigrationId, Restore};
 use kube::ResourceExt;
@@ -20,6 +21,7 @@ pub struct Index {
     pub migrations: Cache<EtcdTenantMigration>,
     pub backup_stores: Cache<EtcdBackupStore>,
     pub restores: Cache<EtcdTenantRestore>,
+    pub drains: Cache<EtcdClusterDrain>,
 }
 
 impl Index {
@@ -29,6 +31,18 @@ impl Index {
         let tenants = self.tenants.select(|it| cluster_in_use(it).is_some_and(may_be_it));
         let migrations = self.migrations.select(|it| it.blocked_clusters().any(may_be_it));
         Dependents { tenants, migrations }
+    }
+
+    pub fn is_drained(&self, cluster: &ObjectKey) -> bool {
+        !self.drains.select(|it| it.spec.cluster_ref == *cluster).is_empty()
+    }
+
+    /// Drains share their targets and their turns. The delay batches the changes of the migrations that run side by side.
+    pub fn wake_drains(&self) {
+        for drain in self.drains.select(|_| true) {
+            let waker = self.drains.waker(&ObjectKey::of(&*drain));
+            waker.inspect(|it| it.wake_within(Duration::from_millis(100)));
+        }
     }
 
     /// Whether one of the migrations that `concerns` picks may be blocking its tenant's writes.

@@ -13,6 +13,7 @@ mod error;
 mod gateways;
 mod index;
 mod output;
+mod placement;
 mod pods;
 mod runtime;
 mod secret;

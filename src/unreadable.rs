@@ -4,8 +4,8 @@
 //! goes on serving where a safe value exists.
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore,
-    ObjectKey,
+    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant, EtcdTenantMigration,
+    EtcdTenantRestore, ObjectKey,
 };
 use serde_json::{Value, json};
 
@@ -37,6 +37,16 @@ impl Salvage for EtcdTenantMigration {
 
     fn is_served(&self, settings: &Settings) -> bool {
         is_unknown(&self.spec.tenant_ref) || settings.serves(&self.spec.tenant_ref.namespace)
+    }
+}
+
+impl Salvage for EtcdClusterDrain {
+    fn placeholder() -> Value {
+        json!({"spec": {"clusterRef": unknown()}})
+    }
+
+    fn is_served(&self, settings: &Settings) -> bool {
+        is_unknown(&self.spec.cluster_ref) || settings.serves(&self.spec.cluster_ref.namespace)
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdMember, EtcdTenant, EtcdTenantMigration,
-    EtcdTenantRestore,
+    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdMember, EtcdTenant,
+    EtcdTenantMigration, EtcdTenantRestore,
 };
 use kube::api::ListParams;
 use kube::core::Request;
@@ -76,5 +76,5 @@ fn list_paths(settings: &Settings) -> Vec<(&'static str, String)> {
         path::<EtcdGateway>,
     ];
     let paths = scopes.flat_map(|scope| kinds.map(|path| path(scope)));
-    paths.chain([path::<EtcdTenantMigration>(None)]).collect()
+    paths.chain([path::<EtcdTenantMigration>(None), path::<EtcdClusterDrain>(None)]).collect()
 }

@@ -17,6 +17,7 @@ use crate::runtime::{Kubernetes, Outcome, ReconcileError, Signals, Topic};
 pub struct ClusterMetrics {
     pub db_bytes: Option<i64>,
     pub used_bytes: Option<i64>,
+    pub quota_bytes: Option<i64>,
     pub expiries: Vec<(&'static str, Timestamp)>,
 }
 

@@ -5,14 +5,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use api::{
-    ConditionStatus, ConditionType, EtcdBackupStore, EtcdCluster, EtcdGateway, EtcdTenant,
-    EtcdTenantMigration, EtcdTenantRestore, ObjectKey, Status,
+    ConditionStatus, ConditionType, EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway,
+    EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, LeftoverKind, ObjectKey, Status,
 };
 use etcd::health::Alarm;
 use kube::Resource;
 use kube::core::object::HasStatus;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
+use strum::VariantArray;
 
 use crate::context::Context;
 use crate::telemetry::{Gauges, Labels};
@@ -34,6 +35,35 @@ const CLUSTER_GAUGES: &[Gauge<EtcdCluster>] = &[
     ("cluster_db_used_bytes", "The most that any member uses of its file.", |cluster, context| {
         Some(context.registry.metrics(&ObjectKey::of(cluster))?.used_bytes? as f64)
     }),
+    (
+        "cluster_quota_bytes",
+        "The database size at which etcd raises NOSPACE.",
+        |cluster, context| {
+            Some(context.registry.metrics(&ObjectKey::of(cluster))?.quota_bytes? as f64)
+        },
+    ),
+    ("cluster_tenants", "The tenants that are stored on the cluster.", |cluster, _| {
+        Some(cluster.status.as_ref()?.tenants as f64)
+    }),
+    (
+        "cluster_desired_members",
+        "The voting members that a managed cluster should have.",
+        |cluster, _| Some(cluster.spec.managed.as_ref()?.replicas.into()),
+    ),
+    (
+        "cluster_change_overdue",
+        "Whether a change to a managed cluster is past its progressDeadline.",
+        |cluster, _| {
+            let conditions =
+                &cluster.spec.managed.as_ref().and(cluster.status.as_ref())?.conditions;
+            Some(
+                conditions
+                    .get(ConditionType::Progressing)
+                    .is_some_and(|it| it.reason == api::DEADLINE_EXCEEDED)
+                    .into(),
+            )
+        },
+    ),
     (
         "cluster_rollback_timestamp_seconds",
         "When the operator last noticed that etcd went back in time.",
@@ -168,6 +198,15 @@ const MIGRATION_GAUGES: &[Gauge<EtcdTenantMigration>] = &[
     }),
 ];
 
+const DRAIN_GAUGES: &[Gauge<EtcdClusterDrain>] = &[
+    ("drain_waiting_tenants", "The tenants that are yet to be moved.", |drain, _| {
+        Some(drain.status.as_ref()?.waiting as f64)
+    }),
+    ("drain_blocked_tenants", "The tenants that cannot be moved.", |drain, _| {
+        Some(drain.status.as_ref()?.blocked as f64)
+    }),
+];
+
 /// The collector. It keeps a handle to the reconcilers' runtime, since a scrape runs on another one.
 pub struct Objects(pub Arc<Context>, pub tokio::runtime::Handle);
 
@@ -204,6 +243,19 @@ impl Objects {
         });
         gauges.write("cluster_alarm", "Whether the alarm is active.", alarms)?;
 
+        let leftovers = LeftoverKind::VARIANTS.iter().flat_map(|&kind| {
+            let sizes = each(&all, move |it| {
+                Some(it.status.as_ref()?.leftovers.as_ref().map_or(0, |it| it.total(kind).bytes)
+                    as f64)
+            });
+            sizes.map(move |(labels, value)| (with(labels, "kind", kind.into()), value))
+        });
+        gauges.write(
+            "cluster_leftover_bytes",
+            "The keys and values that no tenant of the cluster uses.",
+            leftovers,
+        )?;
+
         let expiries = all.iter().flat_map(|cluster| {
             let metrics = self.0.registry.metrics(&ObjectKey::of(&**cluster)).unwrap_or_default();
             metrics.expiries.into_iter().map(|(certificate, end)| {
@@ -231,7 +283,10 @@ impl Objects {
             Some((with(labels(&**m), "phase", m.status.as_ref()?.phase.into()), 1.0))
         });
         gauges.write("migration_phase", "The phase that the migration is in.", phases)?;
-        self.write_table(gauges, MIGRATION_GAUGES, &all)
+        self.write_table(gauges, MIGRATION_GAUGES, &all)?;
+        let drains =
+            self.0.index.drains.select(|it| settings.serves(&it.spec.cluster_ref.namespace));
+        self.write_table(gauges, DRAIN_GAUGES, &drains)
     }
 
     fn tenants(&self, gauges: &mut Gauges<'_>) -> fmt::Result {
@@ -243,7 +298,19 @@ impl Objects {
         }
         let counts = by_reason.into_iter().map(|(reason, count)| (vec![("reason", reason)], count));
         gauges.write("tenants", "Tenants, by the reason of their Ready condition.", counts)?;
-        self.write_table(gauges, TENANT_GAUGES, &all)
+        TENANT_GAUGES.iter().try_for_each(|(name, help, value)| {
+            let series = all.iter().filter_map(|tenant| {
+                let (namespace, name) =
+                    tenant.current_cluster().map_or(("", ""), |it| (&it.namespace, &it.name));
+                let labels = with(
+                    with(labels(&**tenant), "cluster_namespace", namespace),
+                    "cluster_name",
+                    name,
+                );
+                Some((labels, value(tenant, &self.0)?))
+            });
+            gauges.write(name, help, series)
+        })
     }
 
     fn write_table<K: Resource>(

@@ -2,6 +2,7 @@
 
 mod backup_store;
 mod cluster;
+mod drain;
 mod gateway;
 mod metrics;
 mod migration;
@@ -39,6 +40,8 @@ pub async fn run(
     watches.reconcile(vec![Api::all(context.kube.client())], move |_, _| {
         migration::MigrationReconciler::new(&shared)
     });
+    watches
+        .reconcile(vec![Api::all(context.kube.client())], |_, _| drain::DrainReconciler::default());
     watches.reconcile(context.served(), backup_store::BackupStoreReconciler::new);
     watches.reconcile(context.served(), |_, _| restore::RestoreReconciler::default());
     watches.reconcile(context.served(), gateway::GatewayReconciler::new);

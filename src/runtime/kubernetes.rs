@@ -202,10 +202,19 @@ impl Kubernetes {
         let others =
             object.finalizers().iter().map(String::as_str).filter(|name| *name != finalizer);
         let finalizers: Vec<&str> = others.chain(wanted.then_some(finalizer)).collect();
-        let patch = json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}});
-        let key = ObjectKey::of(object);
-        let request = path::<K>(&key).patch(&key.name, &patch_params(), &Patch::Merge(patch));
-        self.call::<K, _>("update", &key, request).await?.ok_or(ReconcileError::Stale).map(Some)
+        self.patch_metadata(object, json!({"finalizers": finalizers})).await.map(Some)
+    }
+
+    /// Fails as stale if the object has changed since it was read.
+    pub(super) async fn patch_metadata<K: Object, T: DeserializeOwned>(
+        &self,
+        object: &K,
+        mut metadata: serde_json::Value,
+    ) -> Outcome<T> {
+        metadata["resourceVersion"] = json!(object.resource_version());
+        let (key, patch) = (ObjectKey::of(object), Patch::Merge(json!({"metadata": metadata})));
+        let request = path::<K>(&key).patch(&key.name, &patch_params(), &patch);
+        self.call::<K, _>("update", &key, request).await?.ok_or(ReconcileError::Stale)
     }
 
     /// Replaces the whole status, unless the object has changed since `metadata` was read.

@@ -122,6 +122,15 @@ impl<K: Kind> Scope<'_, K> {
         self.set_finalizer(true).await
     }
 
+    /// Sets an annotation, unless the object has changed since it was read.
+    pub async fn annotate(&mut self, key: &str, value: &str) -> Outcome<()> {
+        if self.object.annotations().get(key).is_some_and(|it| it == value) {
+            return Ok(());
+        }
+        let metadata = serde_json::json!({"annotations": {key: value}});
+        self.adopt(self.context.kube.patch_metadata(&*self.object, metadata).await?)
+    }
+
     /// Removes the finalizer if the clean-up's `outcome` is good, or if the user has given up on it.
     ///
     /// `remains` tells the user what giving up leaves in etcd.

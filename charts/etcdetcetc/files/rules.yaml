@@ -54,10 +54,14 @@ namespaced:
 # What no Role can give.
 cluster:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenantmigrations]
+    resources: [etcdclusterdrains, etcdtenantmigrations]
     verbs: [get, list, watch, patch]
+  # For drains.
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdtenantmigrations/status]
+    resources: [etcdtenantmigrations]
+    verbs: [create, delete]
+  - apiGroups: [etcdetcetc.io]
+    resources: [etcdclusterdrains/status, etcdtenantmigrations/status]
     verbs: [patch]
   # Its UID is the default ownerId.
   - apiGroups: [""]

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
 use super::{
-    BackupSpec, BackupStatus, Conditions, DurationText, GatewayRef, ManagedSpec, ManagedStatus,
-    RestoredFrom, SecretRef, Size, TenantLimits, TimelineStatus,
+    BackupSpec, BackupStatus, Conditions, DurationText, GatewayRef, Leftovers, ManagedSpec,
+    ManagedStatus, Purge, RestoredFrom, SecretRef, Size, TenantLimits, TimelineStatus,
 };
 
 /// How the operator reaches or runs the etcd, and who may use it.
@@ -75,6 +75,13 @@ pub struct ClusterSpec {
         inner(length(max = 63), pattern(r"^(\*|[a-z0-9]([-a-z0-9]*[a-z0-9])?)$"))
     )]
     pub allowed_namespaces: Vec<String>,
+
+    /// Keeps the operator from placing tenants here, by a clusterSelector or a drain. A clusterRef still works.
+    pub unschedulable: Option<bool>,
+
+    /// The number of tenants at which the operator stops placing more here. By default there is no limit.
+    #[schemars(range(min = 0))]
+    pub max_tenants: Option<i64>,
 
     /// Identifies this Kubernetes cluster as the owner of its tenants in etcd. The default is the UID of the kube-system namespace.
     #[schemars(length(min = 1, max = 253))]
@@ -230,6 +237,12 @@ pub struct ClusterStatus {
 
     /// The number of tenants that are stored on this cluster.
     pub tenants: i64,
+
+    /// The keys that no tenant of this cluster uses, as of the last resync.
+    pub leftovers: Option<Leftovers>,
+
+    /// The outcome of the annotation etcdetcetc.io/purge.
+    pub purge: Option<Purge>,
 
     /// The admin Secret that carries this cluster's finalizer. The operator needs that Secret to revoke tenants.
     pub held_secret: Option<String>,

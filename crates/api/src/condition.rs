@@ -89,6 +89,9 @@ pub enum Reason {
     GatewayNotFound,
     GatewayNotReady,
     NoReplica,
+    Unschedulable,
+    TenantsBlocked,
+    AwaitingCutover,
 }
 
 /// A reason, with a message that names the cause and the fix.

@@ -25,7 +25,9 @@ mod backup;
 mod backup_store;
 mod cluster;
 mod condition;
+mod drain;
 mod gateway;
+mod leftovers;
 mod managed;
 mod managed_rules;
 mod managed_status;
@@ -34,6 +36,7 @@ mod migration;
 pub mod names;
 mod reference;
 mod restore;
+mod selector;
 mod tenant;
 mod timeline;
 mod units;
@@ -42,17 +45,20 @@ pub use backup::*;
 pub use backup_store::*;
 pub use cluster::*;
 pub use condition::*;
+pub use drain::*;
 pub use gateway::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON,
 };
 use kube::CustomResourceExt;
+pub use leftovers::*;
 pub use managed::*;
 pub use managed_status::*;
 pub use member::*;
 pub use migration::*;
 pub use reference::*;
 pub use restore::*;
+pub use selector::*;
 pub use tenant::*;
 pub use timeline::*;
 pub use units::*;
@@ -67,6 +73,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         EtcdBackupStore::crd(),
         EtcdTenantRestore::crd(),
         EtcdGateway::crd(),
+        EtcdClusterDrain::crd(),
     ];
     let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     let schemas = versions.filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());

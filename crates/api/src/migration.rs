@@ -79,6 +79,24 @@ pub struct MigrationSpec {
     pub delete_source_after: Option<DurationText>,
 }
 
+impl MigrationSpec {
+    /// With the defaults for all else.
+    pub fn new(tenant_ref: ObjectKey, source: ObjectKey, target: ObjectKey) -> Self {
+        let (cutover, revisions, delete_source_after) = Default::default();
+        let (max_pause, reconnect_window) = (default_max_pause(), default_reconnect_window());
+        Self {
+            tenant_ref,
+            source,
+            target,
+            cutover,
+            max_pause,
+            revisions,
+            reconnect_window,
+            delete_source_after,
+        }
+    }
+}
+
 fn default_max_pause() -> DurationText {
     DurationText::new("5s")
 }

@@ -12,9 +12,12 @@ pub const ABANDON: &str = "etcdetcetc.io/abandon";
 pub const ACCEPT_STORE: &str = "etcdetcetc.io/accept-store";
 pub const ACCEPT_DATA_LOSS: &str = "etcdetcetc.io/accept-data-loss";
 pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
+pub const PURGE: &str = "etcdetcetc.io/purge";
+pub const PLACED_ON: &str = "etcdetcetc.io/placed-on";
 
 pub const MANAGED_BY_LABEL: &str = "app.kubernetes.io/managed-by";
 pub const CLUSTER_LABEL: &str = "etcdetcetc.io/cluster";
+pub const DRAIN_LABEL: &str = "etcdetcetc.io/drain";
 pub const GATEWAY_LABEL: &str = "etcdetcetc.io/gateway";
 pub const MEMBER_LABEL: &str = "etcdetcetc.io/member";
 pub const VOTER_LABEL: &str = "etcdetcetc.io/voter";

@@ -6,6 +6,8 @@ use kube::{Resource, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::names;
+
 pub(super) const NAME_PATTERN: &str =
     r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 pub(super) const NAMESPACE_PATTERN: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
@@ -31,6 +33,13 @@ impl ObjectKey {
     /// The namespace of a cluster-scoped object is empty.
     pub fn of(object: &impl Resource) -> Self {
         Self::new(object.namespace().unwrap_or_default(), object.name_any())
+    }
+
+    /// Reads `NAMESPACE/NAME`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (namespace, name) = text.trim().split_once('/')?;
+        (names::is_dns_label(namespace) && names::is_object_name(name))
+            .then(|| Self::new(namespace, name))
     }
 
     /// Another object in the same namespace.

@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use super::condition::impl_status;
 use super::reference::{NAME_PATTERN, NAMESPACE_PATTERN};
-use super::{Conditions, DeletionPolicy, LastSeen, ObjectKey, Reason, names};
+use super::{ClusterSelector, Conditions, DeletionPolicy, LastSeen, ObjectKey, Reason, names};
 
 // A rule cannot read metadata.namespace, so it takes the tenant's namespace from status.role.
 const CLUSTER_REF_FOLLOWS_STATUS: &str = "\
     !has(oldSelf.status) || !has(oldSelf.status.cluster) \
-    || self.spec.clusterRef == oldSelf.spec.clusterRef \
+    || !has(self.spec.clusterRef) \
+    || (has(oldSelf.spec.clusterRef) && self.spec.clusterRef == oldSelf.spec.clusterRef) \
     || (self.spec.clusterRef.name == oldSelf.status.cluster.name \
     && (has(self.spec.clusterRef.__namespace__) \
     ? self.spec.clusterRef.__namespace__ == oldSelf.status.cluster.__namespace__ \
@@ -32,6 +33,8 @@ const CLUSTER_REF_FOLLOWS_STATUS: &str = "\
     shortname = "etcdt",
     category = "etcdetcetc",
     status = "TenantStatus",
+    selectable = ".status.cluster.name",
+    selectable = ".status.cluster.namespace",
     validation = Rule::new(CLUSTER_REF_FOLLOWS_STATUS)
         .message("spec.clusterRef can only be changed to match status.cluster; move a tenant with an EtcdTenantMigration"),
     printcolumn(name = "Ready", type_ = "string", json_path = r#".status.conditions[?(@.type=="Ready")].status"#),
@@ -46,13 +49,18 @@ const CLUSTER_REF_FOLLOWS_STATUS: &str = "\
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
+#[x_kube(validation = Rule::new("has(self.clusterRef) != has(self.clusterSelector)")
+    .message("give either clusterRef or clusterSelector"))]
 #[x_kube(validation = Rule::new("!has(self.passwordSecretRef) || self.credentialMode == 'Password'")
     .message("passwordSecretRef needs credentialMode: Password; remove one of the two"))]
 #[x_kube(validation = Rule::new("!has(self.passwordSecretRef) || !has(self.secretName) || self.passwordSecretRef.name != self.secretName")
     .message("secretName is written by the operator; give passwordSecretRef a Secret of its own"))]
 pub struct TenantSpec {
     /// The EtcdCluster to store the tenant on. Once status.cluster is set, this can only be changed to match it.
-    pub cluster_ref: ClusterRef,
+    pub cluster_ref: Option<ClusterRef>,
+
+    /// Has the operator choose the cluster, in place of clusterRef. The choice is made once.
+    pub cluster_selector: Option<ClusterSelector>,
 
     /// How clients authenticate: with a Password, or with a TLS client certificate. It cannot be changed.
     #[serde(default)]
@@ -241,11 +249,24 @@ pub struct Usage {
 }
 
 impl EtcdTenant {
-    /// The cluster that the spec names.
+    /// The cluster that the spec names, or that the tenant was placed on. Until then its name is empty.
     pub fn referenced_cluster(&self) -> ObjectKey {
-        let ClusterRef { name, namespace } = &self.spec.cluster_ref;
-        let namespace = namespace.clone().or_else(|| self.namespace());
-        ObjectKey::new(namespace.unwrap_or_default(), name)
+        let key = |namespace: &Option<String>, name: &str| {
+            ObjectKey::new(namespace.clone().or_else(|| self.namespace()).unwrap_or_default(), name)
+        };
+        match (&self.spec.cluster_ref, &self.spec.cluster_selector) {
+            (None, Some(selector)) => {
+                let placed = self.current_cluster().cloned().or_else(|| self.placed_on());
+                placed.unwrap_or_else(|| key(&selector.namespace, ""))
+            }
+            (Some(ClusterRef { name, namespace }), _) => key(namespace, name),
+            (None, None) => key(&None, ""),
+        }
+    }
+
+    /// What the operator has noted outside the status, which a restore of Kubernetes can lose.
+    pub fn placed_on(&self) -> Option<ObjectKey> {
+        ObjectKey::parse(self.annotations().get(names::PLACED_ON)?)
     }
 
     /// The cluster that the tenant is stored on, if any. After a migration it can differ from the spec.

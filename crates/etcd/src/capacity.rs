@@ -73,6 +73,11 @@ impl Connection {
         Ok(if per_request < LARGEST_REQUEST { total.min(per_request) } else { total })
     }
 
+    /// `--quota-backend-bytes` as of the last minute, or etcd's default if it serves no metrics.
+    pub async fn assumed_quota(&self) -> i64 {
+        self.known_quota(QUOTA_LIFETIME).await.unwrap_or(DEFAULT_QUOTA)
+    }
+
     async fn capacity(&self, quota_age: Duration) -> Result<Capacity> {
         let (report, quota) = tokio::join!(self.report(), self.known_quota(quota_age));
         let report = report?;

@@ -61,6 +61,7 @@ impl Checker {
         policy.gateway = gateway;
         self.metrics.db_bytes = Some(health.largest_db_bytes());
         self.metrics.used_bytes = health.reports().map(|report| report.used_bytes).max();
+        self.metrics.quota_bytes = Some(connection.assumed_quota().await);
         if health.has_alarm(Alarm::NoSpace) {
             scope.status.full_at_bytes =
                 connection.quota_bytes().await.or(scope.status.full_at_bytes);

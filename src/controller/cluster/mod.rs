@@ -6,6 +6,7 @@ mod default_gateway;
 mod deletion;
 mod diagnosis;
 mod external;
+mod leftovers;
 mod lockout;
 mod maintenance;
 mod managed;
@@ -26,6 +27,7 @@ use tokio::time::Instant;
 use self::backup::BackupManager;
 use self::check::{Checked, Checker, is_api_failure};
 use self::external::OUTAGE_INTERVAL;
+use self::leftovers::Census;
 use self::lockout::Lockout;
 pub use self::managed::watch as watch_members;
 use crate::clusters::{ClusterMetrics, ConnectionConfig, Store};
@@ -49,6 +51,7 @@ pub struct ClusterReconciler {
     key: ObjectKey,
     checker: Checker,
     lockout: Lockout,
+    census: Census,
     backup: BackupManager,
     /// Since when errors of the API server have kept the health check from running.
     api_failing_since: Option<Instant>,
@@ -58,6 +61,7 @@ impl Drop for ClusterReconciler {
     fn drop(&mut self) {
         self.context.registry.withdraw(&self.key);
         self.context.backups.set_recorder(&self.key, None);
+        self.context.placement.residents.forget(&self.key);
     }
 }
 
@@ -99,6 +103,10 @@ impl Reconciler for ClusterReconciler {
         }
         let Checked { store, nonfatal } = checked?;
         publish_connection(scope, &store).await?;
+        if let Err(error) = Box::pin(self.census.reconcile(scope, &store)).await {
+            tracing::debug!(?error, "The purge is tried again");
+            scope.waker.wake_within(OUTAGE_INTERVAL);
+        }
         match nonfatal.or(store.alarm.clone().map(ReconcileError::from)) {
             Some(error) => Err(error),
             None => Ok("etcd has a quorum, and auth is on".to_owned()),
@@ -133,6 +141,7 @@ impl ClusterReconciler {
             key: key.clone(),
             checker: Checker::default(),
             lockout: Lockout::default(),
+            census: Census::default(),
             backup: BackupManager::default(),
             api_failing_since: None,
         }

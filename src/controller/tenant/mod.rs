@@ -10,6 +10,7 @@ mod gated;
 mod loss;
 mod outputs;
 mod paused;
+mod place;
 mod plan;
 mod record;
 mod report;
@@ -53,6 +54,7 @@ pub struct TenantReconciler {
     /// Counts the drift checks. It starts at random, to spread the tenants' TLS handshakes.
     round: u64,
     baseline: Option<Baseline>,
+    is_placed: bool,
     /// Set by a drift check that found only the usage changed, for the reconcile that it triggers.
     measured: Option<Measurement>,
 }
@@ -66,6 +68,7 @@ impl TenantReconciler {
             resync_at: resync_time(context, 0.0..0.86),
             round: rand::random::<u32>().into(),
             baseline: None,
+            is_placed: false,
             measured: None,
         }
     }
@@ -89,8 +92,15 @@ impl Reconciler for TenantReconciler {
             return deletion::finish(scope).await;
         }
         scope.add_finalizer().await?;
+        place::ensure_placed(scope, &mut self.is_placed).await?;
         let outcome = self.serve(scope, measured).await;
         report::backup(scope);
+        if scope.object.spec.cluster_selector.is_some()
+            && outcome.is_ok()
+            && scope.status.cluster != scope.object.placed_on()
+        {
+            scope.waker.wake();
+        }
         outcome
     }
 

@@ -83,7 +83,8 @@ pub fn provisioned(
     status.certificate_expiry = credentials.identity.as_ref().map(|it| Time(it.leaf().not_after));
 
     let assigned = identity::assigned_prefix(scope.key, &store.policy.chosen_prefixes);
-    let has_moved = scope.object.referenced_cluster() != store.cluster;
+    let has_moved = scope.object.spec.cluster_ref.is_some()
+        && scope.object.referenced_cluster() != store.cluster;
     let mut warn_if = |applies: bool, kind, reason, message: &str| {
         scope.set_or_remove(kind, applies.then(|| ConditionStatus::False.because(reason, message)));
     };

@@ -200,6 +200,19 @@ impl Connection {
         Ok(picked)
     }
 
+    /// The roles that have a second record. See [`COPIES`].
+    pub async fn roles_with_copy(&self) -> Result<Vec<String>> {
+        let (mut roles, mut scan) =
+            (Vec::new(), Scan::of_small_values(self, &Prefix::folder(COPIES), None));
+        while let Some(page) = scan.next().await? {
+            roles.extend(
+                page.iter()
+                    .filter_map(|kv| Some(kv.key_str().ok()?.strip_prefix(COPIES)?.to_owned())),
+            );
+        }
+        Ok(roles)
+    }
+
     pub async fn claims(&self) -> Result<Claims> {
         let mut prefixes = Vec::new();
         let mut scan = Scan::of_records(self);
@@ -271,9 +284,13 @@ impl Connection {
     }
 
     pub async fn has_keys(&self, prefix: &Prefix) -> Result<bool> {
+        Ok(self.count_keys(prefix).await? > 0)
+    }
+
+    pub async fn count_keys(&self, prefix: &Prefix) -> Result<i64> {
         let count = || Some(GetOptions::new().with_range(prefix.end()).with_count_only());
         let reply = self.call(|mut etcd| async move { etcd.get(prefix.start(), count()).await });
-        Ok(reply.await?.count() > 0)
+        Ok(reply.await?.count())
     }
 }
 

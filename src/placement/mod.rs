@@ -1,0 +1,141 @@
+//! Chooses a cluster for a new tenant, or for one that a drain moves.
+
+mod choice;
+mod residents;
+
+use std::borrow::Cow;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use api::{
+    AccessMode, ConditionStatus, ConditionType, CredentialMode, EtcdCluster, EtcdTenant, ObjectKey,
+    Phase, Reason,
+};
+use parking_lot::Mutex;
+
+use self::choice::{Candidate, Room};
+pub use self::residents::Residents;
+use crate::accounts::locate;
+use crate::context::Context;
+use crate::index::Index;
+use crate::runtime::{Kind, Outcome, ReconcileError, Scope, Topic, is_released, is_terminating};
+
+/// Notified when a cluster may have got room.
+pub fn topic() -> Topic {
+    Topic::new("placement", None)
+}
+
+#[derive(Default)]
+pub struct Placement {
+    /// By tenant: the choices that no cached object shows yet.
+    reserved: Mutex<HashMap<ObjectKey, ObjectKey>>,
+    pub residents: Residents,
+}
+
+impl Placement {
+    /// Call it once the cache shows where the tenant goes, or that it goes nowhere.
+    pub fn release(&self, tenant: &ObjectKey) {
+        self.reserved.lock().remove(tenant);
+    }
+}
+
+/// Reserves a place for `tenant` on the one of `clusters` that has the most room.
+/// `veto` can give the caller's own reason against a cluster.
+pub fn choose<K: Kind<Context = Context>>(
+    scope: &mut Scope<'_, K>,
+    tenant: &EtcdTenant,
+    clusters: &[Arc<EtcdCluster>],
+    veto: impl Fn(&EtcdCluster) -> Option<String>,
+) -> Outcome<ObjectKey> {
+    scope.follow_all_clusters();
+    scope.follow(topic());
+    let (key, context) = (ObjectKey::of(tenant), scope.context);
+    let mut candidates = Vec::new();
+    for cluster in clusters {
+        let room = match veto(cluster) {
+            Some(objection) => Err(objection),
+            None => assess(scope, tenant, cluster)?,
+        };
+        candidates.push(Candidate { cluster: ObjectKey::of(&**cluster), room, tenants: 0 });
+    }
+    let mut reserved = context.placement.reserved.lock();
+    let earlier = reserved.remove(&key);
+    for candidate in candidates.iter_mut().filter(|it| it.room.is_ok()) {
+        candidate.tenants = count(&context.index, &reserved, &candidate.cluster);
+    }
+    // The write of an earlier choice may still land.
+    let again = candidates.iter().filter(|it| Some(&it.cluster) == earlier.as_ref());
+    let chosen = choice::best(again).or_else(|_| choice::best(&candidates));
+    let chosen =
+        chosen.map_err(|why| ReconcileError::Waiting(Reason::Unschedulable.because(why)))?;
+    reserved.insert(key, chosen.clone());
+    Ok(chosen)
+}
+
+/// The tenants that are on `cluster`, or on their way there.
+fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, cluster: &ObjectKey) -> i64 {
+    let stored = index.tenants.select(|it| home(it).as_deref() == Some(cluster)).len();
+    let arriving = index.migrations.select(|it| {
+        let phase = it.status.as_ref().map(|it| it.phase).unwrap_or_default();
+        it.spec.target == *cluster && !matches!(phase, Phase::Completed | Phase::Failed)
+    });
+    let promised = reserved.iter().filter(|(_, it)| *it == cluster).map(|(tenant, _)| tenant);
+    let coming =
+        HashSet::<_>::from_iter(arriving.iter().map(|it| &it.spec.tenant_ref).chain(promised));
+    let is_new = |key: &&ObjectKey| {
+        index.tenants.get(key).is_some_and(|it| home(&it).as_deref() != Some(cluster))
+    };
+    (stored + coming.into_iter().filter(is_new).count()) as i64
+}
+
+/// The cluster that the tenant is stored on, or was placed on.
+pub fn home(tenant: &EtcdTenant) -> Option<Cow<'_, ObjectKey>> {
+    let placed = || tenant.spec.cluster_selector.as_ref().and(tenant.placed_on()).map(Cow::Owned);
+    tenant.current_cluster().map(Cow::Borrowed).or_else(placed).filter(|_| !is_released(tenant))
+}
+
+/// The cluster's room, or why it cannot take the tenant.
+fn assess<K: Kind<Context = Context>>(
+    scope: &mut Scope<'_, K>,
+    tenant: &EtcdTenant,
+    cluster: &EtcdCluster,
+) -> Outcome<Result<Room, String>> {
+    let (key, context) = (ObjectKey::of(cluster), scope.context);
+    let refuse = |why: &str| Ok(Err(why.to_owned()));
+    let conditions = cluster.status.as_ref().map(|status| &status.conditions);
+    let is_ready = conditions.is_some_and(|it| it.is(ConditionType::Ready, ConditionStatus::True));
+    let store = match context.registry.store(cluster) {
+        _ if is_terminating(cluster) => return refuse("is being deleted"),
+        _ if cluster.spec.unschedulable == Some(true) => return refuse("is unschedulable"),
+        _ if context.index.is_drained(&key) => return refuse("is being drained"),
+        Ok(store) if is_ready && store.alarm.is_none() => store,
+        // It is about to be checked, and would otherwise get none of a batch of tenants.
+        Err(ReconcileError::Undecided) if is_ready => return Err(ReconcileError::Undecided),
+        _ => return refuse("is not Ready"),
+    };
+    if locate::check_allowed(&store, &ObjectKey::of(tenant)).is_err() {
+        return refuse("does not allow the tenant's namespace");
+    }
+    let status = tenant.status.as_ref();
+    if let Some(name) = &store.policy.gateway {
+        if scope.gateway(&key.sibling(name)).and_then(|it| it.check_serves(&store)).is_err() {
+            return refuse("has a gateway that is not Ready");
+        }
+    } else if !matches!(store.issuer, Some(Ok(_)))
+        && (tenant.spec.credential_mode == CredentialMode::Tls || store.demands_certificate)
+    {
+        return refuse("cannot issue the certificate that the tenant needs");
+    }
+    let held = status
+        .filter(|it| it.access == Some(AccessMode::Gateway))
+        .and_then(|it| it.gateway.as_ref());
+    if let Some(held) = held.filter(|held| store.policy.gateway.as_ref() != Some(held)) {
+        return refuse(&format!("does not have the tenant's gateway, {held}"));
+    }
+    let metrics = context.registry.metrics(&key).unwrap_or_default();
+    let needed =
+        status.and_then(|it| it.usage).map_or(0, |it| etcd::capacity::space_for(it.keys, it.bytes));
+    let used = metrics.used_bytes.unwrap_or(0).saturating_add(needed);
+    let filled = used as f64 / metrics.quota_bytes.unwrap_or(i64::MAX) as f64;
+    Ok(Ok(Room { filled, max_tenants: cluster.spec.max_tenants }))
+}
