@@ -44,6 +44,7 @@ pub fn check(cargo: &Cargo, cache: &Cache) -> Result<()> {
     let mut clone = Command::new("git");
     process::run(clone.args(["clone", "--quiet"]).arg(cargo::workspace()).arg(&trial.source))?;
     trial.install_from_git().context("`cargo install --git` does not work")?;
+    trial.install_the_plugin().context("the plugin cannot be installed without protoc")?;
     trial.install_the_crate().context("the output of `cargo package` does not work")?;
     trial.build_the_dockerfile().context("the Dockerfile does not work")?;
     eprintln!(
@@ -55,6 +56,15 @@ pub fn check(cargo: &Cargo, cache: &Cache) -> Result<()> {
 impl Trial<'_> {
     fn install_from_git(&self) -> Result<()> {
         self.install("from-git", &["--git", &format!("file://{}", self.source.display()), OPERATOR])
+    }
+
+    fn install_the_plugin(&self) -> Result<()> {
+        let mut install = self.cargo("install")?;
+        install
+            .env("PROTOC", self.scratch.join("no-protoc"))
+            .args(["--debug", "--root", "plugin", "--path"]);
+        process::run(install.arg(self.source.join("crates/kubectl-etc")))?;
+        process::run(Command::new(self.scratch.join("plugin/bin/kubectl-etc")).arg("--version"))
     }
 
     fn install_the_crate(&self) -> Result<()> {

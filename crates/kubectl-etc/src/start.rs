@@ -1,0 +1,149 @@
+//! `kubectl etc move`, `drain` and `restore`. The first two take up the object of an earlier run.
+
+use anyhow::{Context, Result, ensure};
+use api::{
+    ConditionStatus, ConditionType, Cutover, DrainStatus, EtcdCluster, EtcdClusterDrain,
+    EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, MigrationSpec, MigrationStatus, ObjectKey,
+    Phase, Reason, RestoreStatus, names,
+};
+use kube::api::{ListParams, Patch, PatchParams, PostParams};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::Exit;
+use crate::arguments::{Drain, Move, Restore};
+use crate::follow::{Work, follow};
+use crate::session::Session;
+
+async fn create<K: Work>(api: &Api<K>, stem: &str, mut object: K) -> Result<K> {
+    // The API server adds five characters.
+    object.meta_mut().generate_name = Some(names::derived(stem, "-", names::LABEL_LIMIT - 5));
+    object.meta_mut().name = None;
+    Ok(api.create(&PostParams::default(), &object).await?)
+}
+
+async fn patch_spec<K: Work>(api: &Api<K>, object: &K, spec: Value) -> Result<K> {
+    Ok(api
+        .patch(&object.name_any(), &PatchParams::default(), &Patch::Merge(json!({"spec": spec})))
+        .await?)
+}
+
+pub async fn migration(session: &Session, arguments: &Move) -> Result<Exit> {
+    let key = session.key(&arguments.tenant);
+    let tenant: EtcdTenant = session.get(&key).await?;
+    let source = tenant
+        .current_cluster()
+        .with_context(|| format!("{key} is not stored on any cluster yet"))?;
+    let target = arguments.to.or_in(&source.namespace);
+    let cluster: EtcdCluster = session.get(&target).await?;
+    let has_gateway = tenant.status.as_ref().is_some_and(|it| it.gateway.is_some());
+    ensure!(
+        target != *source || cluster.gateway().is_some() != has_gateway,
+        "{key} is on {target} already"
+    );
+    let (api, cutover) = (
+        Api::all(session.client.clone()),
+        if arguments.stage { Cutover::Manual } else { Cutover::Automatic },
+    );
+    let is_earlier = |it: &EtcdTenantMigration| {
+        let is_over = it
+            .status
+            .as_ref()
+            .is_some_and(|it| matches!(it.phase, Phase::Completed | Phase::Failed));
+        (&it.spec.tenant_ref, &it.spec.source, &it.spec.target) == (&key, source, &target)
+            && !is_over
+            && it.metadata.deletion_timestamp.is_none()
+    };
+    let migration = match api.list(&ListParams::default()).await?.into_iter().find(is_earlier) {
+        Some(earlier) => patch_spec(&api, &earlier, json!({"cutover": cutover})).await?,
+        None => {
+            let stem = format!("{}-{}-to-{}", key.namespace, key.name, target.name);
+            let spec = MigrationSpec { cutover, ..MigrationSpec::new(key, source.clone(), target) };
+            create(&api, &stem, EtcdTenantMigration::new("", spec)).await?
+        }
+    };
+    follow(session, api, migration, &arguments.wait).await
+}
+
+impl Work for EtcdTenantMigration {
+    fn progress(status: &MigrationStatus) -> String {
+        format!("{} of {} keys", status.keys, status.total_keys)
+    }
+
+    fn pause(&self) -> Option<Exit> {
+        let is_synced =
+            self.status.as_ref()?.conditions.is(ConditionType::Synced, ConditionStatus::True);
+        (is_synced && self.spec.cutover == Cutover::Manual).then_some(Exit::Staged)
+    }
+}
+
+pub async fn drain(session: &Session, arguments: &Drain) -> Result<Exit> {
+    let cluster =
+        ObjectKey::of(&session.get::<EtcdCluster>(&session.key(&arguments.cluster)).await?);
+    let mut spec = json!({
+        "clusterRef": cluster,
+        "targetSelector": arguments.selector,
+        "parallelism": arguments.parallelism,
+        "directTenants": arguments.direct_tenants,
+    });
+    spec.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
+    let api = Api::<EtcdClusterDrain>::all(session.client.clone());
+    let is_earlier = |it: &EtcdClusterDrain| {
+        it.spec.cluster_ref == cluster && it.metadata.deletion_timestamp.is_none()
+    };
+    let drain = match api.list(&ListParams::default()).await?.into_iter().find(is_earlier) {
+        Some(earlier) => {
+            // A merge patch would keep the old labels beside the new ones.
+            let mut merged = serde_json::to_value(&earlier.spec)?;
+            spec.as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(field, value)| merged[field] = value.clone());
+            let edited = EtcdClusterDrain { spec: serde_json::from_value(merged)?, ..earlier };
+            api.replace(&edited.name_any(), &PostParams::default(), &edited).await?
+        }
+        None => {
+            create(&api, &cluster.name, EtcdClusterDrain::new("", serde_json::from_value(spec)?))
+                .await?
+        }
+    };
+    follow(session, api, drain, &arguments.wait).await
+}
+
+impl Work for EtcdClusterDrain {
+    fn progress(status: &DrainStatus) -> String {
+        format!("{} of {} moved, {} blocked", status.moved, status.total, status.blocked)
+    }
+
+    fn pause(&self) -> Option<Exit> {
+        match self.status.as_ref()?.conditions.ready_reason()?.parse().ok()? {
+            Reason::AwaitingCutover => Some(Exit::Staged),
+            Reason::TenantsBlocked => Some(Exit::NotReady),
+            _ => None,
+        }
+    }
+}
+
+pub async fn restore(session: &Session, arguments: &Restore) -> Result<Exit> {
+    let tenant = ObjectKey::of(&session.get::<EtcdTenant>(&session.key(&arguments.tenant)).await?);
+    let time = arguments.time.map(api::whole_seconds);
+    let spec = json!({"tenantRef": {"name": tenant.name}, "time": time, "revision": arguments.revision, "dryRun": arguments.dry_run});
+    let api = Api::namespaced(session.client.clone(), &tenant.namespace);
+    let restore =
+        create(&api, &tenant.name, EtcdTenantRestore::new("", serde_json::from_value(spec)?))
+            .await?;
+    follow(session, api, restore, &arguments.wait).await
+}
+
+impl Work for EtcdTenantRestore {
+    fn progress(status: &RestoreStatus) -> String {
+        let undo =
+            status.undo_revision.map(|it| format!("; to undo it, restore with --revision {it}"));
+        format!(
+            "{} put, {} deleted{}",
+            status.put.unwrap_or(0),
+            status.deleted.unwrap_or(0),
+            undo.unwrap_or_default()
+        )
+    }
+}
