@@ -270,3 +270,60 @@ tests:
             exp_annotations:
               summary: EtcdGateway db/main lacks a replica, or cannot use an etcd.
               description: Its Degraded condition names the cause.
+
+  - name: the fleet
+    interval: 1m
+    input_series:
+      - series: etcdetcetc_cluster_db_size_bytes{namespace="db", name="hub"}
+        values: 75x90
+      - series: etcdetcetc_cluster_quota_bytes{namespace="db", name="hub"}
+        values: 100x90
+      - series: etcdetcetc_cluster_change_overdue{namespace="db", name="hub"}
+        values: 1x90
+      - series: etcdetcetc_migration_phase{name="hub", phase="Failed"}
+        values: 1x90
+      - series: etcdetcetc_migration_phase{name="hub", phase="CuttingOver"}
+        values: 1x90
+      - series: etcdetcetc_drain_blocked_tenants{name="hub"}
+        values: 2x90
+    alert_rule_test:
+      - {alertname: EtcdetcetcClusterFillingUp, eval_time: 14m}
+      - alertname: EtcdetcetcClusterFillingUp
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: hub}
+            exp_annotations:
+              summary: EtcdCluster db/hub has used over 70% of its quota.
+              description: At 100% etcd refuses writes. See `kubectl etc top`, and then purge, defragment, move tenants or raise the quota.
+      - {alertname: EtcdetcetcClusterChangeOverdue, eval_time: 4m}
+      - alertname: EtcdetcetcClusterChangeOverdue
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: db, name: hub}
+            exp_annotations:
+              summary: A change to the managed EtcdCluster db/hub is overdue.
+              description: Its Progressing condition names the step and the cause.
+      - {alertname: EtcdetcetcMigrationFailed, eval_time: 4m}
+      - alertname: EtcdetcetcMigrationFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: hub}
+            exp_annotations:
+              summary: EtcdTenantMigration hub has failed.
+              description: The tenant was not moved. Fix the cause that its Ready condition names, and delete it.
+      - {alertname: EtcdetcetcCutoverStuck, eval_time: 1m}
+      - alertname: EtcdetcetcCutoverStuck
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, name: hub}
+            exp_annotations:
+              summary: EtcdTenantMigration hub has not ended its cutover.
+              description: Its tenant may be unable to write. Its Ready condition says what it waits for.
+      - {alertname: EtcdetcetcDrainBlocked, eval_time: 29m}
+      - alertname: EtcdetcetcDrainBlocked
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: hub}
+            exp_annotations:
+              summary: EtcdClusterDrain hub cannot move some tenants.
+              description: Its status.blockedTenants names each with its reason.

@@ -129,6 +129,8 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
         let label = format!(r#",certificate="{certificate}""#);
         series("cluster_certificate_expiry_timestamp_seconds", &hub, &label)
     };
+    let on_hub = &format!(r#",cluster_namespace="{}",cluster_name="hub""#, hub.namespace);
+    let nowhere = r#",cluster_namespace="",cluster_name="""#;
     let no_space = series("cluster_alarm", &hub, r#",alarm="NOSPACE""#);
     for (series, expected) in [
         (format!(r#"build_info{{version="{}"}}"#, env!("CARGO_PKG_VERSION")), 1.0),
@@ -136,6 +138,8 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
         (series("cluster_ready", &broken, ""), 0.0),
         (series("cluster_members", &hub, ""), 1.0),
         (series("cluster_healthy_members", &hub, ""), 1.0),
+        (series("cluster_tenants", &hub, ""), 1.0),
+        (series("cluster_quota_bytes", &hub, ""), 2147483648.0),
         (no_space.clone(), 0.0),
         (cluster_expiry("admin"), end(certificate(&etcd.root())?)),
         (cluster_expiry("server_ca"), end(Summary::of(etcd.server_ca.root())?)),
@@ -149,13 +153,13 @@ async fn metrics_follow_the_objects_and_go_with_them() -> Result<()> {
         (series("restore_changed_keys", &restore, ""), 1.0),
         (r#"tenants{reason="Ready"}"#.into(), 1.0),
         (r#"tenants{reason="ClusterNotReady"}"#.into(), 1.0),
-        (series("tenant_ready", &tenant, ""), 1.0),
-        (series("tenant_ready", &orphan, ""), 0.0),
-        (series("tenant_keys", &tenant, ""), 1.0),
-        (series("tenant_usage_bytes", &tenant, ""), (tenant.key("k") + "value").len() as f64),
-        (series("tenant_quota_bytes", &tenant, ""), 1048576.0),
+        (series("tenant_ready", &tenant, on_hub), 1.0),
+        (series("tenant_ready", &orphan, nowhere), 0.0),
+        (series("tenant_keys", &tenant, on_hub), 1.0),
+        (series("tenant_usage_bytes", &tenant, on_hub), (tenant.key("k") + "value").len() as f64),
+        (series("tenant_quota_bytes", &tenant, on_hub), 1048576.0),
         (
-            series("tenant_certificate_expiry_timestamp_seconds", &tenant, ""),
+            series("tenant_certificate_expiry_timestamp_seconds", &tenant, on_hub),
             end(certificate(&tenant.access().await?)?),
         ),
     ] {
@@ -233,6 +237,16 @@ async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts()
         .await?;
     client.lease_grant(600, None).await?;
     ensure_says(client.lease_grant(600, None).await, "as many leases")?;
+
+    let managed = json!({"managed": {"version": "3.6.18"}});
+    scene
+        .kube
+        .apply(manifest("EtcdCluster", &scene.neighbour, "managed", managed, json!({})))
+        .await?;
+    migrate(&tenant, "in", &hub, &hub, json!({})).await?.ready().await?;
+    let spec = json!({"clusterRef": hub.reference()});
+    let drain = json!({"apiVersion": API_VERSION, "kind": "EtcdClusterDrain", "metadata": {"name": scene.platform}, "spec": spec});
+    scene.kube.apply(drain).await?;
 
     let targets = [&listener.0, &gateway.replicas[0].metrics.0];
     let job = json!({"job_name": "operator", "static_configs": [{"targets": targets}]});

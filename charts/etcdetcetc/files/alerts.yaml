@@ -183,3 +183,43 @@ groups:
         annotations:
           summary: EtcdGateway {{ $labels.namespace }}/{{ $labels.name }} lacks a replica, or cannot use an etcd.
           description: Its Degraded condition names the cause.
+
+      - alert: EtcdetcetcClusterFillingUp
+        expr: max by (namespace, name) (etcdetcetc_cluster_db_size_bytes / etcdetcetc_cluster_quota_bytes) > 0.7
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} has used over 70% of its quota.
+          description: At 100% etcd refuses writes. See `kubectl etc top`, and then purge, defragment, move tenants or raise the quota.
+
+      - alert: EtcdetcetcClusterChangeOverdue
+        expr: max by (namespace, name) (etcdetcetc_cluster_change_overdue) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A change to the managed EtcdCluster {{ $labels.namespace }}/{{ $labels.name }} is overdue.
+          description: Its Progressing condition names the step and the cause.
+
+      - alert: EtcdetcetcMigrationFailed
+        expr: max by (name) (etcdetcetc_migration_phase{phase="Failed"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdTenantMigration {{ $labels.name }} has failed.
+          description: The tenant was not moved. Fix the cause that its Ready condition names, and delete it.
+
+      - alert: EtcdetcetcCutoverStuck
+        expr: max by (name) (etcdetcetc_migration_phase{phase="CuttingOver"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: EtcdTenantMigration {{ $labels.name }} has not ended its cutover.
+          description: Its tenant may be unable to write. Its Ready condition says what it waits for.
+
+      - alert: EtcdetcetcDrainBlocked
+        expr: max by (name) (max_over_time(etcdetcetc_drain_blocked_tenants[5m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdClusterDrain {{ $labels.name }} cannot move some tenants.
+          description: Its status.blockedTenants names each with its reason.
