@@ -33,6 +33,7 @@ mod repair_drift;
 mod report_to_gitops;
 mod restore_a_tenant;
 mod rotate_passwords;
+mod run_a_fleet;
 mod run_replicas;
 mod run_the_binary;
 mod serve_real_clients;

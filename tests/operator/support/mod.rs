@@ -6,6 +6,7 @@ mod gated;
 mod managed;
 mod moving;
 mod node;
+mod plugin;
 mod scene;
 mod shuttle;
 mod sweep;
@@ -39,6 +40,7 @@ pub use self::{
     managed::{Managed, managed_spec},
     moving::{Moving, Side, cut_over, migrate},
     node::*,
+    plugin::Plugin,
     scene::{Namespaces, Scene},
     shuttle::Shuttle,
     sweep::{Run, sweep},

@@ -1,0 +1,157 @@
+//! A drain empties a cluster, and names what it cannot move.
+
+use std::cell::Cell;
+
+use etcd_client::GetOptions;
+use futures::future::try_join_all;
+
+use super::*;
+
+async fn migrations_of(drain: &Object) -> Result<Vec<Value>> {
+    let mut all = drain.kube().list(API_VERSION, "EtcdTenantMigration", "").await?;
+    all.retain(|it| it["metadata"]["labels"]["etcdetcetc.io/drain"] == *drain.name);
+    Ok(all)
+}
+
+#[tokio::test]
+async fn a_hundred_tenants_under_load_leave_an_old_etcd_for_two_new_ones_with_no_failed_call()
+-> Result<()> {
+    let scene = Scene::with(|it| it.set("--resync-interval", "1m")).await?;
+    let etcds = try_join_all(
+        [Version::V3_5, Version::V3_7, Version::V3_7]
+            .map(|it| roomy_etcd().version(it).steady_leader().start()),
+    )
+    .await?;
+    let mut clusters = Vec::new();
+    for (name, etcd) in ["old", "new-a", "new-b"].into_iter().zip(&etcds) {
+        clusters.push(
+            scene
+                .apply_cluster(name, &etcd.root(), json!({"gatewayRef": {"name": "main"}}))
+                .await?,
+        );
+        clusters[clusters.len() - 1].ready().await?;
+    }
+    let (old, _gateway) = (&clusters[0], scene.gateway_for(&clusters[0]).await?);
+    label(old, "gold").await?;
+    let tenants = try_join_all(
+        (0..100).map(async |it| apply_placed(&scene, &format!("t{it}"), json!({})).await),
+    )
+    .await?;
+    let mut clients = Vec::new();
+    for (number, tenant) in tenants.iter().enumerate() {
+        tenant.ready().await?;
+        clients.push(through(&tenant.access().await?, number % 2).connect().await?);
+    }
+    try_join_all(clusters.iter().map(|it| label(it, "gold"))).await?;
+
+    let is_over = Cell::new(false);
+    let write = async |mut client: etcd_client::Client| {
+        let mut watch = client.watch("count", None).await?;
+        watch.message().await?;
+        for version in 1..=900 {
+            let revision = client
+                .put("count", version.to_string(), None)
+                .await?
+                .header()
+                .map(|it| it.revision());
+            let told = watch.message().await?.context("the watch has ended")?;
+            let told = Vec::from_iter(
+                told.events()
+                    .iter()
+                    .flat_map(|it| it.kv())
+                    .map(|it| (it.version(), Some(it.mod_revision()))),
+            );
+            ensure!(told == [(version, revision)], "version {version} was seen as {told:?}");
+            if is_over.get() {
+                return Ok(client.get("", Some(GetOptions::new().with_prefix())).await?.count());
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        anyhow::bail!("the drain takes too long")
+    };
+    let retire = async {
+        let drain = apply_drain(old, json!({})).await?;
+        for moved in (10..=100).step_by(10) {
+            drain
+                .eventually("more moves", async || {
+                    (drain.field("/status/moved").await?.as_i64() >= Some(moved))
+                        .then_some(())
+                        .context("too few")
+                })
+                .await?;
+            let running = migrations_of(&drain)
+                .await?
+                .iter()
+                .filter(|it| {
+                    ["Copying", "Syncing"].map(Value::from).contains(&it["status"]["phase"])
+                })
+                .count();
+            ensure!(running <= 4, "{running} run at once");
+        }
+        drain.ready().await?;
+        old.delete().await?;
+        old.gone().await?;
+        etcds[0].stop();
+        is_over.set(true);
+        Ok(drain)
+    };
+    let (counts, drain) = tokio::try_join!(try_join_all(clients.into_iter().map(write)), retire)?;
+    assert_eq!(counts, [1; 100]);
+    let shares = try_join_all(clusters[1..].iter().map(|it| tenants_on(&scene, it))).await?;
+    assert!(shares.iter().all(|it| (45..=55).contains(&it.len())), "{shares:?}");
+    assert_eq!((drain.field("/status/total").await?, drain.is_ready().await?), (json!(100), true));
+    drain.delete().await?;
+    drain.gone().await?;
+    assert_eq!(migrations_of(&drain).await?, [Value::Null; 0]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn direct_tenants_are_staged_a_refused_one_blocks_no_other_and_deleting_the_drain_stops_it()
+-> Result<()> {
+    let moving = Moving::start().await?;
+    let (scene, hub, spare) = (&moving.scene, &moving.source.cluster, &moving.target.cluster);
+    let (stuck, app) =
+        (moving.tenant("a-stuck", json!({})).await?, moving.tenant("app", json!({})).await?);
+    moving.target.etcd.root().put(&stuck.key("foreign"), "").await?;
+    let load = moving.load(&app);
+    label(hub, "gold").await?;
+
+    let drain = apply_drain(hub, json!({"directTenants": "Skip", "parallelism": 1})).await?;
+    drain.not_ready_saying("TenantsBlocked", &["directTenants"]).await?;
+    let new = apply_placed(scene, "new", json!({})).await?;
+    new.not_ready_saying("Unschedulable", &["hub is being drained"]).await?;
+    drain
+        .patch_spec(
+            json!({"directTenants": "Stage", "targetSelector": {"matchLabels": {"tier": "tin"}}}),
+        )
+        .await?;
+    drain.not_ready_saying("TenantsBlocked", &["no EtcdCluster matches"]).await?;
+    label(spare, "tin").await?;
+    drain.not_ready("AwaitingCutover").await?;
+    drain.delete().await?;
+    drain.gone().await?;
+    moving.target.ensure_no_trace_of(&app).await?;
+    new.ready().await?;
+    new.delete().await?;
+    load.goes_on().await?;
+
+    let drain = apply_drain(hub, json!({"parallelism": 1})).await?;
+    let staged = drain
+        .eventually("a staged migration", async || drain.text("/status/staged/0").await)
+        .await?;
+    let staged = scene.kube.object(API_VERSION, "EtcdTenantMigration", "", &staged);
+    scene.operator.kill();
+    cut_over(&staged).await?;
+    scene.operator.restart()?;
+    moving.ensure_arrives(&staged, &app, load).await?;
+    drain.not_ready_saying("TenantsBlocked", &["a-stuck", "TargetNotEmpty"]).await?;
+    drain.patch_spec(json!({"directTenants": "Move"})).await?;
+    delete_prefix(&moving.target.etcd.root(), &stuck.prefix()).await?;
+    drain.ready().await?;
+    assert_eq!(
+        (drain.field("/status/moved").await?, tenants_on(scene, spare).await?.len()),
+        (json!(2), 2)
+    );
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! `kubectl etc`, run through kubectl as a user would.
+
+use std::{env, path::Path, process::Command};
+
+use testbed::{
+    process,
+    sandbox::{self, Folder},
+    tools,
+};
+
+use super::*;
+
+pub struct Plugin {
+    kubeconfig: String,
+    /// Its home, and where it makes temporary files.
+    pub folder: Folder,
+}
+
+impl Plugin {
+    pub fn new(kubeconfig: &str) -> Result<Self> {
+        Ok(Self { kubeconfig: kubeconfig.to_owned(), folder: Folder::new("plugin")? })
+    }
+
+    /// `words` are split at spaces.
+    pub fn command(&self, words: &str) -> Result<Command> {
+        let programs = [Path::new(OPERATOR).to_owned(), Version::DEFAULT.program("etcdctl")?];
+        ensure!(
+            programs[0].with_file_name("kubectl-etc").exists(),
+            "build the plugin: cargo build --workspace"
+        );
+        let folders = programs.iter().filter_map(|it| it.parent()).map(Path::to_owned);
+        let path = env::join_paths(folders.chain(env::split_paths(&tools::path()?)))?;
+        let mut command = sandbox::command(tools::program("kubectl")?)?;
+        command
+            .env_clear()
+            .env("PATH", path)
+            .envs(["HOME", "TMPDIR"].map(|it| (it, self.folder.path())));
+        command.args(["etc", "--kubeconfig", &self.kubeconfig]).args(words.split(' '));
+        Ok(command)
+    }
+
+    /// Checks the exit code. Returns the standard output, followed by the errors.
+    pub async fn exits(&self, code: i32, words: &str) -> Result<[String; 2]> {
+        let output = process::output(self.command(words)?).await?;
+        let printed =
+            [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
+        ensure!(
+            output.status.code() == Some(code),
+            "`{words}` ended with {}: {printed:?}",
+            output.status
+        );
+        Ok(printed)
+    }
+
+    pub async fn says(&self, code: i32, words: &str, phrases: &[&str]) -> Result<()> {
+        let printed = self.exits(code, words).await?.concat();
+        ensure!(
+            phrases.iter().all(|it| printed.contains(it)),
+            "`{words}` does not say {phrases:?}: {printed}"
+        );
+        Ok(())
+    }
+
+    pub async fn json(&self, code: i32, words: &str) -> Result<Value> {
+        Ok(serde_json::from_str(&self.exits(code, &format!("-o json {words}")).await?[0])?)
+    }
+}
