@@ -120,7 +120,7 @@ mod tests {
         );
         assert_eq!(tenancy(json!({"clusterRef": hub}), json!({"cluster": 7})).unwrap(), "");
         assert_eq!(tenancy(json!({"clusterRef": hub}), json!(7)).unwrap(), "");
-        assert_eq!(tenancy(json!({}), json!(null)), None);
+        assert_eq!(tenancy(json!({"clusterRef": {}}), json!(null)), None);
 
         let spec = json!({"tenantRef": hub, "source": hub, "cutover": "Soon"});
         for status in

@@ -59,8 +59,10 @@ async fn run(Arguments { global, command }: Arguments) -> Result<ExitCode> {
         Command::Restore(arguments) => start::restore(&session().await?, &arguments).await?,
         Command::Completion { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "kubectl-etc", &mut script);
-            output::print(&String::from_utf8_lossy(&script)).map(|()| Exit::Fine)?
+            // The script for bash finds no subcommand's flags if the program's name has a hyphen.
+            clap_complete::generate(shell, &mut Arguments::command(), "kubectl_etc", &mut script);
+            output::print(&String::from_utf8_lossy(&script).replace("kubectl_etc", "kubectl-etc"))
+                .map(|()| Exit::Fine)?
         }
     };
     Ok(ExitCode::from(exit as u8))
