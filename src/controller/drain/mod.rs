@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use self::plan::Standing;
 use crate::placement;
-use crate::runtime::{Outcome, ReconcileError, Reconciler, Scope, is_terminating};
+use crate::runtime::{Outcome, ReconcileError, Reconciler, Salvage, Scope, is_terminating};
 
 const MAX_LISTED: usize = 50;
 /// How long a migration that was just made counts as running, if the cache does not show it.
@@ -68,8 +68,11 @@ impl Reconciler for DrainReconciler {
                 .as_ref()
                 .is_none_or(|it| !matches!(it.phase, Phase::Completed | Phase::Failed))
         };
-        let is_manual =
-            |it: &EtcdTenantMigration| is_running(it) && it.spec.cutover == Cutover::Manual;
+        let is_manual = |it: &EtcdTenantMigration| {
+            is_running(it)
+                && it.spec.cutover == Cutover::Manual
+                && it.is_served(&scope.context.settings)
+        };
         let is_held_up = |(tenant, standing): &(&Arc<EtcdTenant>, &Standing)| {
             matches!(standing, Standing::Blocked(..))
                 && own.get(&migration_name(&drain, tenant)).is_some_and(|it| is_running(it))
