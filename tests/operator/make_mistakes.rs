@@ -242,7 +242,7 @@ async fn an_object_that_cannot_be_parsed_stops_no_other() -> Result<()> {
     let plane = ControlPlane::start(OPERATOR).await?;
     let scene = Scene::on(&plane, Namespaces::unique(), |operator| operator).await?;
     let anything = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-    let patch = json!([{"op": "replace", "path": "/spec/versions/0/schema/openAPIV3Schema", "value": anything}]);
+    let patch = json!([{"op": "replace", "path": "/spec/versions/0/schema/openAPIV3Schema", "value": anything}, {"op": "add", "path": "/spec/versions/0/selectableFields", "value": []}]);
     for (kind, crd) in
         [("EtcdCluster", "etcdclusters.etcdetcetc.io"), ("EtcdTenant", "etcdtenants.etcdetcetc.io")]
     {

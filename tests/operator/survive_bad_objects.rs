@@ -74,7 +74,7 @@ async fn plane_without_schemas() -> Result<ControlPlane> {
     let plane = ControlPlane::start(OPERATOR).await?;
     let kube = plane.admin().await?;
     let anything = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
-    let edit = json!([{"op": "replace", "path": "/spec/versions/0/schema/openAPIV3Schema", "value": anything}]);
+    let edit = json!([{"op": "replace", "path": "/spec/versions/0/schema/openAPIV3Schema", "value": anything}, {"op": "add", "path": "/spec/versions/0/selectableFields", "value": []}]);
     for kinds in ["etcdclusters", "etcdtenants", "etcdtenantmigrations"] {
         let crd = format!("{kinds}.etcdetcetc.io");
         kube.kubectl(&["patch", "crd", &crd, "--type=json", "--patch", &edit.to_string()]).await?;

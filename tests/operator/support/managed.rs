@@ -13,7 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(240);
 #[derive(Clone, Debug)]
 pub struct Managed(pub Cluster);
 
-/// A `spec.managed` that is light on the node. The fields of `extra` replace its own.
+/// A `spec.managed` that is light on the node. The fields of `extra` replace its own, and a null removes one.
 pub fn managed_spec(extra: Value) -> Value {
     let light = json!({
         "version": Version::DEFAULT.number().expect("an installed etcd"),
@@ -22,7 +22,9 @@ pub fn managed_spec(extra: Value) -> Value {
         "options": {"unsafe-no-fsync": "true", "bcrypt-cost": 4},
         "pod": {"resources": {"requests": {"cpu": 0.025}}},
     });
-    with_fields(light, &extra)
+    let mut spec = with_fields(light, &extra);
+    spec.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
+    spec
 }
 
 impl<O> Scene<O> {
