@@ -36,7 +36,9 @@ impl Traveller {
         meanwhile: impl AsyncFn(&Object) -> Result<()>,
     ) -> Result<Object> {
         let (tenant, old) = (&self.tenant, self.access().await?);
-        let migration = migrate(tenant, label, from, to, json!({"cutover": "Manual"})).await?;
+        // Leaving a gateway on one etcd takes 1,000 writes within the pause, on a loaded machine.
+        let spec = json!({"cutover": "Manual", "maxPause": "1m"});
+        let migration = migrate(tenant, label, from, to, spec).await?;
         migration.wait_condition("Synced", "True").await?;
         let before = old.connect().await?.get(tenant.key("leased"), None).await?;
         let (seen, load) = (

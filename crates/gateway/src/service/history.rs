@@ -3,6 +3,7 @@
 //! Each seal names the fence on its source, and the gate at that revision has the area there with
 //! its own seal. So the history goes back over any number of moves, until an etcd compacts it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use etcd::gate::Source;
@@ -48,19 +49,34 @@ impl Caller {
     }
 
     /// The area that has the client's `revision`, or else the oldest revision that can still be found.
-    pub(super) async fn past(&self, revision: i64) -> std::result::Result<Past, i64> {
-        let mut past = self.source().await.ok_or(self.tenant.keys.area.since())?;
-        while revision < past.caller.tenant.keys.area.since() {
-            past = past.caller.source().await.ok_or(past.caller.tenant.keys.area.since())?;
+    ///
+    /// `known` has the areas that this call has found so far, the latest first.
+    pub(super) async fn past(
+        &self,
+        known: &mut Vec<Past>,
+        revision: i64,
+    ) -> std::result::Result<Past, i64> {
+        loop {
+            if let Some(Past { caller, fence }) =
+                known.iter().find(|it| it.caller.tenant.keys.area.since() <= revision)
+            {
+                return Ok(Past { caller: caller.duplicate(), fence: *fence });
+            }
+            let oldest = known.last().map_or(self, |it| &it.caller);
+            let source = oldest.source().await.ok_or(oldest.tenant.keys.area.since())?;
+            known.push(source);
         }
-        Ok(past)
     }
 
     /// Whatever keeps the history from being read, the client is told to go on without it.
-    pub(super) async fn read_past(&self, range: &RangeRequest) -> Result<RangeResponse> {
+    async fn read_past(
+        &self,
+        known: &mut Vec<Past>,
+        range: &RangeRequest,
+    ) -> Result<RangeResponse> {
         drop(self.take_reserved());
         let Past { caller, fence } =
-            self.past(range.revision).await.map_err(|_| errors::COMPACTED)?;
+            self.past(known, range.revision).await.map_err(|_| errors::COMPACTED)?;
         let (keys, mut read) = (&caller.tenant.keys, TxnRequest::of([range.clone()]));
         keys.txn_in(&mut read, 0);
         let found = async {
@@ -83,17 +99,20 @@ impl Caller {
 
     /// Raises `floor` above the reads of `request` whose history is gone, so that etcd refuses it before it writes.
     pub(super) async fn floor_for(&self, request: &TxnRequest, mut floor: i64) -> i64 {
-        for range in request.ranges() {
-            let probe = RangeRequest {
-                revision: range.revision,
-                count_only: true,
-                ..RangeRequest::of("?")
-            };
-            if range.revision >= floor
-                && self.tenant.keys.is_past(range)
-                && self.read_past(&probe).await.is_err()
-            {
-                floor = range.revision + 1;
+        let past = request
+            .ranges()
+            .into_iter()
+            .filter(|it| it.revision >= floor && self.tenant.keys.is_past(it));
+        let (mut known, mut readable_until) = (Vec::new(), 0);
+        // It asks once for each area, or the next move could overtake it again and again.
+        for revision in BTreeSet::from_iter(past.map(|range| range.revision)) {
+            let probe = RangeRequest { revision, count_only: true, ..RangeRequest::of("?") };
+            if revision < readable_until {
+                continue;
+            } else if self.read_past(&mut known, &probe).await.is_err() {
+                floor = revision + 1;
+            } else if let Ok(Past { caller, fence }) = self.past(&mut known, revision).await {
+                readable_until = caller.tenant.keys.revision_out(fence);
             }
         }
         floor
@@ -105,7 +124,7 @@ impl Caller {
         request: &TxnRequest,
         reply: &mut TxnResponse,
     ) -> Result<()> {
-        let (keys, mut held) = (&self.tenant.keys, Vec::new());
+        let (keys, mut held, mut known) = (&self.tenant.keys, Vec::new(), Vec::new());
         for (range, found) in request.reads_with(reply) {
             if keys.is_past(range) {
                 // No reservation may be held during the wait for the next.
@@ -122,7 +141,7 @@ impl Caller {
                 }
                 *found = RangeResponse {
                     header: found.header.take(),
-                    ..Box::pin(self.read_past(range)).await?
+                    ..Box::pin(self.read_past(&mut known, range)).await?
                 };
             } else if inherited::needs_arranging(&keys.area, range) {
                 inherited::arrange(range, found);

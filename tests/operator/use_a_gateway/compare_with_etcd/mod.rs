@@ -44,8 +44,17 @@ impl Pair {
 
     /// Returns the reply that both have given.
     async fn reply(&mut self, [private, tenant]: &mut Calls<'_>, what: &Value) -> Result<Value> {
-        let replies = [self.0[0].receive(private).await?, self.0[1].receive(tenant).await?];
-        let revisions = replies.each_ref().map(|reply| number(&reply["header"]["revision"]));
+        let asked = |whom: &str| format!("{whom} was asked {:.300}", what.to_string());
+        let replies = [
+            self.0[0].receive(private).await.with_context(|| asked("etcd"))?,
+            self.0[1].receive(tenant).await.with_context(|| asked("the gateway"))?,
+        ];
+        // The header of an event may be newer than the write.
+        let revisions = replies.each_ref().map(|reply| {
+            number(
+                reply.pointer("/events/0/kv/mod_revision").unwrap_or(&reply["header"]["revision"]),
+            )
+        });
         if Some(&revisions[0]) > self.0[0].writes.last() {
             self.0
                 .iter_mut()
@@ -241,7 +250,11 @@ async fn locks_and_elections(pair: &mut Pair) -> Result<()> {
         "election: not leader"
     );
     pair.call(&LEADER, json!({"name": name})).await?;
-    pair.call(&RANGE, all).await.map(drop)
+    pair.call(&RANGE, all).await?;
+    for id in [0xa1, 0xb2] {
+        pair.call(&REVOKE, json!({"ID": id})).await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]
@@ -315,8 +328,15 @@ async fn it_does_so_while_it_is_moved_back_and_forth() -> Result<()> {
         seeded_calls(&mut pair, seed, async |round| wait_for_move(round / 2).await)
             .await
             .with_context(|| format!("with the seed {seed}"))?;
-        calls_at_the_limits(&mut pair).await?;
-        locks_and_elections(&mut pair).await
+        // Again and again, so that cutovers fall into them.
+        let first = moves.get();
+        while moves.get() < first + 3 {
+            locks_and_elections(&mut pair).await?;
+        }
+        while moves.get() < first + 6 {
+            calls_at_the_limits(&mut pair).await?;
+        }
+        Ok(())
     };
     tokio::select! { outcome = move_on => outcome, outcome = compare => outcome }
 }

@@ -114,15 +114,17 @@ impl WatchStream<'_> {
                 Some(oldest) if oldest < area.first_revision => {
                     self.cancel_before(area.first_revision)
                 }
-                Some(oldest) if oldest < area.since() => match live.past(oldest).await {
-                    Ok(past) => {
-                        if self.open_past(past).await.is_ok() {
-                            return Ok(());
+                Some(oldest) if oldest < area.since() => {
+                    match live.past(&mut Vec::new(), oldest).await {
+                        Ok(past) => {
+                            if self.open_past(past).await.is_ok() {
+                                return Ok(());
+                            }
+                            self.give_up();
                         }
-                        self.give_up();
+                        Err(first) => self.cancel_before(first),
                     }
-                    Err(first) => self.cancel_before(first),
-                },
+                }
                 _ => break,
             }
         }
