@@ -180,6 +180,7 @@ rules:
     - etcdetcetc.io
     resources:
     - etcdclusterdrains
+    - etcdtenantimports
     - etcdtenantmigrations
     verbs:
     - get
@@ -197,6 +198,7 @@ rules:
     - etcdetcetc.io
     resources:
     - etcdclusterdrains/status
+    - etcdtenantimports/status
     - etcdtenantmigrations/status
     verbs:
     - patch

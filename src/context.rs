@@ -5,15 +5,14 @@ use std::time::Duration;
 
 use api::{
     ConditionType, EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant,
-    EtcdTenantMigration, EtcdTenantRestore, ObjectKey, Reason, RestorePhase,
+    EtcdTenantImport, EtcdTenantMigration, EtcdTenantRestore, ObjectKey, Reason, RestorePhase,
 };
 use tokio::sync::OnceCell;
 
 use crate::backups::{BackupRegistry, OpenStore};
-use crate::clusters::{self, ClusterRegistry, HistoryPins, Store};
+use crate::clusters::{self, ClusterRegistry, HistoryPins, Reservations, Residents, Store};
 use crate::gateways::{GatewayRegistry, OpenGateway};
-use crate::index::{Index, cluster_in_use, gateway_in_use};
-use crate::placement::{self, Placement};
+use crate::index::{Index, cluster_in_use, gateway_in_use, home};
 use crate::runtime::{
     Cache, Kind, Outcome, ReconcileError, Scope, Services, Topic, is_abandoned, is_paused,
     is_released,
@@ -32,7 +31,8 @@ pub struct Context {
     pub registry: ClusterRegistry,
     pub backups: BackupRegistry,
     pub gateways: GatewayRegistry,
-    pub placement: Placement,
+    pub reservations: Reservations,
+    pub residents: Residents,
     pub history_pins: HistoryPins,
     pub default_owner_id: OnceCell<String>,
 }
@@ -45,7 +45,8 @@ impl Context {
             gateways: GatewayRegistry::new(Arc::clone(&services.signals)),
             services,
             index: Index::default(),
-            placement: Placement::default(),
+            reservations: Reservations::default(),
+            residents: Residents::default(),
             history_pins: HistoryPins::default(),
             default_owner_id: OnceCell::new(),
         }
@@ -146,13 +147,17 @@ impl Kind for EtcdTenant {
         if let Some(tenant) = old.or(new) {
             context.signals.notify(Topic::object::<Self>(&ObjectKey::of(tenant)));
         }
-        let homes = [old, new].map(|tenant| tenant.and_then(placement::home));
+        let homes = [old, new].map(|tenant| tenant.and_then(home));
         if let Some(key) =
             old.or(new).filter(|_| homes[0] != homes[1] || new.is_none()).map(ObjectKey::of)
         {
-            context.placement.release(&key);
-            homes.iter().flatten().for_each(|home| context.placement.residents.add(home, &key));
-            homes[0].iter().for_each(|_| context.signals.notify(placement::topic()));
+            let promised = context.reservations.release(&key);
+            homes.iter().flatten().for_each(|home| context.residents.add(home, &key));
+            if homes[0].is_some()
+                || promised.as_ref().is_some_and(|it| Some(it) != homes[1].as_deref())
+            {
+                context.signals.notify(Reservations::topic());
+            }
         }
         let [was, is] = [old, new]
             .map(|it| it.map(|it| it.status.as_ref().and_then(|it| it.conditions.ready_reason())));
@@ -192,9 +197,9 @@ impl Kind for EtcdTenantMigration {
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
         if let Some(Self { spec, .. }) = old.or(new) {
             if old.is_none() {
-                context.placement.release(&spec.tenant_ref);
+                context.reservations.release(&spec.tenant_ref);
             } else if new.is_none() {
-                context.signals.notify(placement::topic());
+                context.signals.notify(Reservations::topic());
             }
             context.index.wake_drains();
         }
@@ -281,8 +286,29 @@ impl Kind for EtcdClusterDrain {
 
     fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
         if old.is_some() && new.is_none() {
-            context.signals.notify(placement::topic());
+            context.signals.notify(Reservations::topic());
             context.index.wake_drains();
+        }
+    }
+
+    fn delays_pause(&self, _: &Context) -> bool {
+        false
+    }
+}
+
+impl Kind for EtcdTenantImport {
+    type Context = Context;
+
+    const NAME: &'static str = "EtcdTenantImport";
+
+    fn cache(context: &Context) -> &Cache<Self> {
+        &context.index.imports
+    }
+
+    fn changed(context: &Context, old: Option<&Self>, new: Option<&Self>) {
+        let stage = |it: &Self| (it.phase(), is_released(it));
+        if let Some(import) = old.or(new).filter(|_| old.map(stage) != new.map(stage)) {
+            context.index.tenants.wake(&import.spec.tenant_ref);
         }
     }
 

@@ -1,13 +1,14 @@
 //! The cached objects, and which tenants and migrations use which cluster.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant, EtcdTenantMigration,
-    EtcdTenantRestore, MigrationSpec, ObjectKey,
+    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant, EtcdTenantImport,
+    EtcdTenantMigration, EtcdTenantRestore, MigrationSpec, ObjectKey,
 };
-use etcd::record::{MigrationId, Restore};
+use etcd::record::{Import, MigrationId, Restore};
 use kube::ResourceExt;
 
 use crate::runtime::{Cache, is_paused, is_released, is_terminating};
@@ -22,6 +23,7 @@ pub struct Index {
     pub backup_stores: Cache<EtcdBackupStore>,
     pub restores: Cache<EtcdTenantRestore>,
     pub drains: Cache<EtcdClusterDrain>,
+    pub imports: Cache<EtcdTenantImport>,
 }
 
 impl Index {
@@ -64,6 +66,16 @@ impl Index {
         })
     }
 
+    /// Whether the import that the record of `tenant` names still exists, and has work left.
+    pub fn is_importing(&self, tenant: &ObjectKey, import: &Import) -> bool {
+        self.imports.get(&ObjectKey::new("", &import.name)).is_some_and(|it| {
+            it.id() == import.id
+                && it.spec.tenant_ref == *tenant
+                && !it.phase().has_ended()
+                && !is_released(&*it)
+        })
+    }
+
     /// Whether the migration that a record names still exists, and has work left.
     pub fn is_unfinished(&self, id: &MigrationId) -> bool {
         self.migrations.get(&ObjectKey::new("", &id.name)).is_some_and(|migration| {
@@ -76,6 +88,11 @@ impl Index {
 /// The cluster whose deletion this tenant blocks.
 pub fn cluster_in_use(tenant: &EtcdTenant) -> Option<&ObjectKey> {
     tenant.current_cluster().filter(|_| !is_released(tenant))
+}
+
+/// The cluster that this tenant takes a place on.
+pub fn home(tenant: &EtcdTenant) -> Option<Cow<'_, ObjectKey>> {
+    tenant.home().filter(|_| !is_released(tenant))
 }
 
 /// The gateway whose deletion this tenant blocks.

@@ -1,6 +1,6 @@
 //! Reads credentials from Secrets. Its errors never quote a Secret's content.
 
-use api::{Problem, Reason};
+use api::{ObjectKey, Problem, Reason};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -86,8 +86,16 @@ impl<K: Kind> Scope<'_, K> {
         field: &str,
         name: &str,
     ) -> Outcome<Result<Secret, Problem>> {
-        let key = self.key.sibling(name);
+        self.secret_at(field, &self.key.sibling(name)).await
+    }
+
+    /// Like [`Scope::input_secret`], in any namespace.
+    pub async fn secret_at(
+        &mut self,
+        field: &str,
+        key: &ObjectKey,
+    ) -> Outcome<Result<Secret, Problem>> {
         let message = format!("{field}: there is no Secret {key}; create it, or correct the name");
-        Ok(self.read::<Secret>(&key).await?.ok_or(Reason::SecretNotFound.because(message)))
+        Ok(self.read::<Secret>(key).await?.ok_or(Reason::SecretNotFound.because(message)))
     }
 }

@@ -4,8 +4,8 @@
 //! goes on serving where a safe value exists.
 
 use api::{
-    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant, EtcdTenantMigration,
-    EtcdTenantRestore, ObjectKey,
+    EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdTenant, EtcdTenantImport,
+    EtcdTenantMigration, EtcdTenantRestore, ObjectKey,
 };
 use serde_json::{Value, json};
 
@@ -47,6 +47,16 @@ impl Salvage for EtcdClusterDrain {
 
     fn is_served(&self, settings: &Settings) -> bool {
         is_unknown(&self.spec.cluster_ref) || settings.serves(&self.spec.cluster_ref.namespace)
+    }
+}
+
+impl Salvage for EtcdTenantImport {
+    fn placeholder() -> Value {
+        json!({"spec": {"tenantRef": unknown(), "source": {"endpoints": []}}})
+    }
+
+    fn is_served(&self, settings: &Settings) -> bool {
+        is_unknown(&self.spec.tenant_ref) || settings.serves(&self.spec.tenant_ref.namespace)
     }
 }
 

@@ -284,6 +284,8 @@ tests:
         values: 1x90
       - series: etcdetcetc_migration_phase{name="hub", phase="CuttingOver"}
         values: 1x90
+      - series: etcdetcetc_import_source_changed{name="hub"}
+        values: 0 0 1x88
       - series: etcdetcetc_drain_blocked_tenants{name="hub"}
         values: 2x90
     alert_rule_test:
@@ -319,6 +321,14 @@ tests:
             exp_annotations:
               summary: EtcdTenantMigration hub has not ended its cutover.
               description: Its tenant may be unable to write. Its Ready condition says what it waits for.
+      - {alertname: EtcdetcetcImportSourceChanged, eval_time: 0m}
+      - alertname: EtcdetcetcImportSourceChanged
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, name: hub}
+            exp_annotations:
+              summary: A client still writes to the source of EtcdTenantImport hub.
+              description: The tenant does not have those writes. Its status.lateWrite names the first.
       - {alertname: EtcdetcetcDrainBlocked, eval_time: 29m}
       - alertname: EtcdetcetcDrainBlocked
         eval_time: 31m

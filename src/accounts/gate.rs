@@ -39,6 +39,7 @@ impl Tenancy {
             State::Incoming { .. } => {
                 self.entry.gate.as_ref().map_or(GateState::Incoming, |it| it.state)
             }
+            _ if record.importing().is_some() => GateState::Incoming,
             _ if record.restoring.is_some() => GateState::Restoring,
             _ => GateState::Open,
         };

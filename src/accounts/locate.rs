@@ -168,6 +168,14 @@ impl Tenancy {
         self.store.connection.update_record(&mut self.entry, record).await
     }
 
+    /// Rewrites the record as it is, so that every write in flight that it guards fails. On a full etcd those fail anyway.
+    pub async fn touch_unless_full(&mut self) -> etcd::Result<()> {
+        match self.store.connection.touch_record(&mut self.entry).await {
+            Err(Error::NoSpace) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
     /// Skips the write if etcd is full, so that an account can still be revoked. That is safe:
     /// a full etcd refuses a cutover too, and the old record only names users that are gone.
     pub async fn update_unless_full(&mut self, record: Record) -> Outcome<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use api::{
     EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway, EtcdMember, EtcdTenant,
-    EtcdTenantMigration, EtcdTenantRestore,
+    EtcdTenantImport, EtcdTenantMigration, EtcdTenantRestore,
 };
 use kube::api::ListParams;
 use kube::core::Request;
@@ -76,5 +76,11 @@ fn list_paths(settings: &Settings) -> Vec<(&'static str, String)> {
         path::<EtcdGateway>,
     ];
     let paths = scopes.flat_map(|scope| kinds.map(|path| path(scope)));
-    paths.chain([path::<EtcdTenantMigration>(None), path::<EtcdClusterDrain>(None)]).collect()
+    paths
+        .chain([
+            path::<EtcdTenantMigration>(None),
+            path::<EtcdClusterDrain>(None),
+            path::<EtcdTenantImport>(None),
+        ])
+        .collect()
 }

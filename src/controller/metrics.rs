@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use api::{
     ConditionStatus, ConditionType, EtcdBackupStore, EtcdCluster, EtcdClusterDrain, EtcdGateway,
-    EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, LeftoverKind, ObjectKey, Status,
+    EtcdTenant, EtcdTenantImport, EtcdTenantMigration, EtcdTenantRestore, LeftoverKind, ObjectKey,
+    Status,
 };
 use etcd::health::Alarm;
 use kube::Resource;
@@ -207,6 +208,17 @@ const DRAIN_GAUGES: &[Gauge<EtcdClusterDrain>] = &[
     }),
 ];
 
+const IMPORT_GAUGES: &[Gauge<EtcdTenantImport>] = &[
+    ("import_lag_revisions", "How far the copy is behind the source.", |import, _| {
+        Some(import.status.as_ref()?.lag_revisions as f64)
+    }),
+    (
+        "import_source_changed",
+        "Whether a client has written to the source after the cutover.",
+        |import, _| Some(import.status.as_ref()?.late_write.is_some().into()),
+    ),
+];
+
 /// The collector. It keeps a handle to the reconcilers' runtime, since a scrape runs on another one.
 pub struct Objects(pub Arc<Context>, pub tokio::runtime::Handle);
 
@@ -284,6 +296,9 @@ impl Objects {
         });
         gauges.write("migration_phase", "The phase that the migration is in.", phases)?;
         self.write_table(gauges, MIGRATION_GAUGES, &all)?;
+        let imports =
+            self.0.index.imports.select(|it| settings.serves(&it.spec.tenant_ref.namespace));
+        self.write_table(gauges, IMPORT_GAUGES, &imports)?;
         let drains =
             self.0.index.drains.select(|it| settings.serves(&it.spec.cluster_ref.namespace));
         self.write_table(gauges, DRAIN_GAUGES, &drains)

@@ -4,6 +4,7 @@ mod backup_store;
 mod cluster;
 mod drain;
 mod gateway;
+mod import;
 mod metrics;
 mod migration;
 mod restore;
@@ -42,6 +43,9 @@ pub async fn run(
     });
     watches
         .reconcile(vec![Api::all(context.kube.client())], |_, _| drain::DrainReconciler::default());
+    watches.reconcile(vec![Api::all(context.kube.client())], |_, _| {
+        import::ImportReconciler::default()
+    });
     watches.reconcile(context.served(), backup_store::BackupStoreReconciler::new);
     watches.reconcile(context.served(), |_, _| restore::RestoreReconciler::default());
     watches.reconcile(context.served(), gateway::GatewayReconciler::new);

@@ -1,43 +1,21 @@
 //! Chooses a cluster for a new tenant, or for one that a drain moves.
 
 mod choice;
-mod residents;
 
-use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use api::{
     AccessMode, ConditionStatus, ConditionType, CredentialMode, EtcdCluster, EtcdTenant, ObjectKey,
-    Phase, Reason,
+    Reason,
 };
-use parking_lot::Mutex;
 
 use self::choice::{Candidate, Room};
-pub use self::residents::Residents;
 use crate::accounts::locate;
+use crate::clusters::Reservations;
 use crate::context::Context;
-use crate::index::Index;
-use crate::runtime::{Kind, Outcome, ReconcileError, Scope, Topic, is_released, is_terminating};
-
-/// Notified when a cluster may have got room.
-pub fn topic() -> Topic {
-    Topic::new("placement", None)
-}
-
-#[derive(Default)]
-pub struct Placement {
-    /// By tenant: the choices that no cached object shows yet.
-    reserved: Mutex<HashMap<ObjectKey, ObjectKey>>,
-    pub residents: Residents,
-}
-
-impl Placement {
-    /// Call it once the cache shows where the tenant goes, or that it goes nowhere.
-    pub fn release(&self, tenant: &ObjectKey) {
-        self.reserved.lock().remove(tenant);
-    }
-}
+use crate::index::{Index, home};
+use crate::runtime::{Kind, Outcome, ReconcileError, Scope, is_terminating};
 
 /// Reserves a place for `tenant` on the one of `clusters` that has the most room.
 /// `veto` can give the caller's own reason against a cluster.
@@ -48,7 +26,7 @@ pub fn choose<K: Kind<Context = Context>>(
     veto: impl Fn(&EtcdCluster) -> Option<String>,
 ) -> Outcome<ObjectKey> {
     scope.follow_all_clusters();
-    scope.follow(topic());
+    scope.follow(Reservations::topic());
     let (key, context) = (ObjectKey::of(tenant), scope.context);
     let mut candidates = Vec::new();
     for cluster in clusters {
@@ -58,11 +36,9 @@ pub fn choose<K: Kind<Context = Context>>(
         };
         candidates.push(Candidate { cluster: ObjectKey::of(&**cluster), room, tenants: 0 });
     }
-    let mut reserved = context.placement.reserved.lock();
+    let mut reserved = context.reservations.lock();
     let earlier = reserved.remove(&key);
-    for candidate in candidates.iter_mut().filter(|it| it.room.is_ok()) {
-        candidate.tenants = count(&context.index, &reserved, &candidate.cluster);
-    }
+    count(&context.index, &reserved, &mut candidates);
     // The write of an earlier choice may still land.
     let again = candidates.iter().filter(|it| Some(&it.cluster) == earlier.as_ref());
     let chosen = choice::best(again).or_else(|_| choice::best(&candidates));
@@ -72,26 +48,30 @@ pub fn choose<K: Kind<Context = Context>>(
     Ok(chosen)
 }
 
-/// The tenants that are on `cluster`, or on their way there.
-fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, cluster: &ObjectKey) -> i64 {
-    let stored = index.tenants.select(|it| home(it).as_deref() == Some(cluster)).len();
-    let arriving = index.migrations.select(|it| {
-        let phase = it.status.as_ref().map(|it| it.phase).unwrap_or_default();
-        it.spec.target == *cluster && !matches!(phase, Phase::Completed | Phase::Failed)
-    });
-    let promised = reserved.iter().filter(|(_, it)| *it == cluster).map(|(tenant, _)| tenant);
-    let coming =
-        HashSet::<_>::from_iter(arriving.iter().map(|it| &it.spec.tenant_ref).chain(promised));
-    let is_new = |key: &&ObjectKey| {
-        index.tenants.get(key).is_some_and(|it| home(&it).as_deref() != Some(cluster))
-    };
-    (stored + coming.into_iter().filter(is_new).count()) as i64
-}
-
-/// The cluster that the tenant is stored on, or was placed on.
-pub fn home(tenant: &EtcdTenant) -> Option<Cow<'_, ObjectKey>> {
-    let placed = || tenant.spec.cluster_selector.as_ref().and(tenant.placed_on()).map(Cow::Owned);
-    tenant.current_cluster().map(Cow::Borrowed).or_else(placed).filter(|_| !is_released(tenant))
+/// Counts the tenants that are on each candidate, or on their way there.
+///
+/// The tenants are read once, and last. So one that arrives meanwhile is counted, and only once.
+fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, candidates: &mut [Candidate]) {
+    let moving = index.migrations.select(|it| !it.phase().has_ended());
+    let mut coming = HashMap::<_, Vec<_>>::new();
+    for (tenant, cluster) in
+        moving.iter().map(|it| (&it.spec.tenant_ref, &it.spec.target)).chain(reserved)
+    {
+        coming.entry((Some(&*tenant.namespace), Some(&*tenant.name))).or_default().push(cluster);
+    }
+    for tenant in index.tenants.select(|_| true) {
+        let (home, name) = (
+            home(&tenant),
+            (tenant.metadata.namespace.as_deref(), tenant.metadata.name.as_deref()),
+        );
+        let targets = coming.get(&name).map_or(&[][..], Vec::as_slice);
+        for candidate in candidates.iter_mut() {
+            candidate.tenants += i64::from(
+                home.as_deref() == Some(&candidate.cluster)
+                    || targets.contains(&&candidate.cluster),
+            );
+        }
+    }
 }
 
 /// The cluster's room, or why it cannot take the tenant.

@@ -98,6 +98,13 @@ impl<K: Kind> Scope<'_, K> {
         }
     }
 
+    /// What `Ready` last said. It has `reason` if its own is not that of a problem.
+    pub fn last_problem(&self, reason: Reason) -> Problem {
+        let ready = self.status.conditions().get(ConditionType::Ready);
+        let reason = ready.and_then(|it| it.reason.parse().ok()).unwrap_or(reason);
+        reason.because(ready.map(|it| it.message.clone()).unwrap_or_default())
+    }
+
     /// The Event is sent when the reconcile ends, even if it fails.
     pub fn emit(&mut self, event: PendingEvent) {
         self.events.push(event);

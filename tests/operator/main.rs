@@ -51,6 +51,7 @@ mod survive_restores;
 mod take_tenants_back;
 mod upgrade_the_operator;
 mod use_a_gateway;
+mod use_cert_manager;
 mod use_each_etcd_release;
 mod use_each_kubernetes_release;
 mod watch_it_work;

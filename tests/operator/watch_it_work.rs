@@ -247,6 +247,10 @@ async fn a_real_prometheus_answers_every_query_of_the_dashboard_and_the_alerts()
     let spec = json!({"clusterRef": hub.reference()});
     let drain = json!({"apiVersion": API_VERSION, "kind": "EtcdClusterDrain", "metadata": {"name": scene.platform}, "spec": spec});
     scene.kube.apply(drain).await?;
+    scene
+        .kube
+        .apply(import_manifest(&tenant, "old", json!({"endpoints": etcd.endpoints()}), json!({})))
+        .await?;
 
     let targets = [&listener.0, &gateway.replicas[0].metrics.0];
     let job = json!({"job_name": "operator", "static_configs": [{"targets": targets}]});

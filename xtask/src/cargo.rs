@@ -66,9 +66,10 @@ impl<'a> Cargo<'a> {
     }
 
     /// Builds the operator, the benchmarks and the test node, all for release.
-    pub fn build_benchmarks(&self) -> Result<[PathBuf; 3]> {
-        let flags = ["--release", "-p", OPERATOR, "-p", "bench", "-p", "testbed"];
-        self.build_with(&flags, [OPERATOR, "bench", "node"])
+    pub fn build_benchmarks(&self) -> Result<[PathBuf; 4]> {
+        let flags =
+            ["--release", "-p", OPERATOR, "-p", "bench", "-p", "testbed", "-p", "kubectl-etc"];
+        self.build_with(&flags, [OPERATOR, "bench", "node", "kubectl-etc"])
     }
 
     fn build_with<const N: usize>(

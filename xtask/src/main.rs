@@ -70,7 +70,7 @@ fn run() -> Result<()> {
         }
         Task::Bench { arguments } => {
             let tools = tools(test::purpose(false))?;
-            let [operator, bench, _node] = cargo.build_benchmarks()?;
+            let [operator, bench, ..] = cargo.build_benchmarks()?;
             become_program(&bench, &arguments, &tools, &operator)?;
         }
         Task::Chaos { mut arguments } => match system::check_node() {

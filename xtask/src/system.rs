@@ -25,6 +25,7 @@ enum Sign {
 type Package = (&'static str, Sign);
 
 const PACKAGES: &[Package] = &[
+    ("bsdutils", Sign::Program("script")),
     ("curl", Sign::Program("curl")),
     ("git", Sign::Program("git")),
     ("openssl", Sign::Program("openssl")),

@@ -216,6 +216,13 @@ groups:
           summary: EtcdTenantMigration {{ $labels.name }} has not ended its cutover.
           description: Its tenant may be unable to write. Its Ready condition says what it waits for.
 
+      - alert: EtcdetcetcImportSourceChanged
+        expr: max by (name) (etcdetcetc_import_source_changed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: A client still writes to the source of EtcdTenantImport {{ $labels.name }}.
+          description: The tenant does not have those writes. Its status.lateWrite names the first.
+
       - alert: EtcdetcetcDrainBlocked
         expr: max by (name) (max_over_time(etcdetcetc_drain_blocked_tenants[5m])) > 0
         for: 30m

@@ -5863,3 +5863,273 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: etcdtenantimports.etcdetcetc.io
+spec:
+  group: etcdetcetc.io
+  names:
+    categories:
+    - etcdetcetc
+    kind: EtcdTenantImport
+    plural: etcdtenantimports
+    shortNames:
+    - etcdti
+    singular: etcdtenantimport
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.tenantRef.name
+      name: Tenant
+      type: string
+    - jsonPath: .status.keys
+      name: Keys
+      type: integer
+    - jsonPath: .status.totalKeys
+      name: Total
+      type: integer
+    - jsonPath: .status.lagRevisions
+      name: Lag
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Copies a live etcd into an empty gateway tenant, with its leases and revisions.
+          It never writes to that etcd.
+        properties:
+          spec:
+            description: Which etcd to copy, into which tenant, and when to stop following it.
+            properties:
+              cutover:
+                default: Manual
+                description: >-
+                  When to open the tenant. Manual follows the source until this is changed to
+                  Automatic. Automatic opens it once the copy is verified and nothing writes to the
+                  source.
+                enum:
+                - Automatic
+                - Manual
+                type: string
+              source:
+                description: The etcd to copy.
+                properties:
+                  endpoints:
+                    description: Its client URLs.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                  prefix:
+                    default: ""
+                    description: >-
+                      Only the keys that begin with this are copied. They keep their names. By
+                      default all keys are. It cannot be changed.
+                    maxLength: 1024
+                    type: string
+                  secretRef:
+                    description: >-
+                      A Secret with the keys of an EtcdCluster's authSecretRef, for a user who may
+                      read every key. Leave it out for an etcd with neither TLS nor auth.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      namespace:
+                        description: The object's namespace.
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                required:
+                - endpoints
+                type: object
+                x-kubernetes-validations:
+                - message: source.prefix is immutable; create another import
+                  rule: self.prefix == oldSelf.prefix
+              tenantRef:
+                description: >-
+                  The EtcdTenant to fill. A gateway has to serve it, and it has to be empty. It
+                  cannot be changed.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  namespace:
+                    description: The object's namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
+                x-kubernetes-validations:
+                - message: tenantRef is immutable; create another import
+                  rule: self == oldSelf
+            required:
+            - source
+            - tenantRef
+            type: object
+          status:
+            default:
+              observedGeneration: -1
+            description: The progress of the import.
+            nullable: true
+            properties:
+              bytes:
+                default: 0
+                description: >-
+                  The total size of the keys and values in bytes, when they were last copied or
+                  verified.
+                format: int64
+                type: integer
+              completionTime:
+                description: When the tenant was opened.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: >-
+                  The import's conditions. Synced is True while the tenant has every write of the
+                  source. Ready is True once the tenant is open too.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              keys:
+                default: 0
+                description: The number of keys that have been copied.
+                format: int64
+                type: integer
+              lagRevisions:
+                default: 0
+                description: The number of revisions by which the copy is behind the source.
+                format: int64
+                type: integer
+              lateWrite:
+                description: The first write to the source after the cutover. The tenant does not have it.
+                nullable: true
+                properties:
+                  key:
+                    description: The key, escaped and cut short.
+                    type: string
+                  revision:
+                    description: The source's revision of the write.
+                    format: int64
+                    type: integer
+                required:
+                - key
+                - revision
+                type: object
+              observedGeneration:
+                description: The generation of the spec that this status describes.
+                format: int64
+                nullable: true
+                type: integer
+              phase:
+                default: Pending
+                description: "The phase: Pending, Copying, Syncing, CuttingOver, Completed or Failed. While it is Pending, nothing has been changed."
+                enum:
+                - Pending
+                - Copying
+                - Syncing
+                - CuttingOver
+                - Completed
+                - Failed
+                type: string
+              resumeRevision:
+                description: >-
+                  The source revision that the copy resumes from after a restart. After the
+                  cutover, the source has been searched for late writes up to it.
+                format: int64
+                nullable: true
+                type: integer
+              sourceRevision:
+                description: The source's revision at the cutover. The tenant has every write up to it.
+                format: int64
+                nullable: true
+                type: integer
+              totalKeys:
+                default: 0
+                description: The number of keys that the source has.
+                format: int64
+                type: integer
+            type: object
+        required:
+        - spec
+        title: EtcdTenantImport
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

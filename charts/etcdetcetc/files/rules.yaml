@@ -54,14 +54,14 @@ namespaced:
 # What no Role can give.
 cluster:
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdclusterdrains, etcdtenantmigrations]
+    resources: [etcdclusterdrains, etcdtenantimports, etcdtenantmigrations]
     verbs: [get, list, watch, patch]
   # For drains.
   - apiGroups: [etcdetcetc.io]
     resources: [etcdtenantmigrations]
     verbs: [create, delete]
   - apiGroups: [etcdetcetc.io]
-    resources: [etcdclusterdrains/status, etcdtenantmigrations/status]
+    resources: [etcdclusterdrains/status, etcdtenantimports/status, etcdtenantmigrations/status]
     verbs: [patch]
   # Its UID is the default ownerId.
   - apiGroups: [""]

@@ -92,6 +92,9 @@ pub enum Reason {
     Unschedulable,
     TenantsBlocked,
     AwaitingCutover,
+    Importing,
+    GatewayRequired,
+    SourceChanged,
 }
 
 /// A reason, with a message that names the cause and the fix.

@@ -27,6 +27,7 @@ mod cluster;
 mod condition;
 mod drain;
 mod gateway;
+mod import;
 mod leftovers;
 mod managed;
 mod managed_rules;
@@ -47,6 +48,7 @@ pub use cluster::*;
 pub use condition::*;
 pub use drain::*;
 pub use gateway::*;
+pub use import::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
     CustomResourceDefinition, JSON,
 };
@@ -74,6 +76,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         EtcdTenantRestore::crd(),
         EtcdGateway::crd(),
         EtcdClusterDrain::crd(),
+        EtcdTenantImport::crd(),
     ];
     let versions = all.iter_mut().flat_map(|crd| &mut crd.spec.versions);
     let schemas = versions.filter_map(|it| it.schema.as_mut()?.open_api_v3_schema.as_mut());

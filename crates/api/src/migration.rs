@@ -134,6 +134,13 @@ pub enum Phase {
     Failed,
 }
 
+impl Phase {
+    /// Whether nothing is copied any more.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Completed | Self::Failed)
+    }
+}
+
 /// The progress of the migration.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -182,6 +189,10 @@ pub struct MigrationStatus {
 impl_status!(MigrationStatus);
 
 impl EtcdTenantMigration {
+    pub fn phase(&self) -> Phase {
+        self.status.as_ref().map(|status| status.phase).unwrap_or_default()
+    }
+
     /// The clusters whose deletion this migration blocks.
     pub fn blocked_clusters(&self) -> impl Iterator<Item = &ObjectKey> {
         let is_unfinished = self.status.as_ref().is_some_and(|status| status.unfinished);

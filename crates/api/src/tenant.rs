@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use std::borrow::Cow;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -272,6 +274,12 @@ impl EtcdTenant {
     /// The cluster that the tenant is stored on, if any. After a migration it can differ from the spec.
     pub fn current_cluster(&self) -> Option<&ObjectKey> {
         self.status.as_ref()?.cluster.as_ref()
+    }
+
+    /// That cluster, or else the one that it was placed on.
+    pub fn home(&self) -> Option<Cow<'_, ObjectKey>> {
+        let placed = || self.spec.cluster_selector.as_ref().and(self.placed_on()).map(Cow::Owned);
+        self.current_cluster().map(Cow::Borrowed).or_else(placed)
     }
 
     pub fn config_map_name(&self) -> String {

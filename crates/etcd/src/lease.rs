@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::error::optional;
 use super::scan::Scan;
-use super::{Connection, Error, Prefix, Result};
+use super::{Connection, Error, KeyRange, Prefix, Result};
 
 const CONCURRENT_CALLS: usize = 16;
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(100);
@@ -114,9 +114,9 @@ pub(crate) fn for_each<
 
 impl Connection {
     /// Reads the prefix, so that the cost does not depend on other tenants' leases.
-    pub(crate) async fn leases_in_use(&self, prefix: &Prefix) -> Result<LeasesInUse> {
+    pub(crate) async fn leases_in_use(&self, keys: impl Into<KeyRange>) -> Result<LeasesInUse> {
         const FRAMING: usize = 4;
-        let (mut in_use, mut scan) = (LeasesInUse::new(), Scan::new(self, prefix, None));
+        let (mut in_use, mut scan) = (LeasesInUse::new(), Scan::of_range(self, keys.into(), None));
         while let Some(page) = scan.next().await? {
             for kv in page.iter().filter(|kv| kv.lease() != 0) {
                 *in_use.entry(kv.lease()).or_default() += kv.key().len() + FRAMING;

@@ -9,6 +9,7 @@ pub mod capacity;
 mod connection;
 mod endpoint;
 mod error;
+pub mod foreign;
 pub mod foreign_roles;
 pub mod gate;
 pub mod health;

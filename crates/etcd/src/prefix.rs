@@ -80,6 +80,12 @@ impl KeyRange {
     }
 }
 
+impl From<&Prefix> for KeyRange {
+    fn from(prefix: &Prefix) -> Self {
+        Self::under(prefix.as_str())
+    }
+}
+
 pub(super) fn is_before(key: &[u8], end: &[u8]) -> bool {
     end == [0] || key < end
 }

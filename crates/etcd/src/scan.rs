@@ -39,7 +39,7 @@ pub struct Scan<'a> {
 impl<'a> Scan<'a> {
     /// Without `revision`, it reads at the current revision.
     pub fn new(connection: &'a Connection, prefix: &Prefix, revision: Option<i64>) -> Self {
-        Self::of_range(connection, KeyRange::under(prefix.as_str()), revision)
+        Self::of_range(connection, prefix.into(), revision)
     }
 
     pub fn of_range(connection: &'a Connection, range: KeyRange, revision: Option<i64>) -> Self {
@@ -158,8 +158,8 @@ impl PrefixSize {
 }
 
 impl Connection {
-    pub async fn measure(&self, prefix: &Prefix) -> Result<PrefixSize> {
-        self.measure_until(prefix, i64::MAX).await
+    pub async fn measure(&self, keys: impl Into<KeyRange>) -> Result<PrefixSize> {
+        self.measure_at(keys, None, i64::MAX).await
     }
 
     /// Like `measure`, but `newest_revision` ignores keys that were modified after `ceiling`.
@@ -170,12 +170,12 @@ impl Connection {
     /// Like `measure_until`, at `revision` if there is one.
     pub async fn measure_at(
         &self,
-        prefix: &Prefix,
+        keys: impl Into<KeyRange>,
         revision: Option<i64>,
         ceiling: i64,
     ) -> Result<PrefixSize> {
         let mut size = PrefixSize::default();
-        let mut scan = Scan::new(self, prefix, revision);
+        let mut scan = Scan::of_range(self, keys.into(), revision);
         while let Some(page) = scan.next().await? {
             page.iter().for_each(|kv| size.add(kv));
             let revisions = page.iter().map(KeyValue::mod_revision).filter(|it| *it <= ceiling);

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use api::{
     ConditionStatus, ConditionType, Cutover, DrainStatus, EtcdCluster, EtcdClusterDrain,
     EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, MigrationSpec, MigrationStatus, ObjectKey,
-    Phase, Reason, RestoreStatus, names,
+    Reason, RestoreStatus, names,
 };
 use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
@@ -46,12 +46,8 @@ pub async fn migration(session: &Session, arguments: &Move) -> Result<Exit> {
         if arguments.stage { Cutover::Manual } else { Cutover::Automatic },
     );
     let is_earlier = |it: &EtcdTenantMigration| {
-        let is_over = it
-            .status
-            .as_ref()
-            .is_some_and(|it| matches!(it.phase, Phase::Completed | Phase::Failed));
         (&it.spec.tenant_ref, &it.spec.source, &it.spec.target) == (&key, source, &target)
-            && !is_over
+            && !it.phase().has_ended()
             && it.metadata.deletion_timestamp.is_none()
     };
     let migration = match api.list(&ListParams::default()).await?.into_iter().find(is_earlier) {

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use api::{
     BackupStatus, ConditionType, Conditions, EtcdBackupStore, EtcdCluster, EtcdClusterDrain,
-    EtcdGateway, EtcdTenantMigration, EtcdTenantRestore, LeftoverKind, MemberSummary, ObjectKey,
+    EtcdGateway, EtcdTenantImport, EtcdTenantMigration, EtcdTenantRestore, LeftoverKind,
+    MemberSummary, ObjectKey,
 };
 use kube::Resource;
 use serde::Serialize;
@@ -98,6 +99,7 @@ pub async fn run(session: &Session, cluster: Option<Name>) -> Result<Exit> {
         problems_of::<EtcdBackupStore>(session, beside, is_used),
         problems_of::<EtcdTenantRestore>(session, everywhere, |it| is_all || of_tenant(it)),
         problems_of::<EtcdTenantMigration>(session, None, of_tenant),
+        problems_of::<EtcdTenantImport>(session, None, of_tenant),
         problems_of::<EtcdClusterDrain>(session, None, |drain| clusters
             .iter()
             .any(|it| Some(ObjectKey::of(it)) == drain.cluster())),
@@ -109,11 +111,19 @@ pub async fn run(session: &Session, cluster: Option<Name>) -> Result<Exit> {
     let of_clusters = clusters.iter().filter_map(|it| {
         problem("EtcdCluster", ObjectKey::of(it), &it.status.clone().unwrap_or_default().conditions)
     });
-    let problems =
-        [of_clusters.collect(), others.0, others.1, of_tenants, others.2, others.3, others.4]
-            .into_iter()
-            .flatten()
-            .collect();
+    let problems = [
+        of_clusters.collect(),
+        others.0,
+        others.1,
+        of_tenants,
+        others.2,
+        others.3,
+        others.4,
+        others.5,
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     let report = Report {
         clusters: clusters.into_iter().map(describe).collect(),
         tenants: tenants.len(),

@@ -14,7 +14,7 @@ use kube::{
 use serde_json::{Value, json};
 use testbed::{Access, Kube, Object, wait::PATIENCE};
 
-use crate::stage::{API_VERSION, Mode, TEAM};
+use crate::stage::{API_VERSION, Mode, PLATFORM, TEAM};
 
 /// How many calls the benchmarks' own clients have in flight.
 pub const CONCURRENCY: usize = 16;
@@ -24,12 +24,18 @@ pub const CONCURRENCY: usize = 16;
 pub struct Order {
     pub name: String,
     pub mode: Mode,
-    pub cluster: Value,
+    /// The field of the spec that says where it goes.
+    pub home: (&'static str, Value),
 }
 
 impl Order {
     pub fn new(name: String, cluster: &Object, mode: Mode) -> Self {
-        Self { name, mode, cluster: cluster.reference() }
+        Self { name, mode, home: ("clusterRef", cluster.reference()) }
+    }
+
+    /// For any cluster.
+    pub fn placed(name: String, mode: Mode) -> Self {
+        Self { name, mode, home: ("clusterSelector", json!({"namespace": PLATFORM})) }
     }
 
     /// `count` tenants, named after their cluster and their mode.
@@ -59,7 +65,7 @@ impl Order {
             "apiVersion": API_VERSION,
             "kind": "EtcdTenant",
             "metadata": {"name": self.name},
-            "spec": {"clusterRef": self.cluster, "credentialMode": self.mode.name()},
+            "spec": {self.home.0: self.home.1, "credentialMode": self.mode.name()},
         }))?;
         Ok(tenants(kube).create(&PostParams::default(), &manifest).await?)
     }

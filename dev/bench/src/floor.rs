@@ -145,7 +145,7 @@ fn status(order: &Order, outputs: &str) -> Value {
         "lastTransitionTime": "2026-01-01T00:00:00Z",
     });
     json!({
-        "cluster": order.cluster,
+        "cluster": order.home.1,
         "prefix": order.prefix(),
         "username": order.role(),
         "secretName": outputs,

@@ -10,6 +10,7 @@ mod keys;
 mod managed;
 mod migration;
 mod one_more;
+mod placement;
 mod poll;
 mod provision;
 mod report;
@@ -83,6 +84,10 @@ enum Name {
     GatewayMemory,
     /// 1,000 gateway tenants, beside direct ones
     GatewayTenants,
+    /// 1,000 tenants that are placed at once (once)
+    Placement,
+    /// `kubectl etc status` on 10,000 tenants, beside `kubectl get`
+    Status,
     /// A managed cluster from apply to three voters, beside a plain StatefulSet (needs root)
     Managed,
 }
@@ -139,6 +144,8 @@ impl Bench {
             Name::GatewayNeighbours => gateway::neighbours(self).await,
             Name::GatewayMemory => gateway::memory(self).await,
             Name::GatewayTenants => gateway::provision(self).await,
+            Name::Placement => placement::place(self).await,
+            Name::Status => placement::status(self).await,
             Name::Managed => managed::run(self).await,
         }
     }

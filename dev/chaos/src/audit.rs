@@ -9,15 +9,15 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     environment::{API_VERSION, Environment, PLATFORM, RESYNC, TEAM},
-    fleet::{Fleet, migrations},
+    fleet::Fleet,
     managed,
-    observation::{RECORDS, condition, is_ready},
+    moves::{self, Completed, has_ended},
+    observation::{AREAS, GATES, RECORDS, condition, is_ready},
 };
 
 /// Back-offs reach half a minute, and migrations of one tenant take turns.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-const GATES: &str = "_etcdetcetc/gw/meta/gates/";
 const GATEWAY_USER: &str = "etcdetcetc-gateway-";
 
 /// Waits until every cluster and tenant is Ready, every cluster is backed up, and every migration has come to an end.
@@ -34,7 +34,7 @@ pub async fn converge(environment: &Environment, fleet: &mut Fleet<'_>) -> Resul
 
 async fn ensure_converged(environment: &Environment, fleet: &mut Fleet<'_>) -> Result<()> {
     fleet.apply_missing().await?;
-    let migrations = migrations(environment).await?;
+    let migrations = fleet.completed.list(environment).await?;
     // A loaded machine may never fit a cutover into the shortest pause.
     for (migration, _) in migrations.iter().filter(|(_, status)| !has_ended(status)) {
         migration.patch_spec(json!({"maxPause": "10s", "cutover": "Automatic"})).await?;
@@ -42,6 +42,7 @@ async fn ensure_converged(environment: &Environment, fleet: &mut Fleet<'_>) -> R
     for (migration, status) in migrations {
         ensure!(has_ended(&status), "{migration} has the status {status:#}");
     }
+    moves::ensure_drain_is_over(environment).await?;
     for cluster in environment.clusters() {
         let object = cluster.get().await?;
         let is_backed_up = condition(&object["status"], "BackedUp")["status"] == "True";
@@ -63,20 +64,12 @@ async fn ensure_converged(environment: &Environment, fleet: &mut Fleet<'_>) -> R
     }
 }
 
-/// Whether a migration has completed, or was overtaken by another, by its tenant's deletion or by a rollback.
-pub fn has_ended(status: &Value) -> bool {
-    let reason = condition(status, "Ready")["reason"].as_str();
-    matches!(
-        reason,
-        Some("Ready" | "WrongSource" | "TenantNotFound" | "DataLost" | "TargetNotEmpty")
-    ) && status["unfinished"] != true
-}
-
 /// Waits until each etcd has only what its own tenants account for. The clients must have stopped.
 pub async fn nothing_is_orphaned(environment: &Environment, fleet: &Fleet<'_>) -> Result<()> {
     let prefixes = fleet.prefixes.lock().unwrap_or_else(PoisonError::into_inner).clone();
     for (cluster, root) in environment.roots().await? {
-        let check = async || ensure_tidy(environment, cluster, &root, &prefixes).await;
+        let check =
+            async || ensure_tidy(environment, cluster, &root, (&prefixes, &fleet.revived)).await;
         within(PATIENCE / 3, &format!("{cluster} to hold no orphan"), check).await?;
     }
     Ok(())
@@ -86,7 +79,7 @@ async fn ensure_tidy(
     environment: &Environment,
     cluster: &Object,
     root: &Access,
-    prefixes: &[String],
+    (prefixes, revived): (&[String], &BTreeSet<String>),
 ) -> Result<()> {
     let leases = root.call(async |etcd| etcd.leases().await).await?;
     ensure!(leases.leases().is_empty(), "{} leases do not run out", leases.leases().len());
@@ -118,10 +111,17 @@ async fn ensure_tidy(
             let record: Value = serde_json::from_str(value)?;
             let states: &[&str] = if wanted("role", &["Direct", "Gateway"]).contains(role) {
                 &["Active"]
+            } else if revived.contains(&record["migration"]["uid"].to_string()) {
+                // It may be a last copy, so it stays until it is purged.
+                &["Incoming", "Moved"]
             } else {
                 &["Moved", "Released"]
             };
             ensure!(states.iter().any(|state| record["state"] == *state), "{key} is {value}");
+        } else if let Some((area, _)) = key.strip_prefix(AREAS).and_then(|it| it.split_once('/')) {
+            let names_it =
+                |(key, value): (&String, &String)| key.starts_with(RECORDS) && value.contains(area);
+            ensure!(area == "meta" || keys.iter().any(names_it), "no record explains {key}");
         } else if !key.starts_with("_etcdetcetc/") {
             let prefix = prefixes.iter().find(|prefix| key.starts_with(*prefix));
             let role =
@@ -163,7 +163,7 @@ pub async fn writes_stop(environment: &Environment) -> Result<()> {
 /// Deletes everything, and waits until no finalizer, account, output or claim is left.
 pub async fn everything_can_go(environment: &Environment, fleet: &Fleet<'_>) -> Result<()> {
     let mut objects: Vec<_> =
-        migrations(environment).await?.into_iter().map(|(it, _)| it).collect();
+        Completed::default().list(environment).await?.into_iter().map(|(it, _)| it).collect();
     for restore in environment.kube.list(API_VERSION, "EtcdTenantRestore", TEAM).await? {
         let name = restore["metadata"]["name"].as_str().context("no name")?;
         objects.push(environment.object("EtcdTenantRestore", TEAM, name));

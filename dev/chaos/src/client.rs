@@ -67,7 +67,6 @@ impl Client {
             write_log: WriteLog::default(),
             keyring: keyring.clone(),
             checks: checks.clone(),
-            cluster_name: None,
             is_gated: false,
             tally: Tally { tenants: 1, ..Tally::default() },
         };
@@ -111,9 +110,7 @@ struct Application {
     write_log: WriteLog,
     keyring: Keyring,
     checks: Checks,
-    /// The endpoints that it last used.
-    cluster_name: Option<Vec<String>>,
-    /// Whether those are a gateway's.
+    /// Whether it last used a gateway.
     is_gated: bool,
     tally: Tally,
 }
@@ -172,8 +169,6 @@ impl Application {
         let reply = etcd.get(prefix, Some(GetOptions::new().with_prefix())).await?;
         let found = reply.kvs().iter().map(|kv| Ok((kv.key_str()?.into(), kv.value_str()?.into())));
         let found = found.collect::<Result<_>>()?;
-        let before = self.cluster_name.replace(access.endpoints.clone());
-        self.tally.moves += usize::from(before.is_some_and(|before| before != access.endpoints));
         Ok((etcd, found))
     }
 

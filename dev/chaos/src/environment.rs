@@ -22,6 +22,9 @@ pub const PLATFORM: &str = "platform";
 pub const TEAM: &str = "team";
 /// Holds the Lease.
 pub const OPERATORS: &str = "etcdetcetc";
+/// The clusters that the gateway serves. They have this label.
+pub const GATED: [&str; 2] = ["trio", "single"];
+pub const GATED_LABEL: &str = "gated";
 pub const RESYNC: Duration = Duration::from_secs(5);
 
 pub struct Environment {
@@ -30,7 +33,7 @@ pub struct Environment {
     pub operators: Vec<Operator>,
     pub external: Vec<External>,
     pub managed: Option<Object>,
-    /// It serves a few tenants of the first external cluster.
+    /// It serves the clusters that [`Environment::use_gateway`] gives it.
     pub gateway: Gateway,
     /// Counts the writes to the API server and to the external clusters.
     pub tap: Faults,
@@ -89,12 +92,14 @@ impl Environment {
         };
 
         let etcd = Etcd::builder().clients(Clients::MutualTls);
-        let (trio, solo) = tokio::try_join!(
+        let (trio, single, solo) = tokio::try_join!(
             etcd.clone().members(3).start(),
+            etcd.clone().start(),
             etcd.version(Version::Early3_5).start()
         )?;
         let external = vec![
             External::apply(&kube, &tap, "trio", trio.root().without_login(), trio).await?,
+            External::apply(&kube, &tap, "single", single.root(), single).await?,
             External::apply(&kube, &tap, "solo", solo.root(), solo).await?,
         ];
         let gateway = Gateway::start(&kube, operator, (PLATFORM, "main"), 2).await?;
@@ -110,6 +115,17 @@ impl Environment {
             _api_proxy: api_proxy,
             _injector,
         })
+    }
+
+    pub async fn use_gateway(&self) -> Result<()> {
+        for cluster in self.clusters().into_iter().filter(|it| GATED.contains(&&*it.name)) {
+            let spec = json!({"gatewayRef": {"name": self.gateway.name}});
+            cluster
+                .patch(json!({"metadata": {"labels": {GATED_LABEL: "true"}}, "spec": spec}))
+                .await?;
+            cluster.ready().await?;
+        }
+        Ok(())
     }
 
     pub fn clusters(&self) -> Vec<&Object> {

@@ -1,11 +1,12 @@
-//! The tenants and migrations of a run, and what their owners do to them.
+//! The tenants of a run, and what their owners do to them.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, PoisonError, atomic::AtomicBool},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rand::{
     RngExt,
     rngs::StdRng,
@@ -17,16 +18,14 @@ use tokio::time::timeout;
 
 use crate::{
     Tally,
-    audit::has_ended,
     client::{Client, Prefixes, prefix},
-    environment::{API_VERSION, Environment, TEAM, manifest},
+    environment::{API_VERSION, Environment, PLATFORM, TEAM, manifest},
     keyring::Keyring,
+    moves::{self, Completed, has_ended},
     restorer::{RESTORED, Restorer},
 };
 
 const MOST_TENANTS: usize = 18;
-/// The tenants that the gateway serves. They cannot be moved.
-const GATED: [(&str, &str); 2] = [("gated-password", "Password"), ("gated-tls", "TLS")];
 const FEWEST_TENANTS: usize = 6;
 /// A longer queue would only make the run take longer to converge.
 const MOST_MIGRATIONS: usize = 6;
@@ -41,6 +40,8 @@ pub enum UserAction {
     CutOver,
     /// Deletes a migration, wherever it has got to.
     Withdraw,
+    /// Starts a drain, or deletes it.
+    Drain,
     Delete,
     /// Deletes a tenant that retains its keys, and applies its first manifest again.
     Recreate,
@@ -63,21 +64,24 @@ pub struct Fleet<'a> {
     pub doomed: Vec<Object>,
     pub prefixes: Prefixes,
     pub keyring: Keyring,
-    pub has_seen_a_move: bool,
+    pub completed: Completed,
+    /// The UIDs of the migrations whose unfinished copy a restore of etcd has brought back.
+    pub revived: BTreeSet<String>,
     serial: usize,
     tally: Tally,
 }
 
 impl<'a> Fleet<'a> {
     pub fn new(environment: &'a Environment) -> Self {
-        let (tenants, doomed, prefixes, keyring, tally) = Default::default();
+        let (tenants, doomed, prefixes, keyring, completed, revived, tally) = Default::default();
         Self {
             environment,
             tenants,
             doomed,
             prefixes,
             keyring,
-            has_seen_a_move: false,
+            completed,
+            revived,
             serial: 0,
             tally,
         }
@@ -97,18 +101,21 @@ impl<'a> Fleet<'a> {
             |tenant: &&mut Tenant| !tenant.is_leaving && !tenant.client.checks.are_suspended();
         let chosen = self.tenants.iter_mut().filter(is_free).choose(random);
         Ok(Some(match (user_action, chosen) {
-            (UserAction::Create, _) if count < MOST_TENANTS => self.create(random).await?,
+            (UserAction::Create, _) if count < MOST_TENANTS => {
+                let cluster =
+                    environment.clusters().choose(random).copied().filter(|_| random.random());
+                self.create(cluster, random).await?
+            }
             (UserAction::Rotate, Some(Tenant { object, .. })) => {
                 object.annotate("etcdetcetc.io/rotate", &serial.to_string()).await?;
                 format!("rotate {}", object.name)
             }
-            (UserAction::Migrate, Some(tenant)) if !is_gated(tenant) => {
-                let all = migrations(environment).await?;
-                self.has_seen_a_move |= all.iter().any(|(_, it)| it["phase"] == "Completed");
+            (UserAction::Migrate, Some(tenant)) => {
+                let all = self.completed.list(environment).await?;
                 if all.iter().filter(|(_, status)| !has_ended(status)).count() >= MOST_MIGRATIONS {
                     return Ok(None);
                 }
-                migrate(environment, &tenant.object, serial, random).await?
+                moves::migrate(environment, &tenant.object, serial, random).await?
             }
             (UserAction::CutOver, _) => {
                 let mut all = environment.kube.list(API_VERSION, "EtcdTenantMigration", "").await?;
@@ -122,7 +129,7 @@ impl<'a> Fleet<'a> {
                 return Ok((!names.is_empty()).then(|| format!("cut over {names:?}")));
             }
             (UserAction::Withdraw, _) => {
-                let all = migrations(environment).await?;
+                let all = self.completed.list(environment).await?;
                 let running = all.iter().filter(|(_, status)| status["unfinished"] == true);
                 let Some((migration, _)) = running.choose(random).or(all.first()) else {
                     return Ok(None);
@@ -130,10 +137,12 @@ impl<'a> Fleet<'a> {
                 migration.delete().await?;
                 format!("delete {migration}")
             }
+            (UserAction::Drain, _) => {
+                self.completed.list(environment).await?;
+                moves::drain_or_stop(environment, random).await?
+            }
             (UserAction::Delete, Some(tenant))
-                if count > FEWEST_TENANTS
-                    && tenant.object.name != RESTORED
-                    && !is_gated(tenant) =>
+                if count > FEWEST_TENANTS && tenant.object.name != RESTORED =>
             {
                 tenant.is_leaving = true;
                 tenant.client.finish();
@@ -143,8 +152,13 @@ impl<'a> Fleet<'a> {
                 if tenant.manifest["spec"]["deletionPolicy"] == "Retain" =>
             {
                 if tenant.has_stale_reference {
-                    let cluster_name = tenant.object.text("/status/cluster/name").await?;
-                    tenant.manifest["spec"]["clusterRef"]["name"] = cluster_name.into();
+                    let name = tenant.object.text("/status/cluster/name").await?;
+                    let spec = tenant.manifest["spec"].as_object_mut().context("it has no spec")?;
+                    spec.remove("clusterSelector");
+                    spec.insert(
+                        "clusterRef".to_owned(),
+                        json!({"namespace": PLATFORM, "name": name}),
+                    );
                     tenant.has_stale_reference = false;
                 }
                 tenant.object.delete().await?;
@@ -154,31 +168,29 @@ impl<'a> Fleet<'a> {
         }))
     }
 
-    async fn create(&mut self, random: &mut StdRng) -> Result<String> {
+    /// Without a `cluster`, the operator places it.
+    pub async fn create(
+        &mut self,
+        cluster: Option<&Object>,
+        random: &mut StdRng,
+    ) -> Result<String> {
+        self.serial += 1;
         let name = format!("t{}", self.serial);
-        let cluster = *self.environment.clusters().choose(random).context("there is no cluster")?;
         let mode = if random.random() { "TLS" } else { "Password" };
         let policy = if random.random_ratio(2, 3) { "Retain" } else { "Delete" };
-        let spec = json!({"clusterRef": cluster.reference(), "credentialMode": mode, "deletionPolicy": policy});
+        let mut spec = json!({"credentialMode": mode, "deletionPolicy": policy});
+        match cluster {
+            Some(cluster) => spec["clusterRef"] = cluster.reference(),
+            None => spec["clusterSelector"] = json!({"namespace": PLATFORM}),
+        }
+        self.tally.placed += usize::from(cluster.is_none());
         let object = self.environment.object("EtcdTenant", TEAM, &name);
         let client = Client::start(&object, &self.prefixes, &self.keyring);
         self.add(object, spec, client).await?;
-        Ok(format!("create {name} on {}: {mode}, {policy}", cluster.name))
-    }
-
-    /// The cluster names the gateway only meanwhile, so its later tenants are direct.
-    pub async fn create_gated(&mut self) -> Result<()> {
-        let cluster = &self.environment.external.first().context("there is no cluster")?.object;
-        cluster.patch_spec(json!({"gatewayRef": {"name": self.environment.gateway.name}})).await?;
-        cluster.ready().await?;
-        for (name, mode) in GATED {
-            let spec = json!({"clusterRef": cluster.reference(), "credentialMode": mode, "deletionPolicy": "Retain"});
-            let object = self.environment.object("EtcdTenant", TEAM, name);
-            let client = Client::start(&object, &self.prefixes, &self.keyring);
-            self.add(object.clone(), spec, client).await?;
-            object.wait_field("/status/access", "Gateway".into()).await?;
-        }
-        cluster.patch_spec(json!({"gatewayRef": null})).await
+        Ok(format!(
+            "create {name} on {}: {mode}, {policy}",
+            cluster.map_or("any cluster", |it| &it.name)
+        ))
     }
 
     /// Adds the tenant that is restored again and again, for as long as `has_faults` is set.
@@ -240,55 +252,7 @@ impl<'a> Fleet<'a> {
             let outcome = outcome.context("it is Ready, and its client cannot finish").flatten();
             self.tally.add(object.explain(outcome).await?);
         }
+        self.tally.add(self.completed.tally());
         Ok(std::mem::take(&mut self.tally))
     }
-}
-
-fn is_gated(tenant: &Tenant) -> bool {
-    GATED.iter().any(|(name, _)| *name == tenant.object.name)
-}
-
-async fn migrate(
-    environment: &Environment,
-    tenant: &Object,
-    serial: usize,
-    random: &mut StdRng,
-) -> Result<String> {
-    let Some(source) = tenant.get().await?.pointer("/status/cluster").cloned() else {
-        bail!("{tenant} has no cluster yet");
-    };
-    let others =
-        environment.clusters().into_iter().filter(|cluster| source["name"] != *cluster.name);
-    let target = others.choose(random).context("there is no other cluster")?;
-    let mut spec = json!({
-        "tenantRef": tenant.reference(),
-        "source": source,
-        "target": target.reference(),
-        // These keep a verified copy on the target for a while.
-        "cutover": if random.random_ratio(1, 4) { "Manual" } else { "Automatic" },
-        "maxPause": if random.random_ratio(1, 4) { "500ms" } else { "5s" },
-        "revisions": if random.random_ratio(1, 4) { "Reset" } else { "Preserve" },
-        // Otherwise each move takes the revisions that others raise for a neighbour's writes.
-        "reconnectWindow": "0s",
-    });
-    if tenant.name == RESTORED {
-        // Otherwise one revision could name two states of its keys.
-        spec["revisions"] = "Preserve".into();
-    }
-    if random.random() {
-        spec["deleteSourceAfter"] = if random.random() { "2s" } else { "10s" }.into();
-    }
-    let name = format!("m{serial}-{}", tenant.name);
-    environment.kube.apply(manifest("EtcdTenantMigration", "", &name, spec)).await?;
-    Ok(format!("migrate {} from {} to {}, as {name}", tenant.name, source["name"], target.name))
-}
-
-/// Each with its status.
-pub async fn migrations(environment: &Environment) -> Result<Vec<(Object, Value)>> {
-    let all = environment.kube.list(API_VERSION, "EtcdTenantMigration", "").await?;
-    let handle = |found: Value| {
-        let name = found["metadata"]["name"].as_str().unwrap_or_default();
-        (environment.object("EtcdTenantMigration", "", name), found["status"].clone())
-    };
-    Ok(all.into_iter().map(handle).collect())
 }

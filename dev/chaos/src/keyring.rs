@@ -26,6 +26,7 @@ struct Published {
 /// A published credential, and the way to the etcd that it was for.
 pub struct Credential {
     pub tenant: String,
+    /// The name of the EtcdCluster, or of the gateway.
     pub cluster: String,
     secret: Data,
     access: Access,
@@ -64,12 +65,9 @@ impl Keyring {
             .await?
             .remove("ca.crt");
         let endpoints = gateway.replicas.iter().map(|replica| replica.endpoint.clone()).collect();
-        ways.push((
-            &environment.external[0].object,
-            Access { endpoints, ca, identity: None, login: None },
-        ));
-        for (cluster, root) in ways {
-            for credential in self.issued_for(&cluster.name, &root)? {
+        ways.push((&gateway.object, Access { endpoints, ca, identity: None, login: None }));
+        for (server, root) in ways {
+            for credential in self.issued_for(&server.name, &root)? {
                 tried += 1;
                 if !credential.is_current(environment).await? {
                     let denied = within(PATIENCE, "a refusal", async || credential.denied().await);
@@ -88,7 +86,13 @@ impl Credential {
     /// Whether the tenant is stored on this etcd, and its Secret has this user and password.
     pub async fn is_current(&self, environment: &Environment) -> Result<bool> {
         let tenant = environment.object("EtcdTenant", TEAM, &self.tenant).get_opt().await?;
-        if tenant.is_none_or(|it| it["status"]["cluster"]["name"] != *self.cluster) {
+        let status = tenant.map(|it| it["status"].clone()).unwrap_or_default();
+        let server = if status["access"] == "Gateway" {
+            &status["gateway"]
+        } else {
+            &status["cluster"]["name"]
+        };
+        if *server != *self.cluster {
             return Ok(false);
         }
         let secret = environment.kube.secret(TEAM, &format!("{}-etcd", self.tenant)).data().await?;

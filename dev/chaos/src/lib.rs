@@ -1,6 +1,6 @@
 //! Runs clients on many tenants under random faults, and checks that nothing is lost.
 //!
-//! Every cluster is backed up, and one tenant is restored again and again. A gateway serves two others.
+//! Every cluster is backed up, and one tenant is restored again and again. A gateway serves two of the clusters.
 //!
 //! Inside a test node, one of the clusters is a managed one, which is also scaled, partitioned and
 //! given sidecars.
@@ -18,6 +18,7 @@ mod fleet;
 mod keyring;
 mod managed;
 mod membership;
+mod moves;
 mod observation;
 mod restorer;
 mod rollback;
@@ -55,12 +56,13 @@ const TIME_PER_RESTORE: Duration = Duration::from_secs(120);
 
 /// How often each action comes in one deck. Decks are shuffled and dealt to the end, so that a
 /// short run has some of each.
-const DECK: [(Action, usize); 21] = [
+const DECK: [(Action, usize); 22] = [
     (Action::UserAction(UserAction::Create), 4),
     (Action::UserAction(UserAction::Rotate), 6),
     (Action::UserAction(UserAction::Migrate), 12),
     (Action::UserAction(UserAction::CutOver), 4),
     (Action::UserAction(UserAction::Withdraw), 2),
+    (Action::UserAction(UserAction::Drain), 2),
     (Action::UserAction(UserAction::Delete), 3),
     (Action::UserAction(UserAction::Recreate), 2),
     (Action::Scale, 1),
@@ -162,7 +164,7 @@ async fn direct(
     let has_faults = Arc::<AtomicBool>::default();
     // A broken fence has to be found by the ordinary clients.
     if !plan.break_fence {
-        fleet.create_gated().await?;
+        environment.use_gateway().await?;
         fleet.create_restored(&has_faults).await?;
     }
     for number in 0..FIRST_TENANTS {
@@ -171,7 +173,9 @@ async fn direct(
             audit::converge(environment, &mut fleet).await?;
             rollbacks.take_snapshots().await?;
         }
-        fleet.perform(UserAction::Create, &mut StdRng::seed_from_u64(random.next_u64())).await?;
+        // One on each cluster, and the rest wherever they are placed.
+        let cluster = environment.clusters().get(number).copied();
+        fleet.create(cluster, &mut StdRng::seed_from_u64(random.next_u64())).await?;
     }
     audit::converge(environment, &mut fleet).await?;
 
@@ -183,7 +187,7 @@ async fn direct(
         Vec::from_iter(cards(plan).filter(|action| is_always_possible(*action, environment)));
     owed.dedup();
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while start.elapsed() < plan.duration || !owed.is_empty() || !fleet.has_seen_a_move {
+    while start.elapsed() < plan.duration || !owed.is_empty() || fleet.completed.is_empty() {
         ensure!(start.elapsed() < plan.duration + OVERTIME, "no move ended, or it owes {owed:?}");
         steps.tick().await;
         fleet.check_clients().await?;

@@ -16,6 +16,8 @@ use crate::{
 };
 
 pub const RECORDS: &str = "_etcdetcetc/tenants/";
+pub const AREAS: &str = "_etcdetcetc/gw/";
+pub const GATES: &str = "_etcdetcetc/gw/meta/gates/";
 const LIMIT: Duration = Duration::from_secs(4);
 
 /// Everything is listed by name.
@@ -91,13 +93,26 @@ impl Contents {
         text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
+    /// A gateway finishes a move by itself, so its gate may be ahead of the record.
     pub fn is_home_of(&self, tenant: &str) -> bool {
-        matches!(self.record(tenant)["state"].as_str(), Some("Active" | "Leaving" | "Fenced"))
+        let gate = self.0.get(&format!("{GATES}{TEAM}_{tenant}"));
+        match self.record(tenant)["state"].as_str() {
+            Some("Incoming") => gate.is_some_and(|it| it.contains(r#""state":"Open""#)),
+            state => matches!(state, Some("Active" | "Leaving" | "Fenced")),
+        }
+    }
+
+    /// The UIDs of the migrations that have an unfinished copy here.
+    pub fn arriving(&self) -> impl Iterator<Item = String> {
+        let records = self.0.iter().filter(|(key, _)| key.starts_with(RECORDS));
+        let records = records.filter_map(|(_, text)| serde_json::from_str::<Value>(text).ok());
+        records.filter(|it| it["state"] == "Incoming").map(|it| it["migration"]["uid"].to_string())
     }
 
     /// The serial numbers of the tenant's writes that it holds.
     pub fn writes(&self, tenant: &str) -> impl Iterator<Item = u64> {
-        let prefix = prefix(tenant);
+        let area = self.record(tenant)["area"]["id"].as_str().map(|id| format!("{AREAS}{id}/k/"));
+        let prefix = area.unwrap_or_default() + &prefix(tenant);
         let own = self.0.iter().filter(move |(key, _)| key.starts_with(&prefix));
         own.filter_map(|(_, value)| value.parse().ok())
     }

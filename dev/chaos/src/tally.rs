@@ -6,7 +6,10 @@ use std::fmt;
 pub struct Tally {
     pub actions: usize,
     pub tenants: usize,
+    pub placed: usize,
     pub moves: usize,
+    pub gateway_moves: usize,
+    pub drained: usize,
     pub writes: usize,
     pub gateway_writes: usize,
     pub comparisons: usize,
@@ -36,7 +39,10 @@ impl Tally {
     pub(crate) fn add(&mut self, other: Self) {
         self.actions += other.actions;
         self.tenants += other.tenants;
+        self.placed += other.placed;
         self.moves += other.moves;
+        self.gateway_moves += other.gateway_moves;
+        self.drained += other.drained;
         self.writes += other.writes;
         self.gateway_writes += other.gateway_writes;
         self.comparisons += other.comparisons;
@@ -60,7 +66,10 @@ impl fmt::Display for Tally {
         let counts = [
             (self.actions, "actions"),
             (self.tenants, "tenants"),
+            (self.placed, "of them placed"),
             (self.moves, "moves"),
+            (self.gateway_moves, "of them behind the gateway"),
+            (self.drained, "of them by a drain"),
             (self.writes, "acknowledged writes"),
             (self.gateway_writes, "of them through the gateway"),
             (self.comparisons, "comparisons of a tenant's keys"),

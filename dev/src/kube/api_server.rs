@@ -3,6 +3,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     ops::Deref,
+    path::{Path, PathBuf},
 };
 
 use anyhow::Result;
@@ -44,6 +45,9 @@ impl Kubernetes {
 pub struct ApiServer {
     pub process: Process,
     endpoint: ApiEndpoint,
+    program: PathBuf,
+    /// All but those for its etcd.
+    arguments: Vec<String>,
     _port: Port,
     folder: Folder,
 }
@@ -62,13 +66,24 @@ impl ApiServer {
     pub async fn start(storage: &Access, prefix: &str) -> Result<Self> {
         // A direct tenant may not compact.
         let flags = [format!("--etcd-prefix={prefix}"), "--etcd-compaction-interval=0".to_owned()];
-        Self::start_on(None, Kubernetes::Default, storage, &flags).await
+        Self::start_with(storage, &flags).await
     }
 
     /// Starts one as for an etcd of its own. It compacts at `interval`, or else every five minutes.
     pub async fn start_plain(storage: &Access, interval: Option<&str>) -> Result<Self> {
         let flag = interval.map(|interval| format!("--etcd-compaction-interval={interval}"));
-        Self::start_on(None, Kubernetes::Default, storage, flag.as_slice()).await
+        Self::start_with(storage, flag.as_slice()).await
+    }
+
+    pub async fn start_with(storage: &Access, flags: &[String]) -> Result<Self> {
+        Self::start_on(None, Kubernetes::Default, storage, flags).await
+    }
+
+    /// Starts it again with another etcd, and all else as before.
+    pub async fn restart_on(&mut self, storage: &Access) -> Result<()> {
+        self.process.kill();
+        self.process = spawn(&self.program, &self.arguments, storage, &self.folder)?;
+        self.wait_until_ready().await
     }
 
     /// Does what a kubelet does when a mounted Secret changes.
@@ -90,55 +105,53 @@ impl ApiServer {
         let serving = authority.issue(api_server_profile())?;
         let token_key = Key::generate(KeyKind::EcdsaPkcs8)?;
 
-        let mut command = sandbox::command(tools::program(release.api_server())?)?;
-        match node {
-            Some(address) => command.args([
+        let mut arguments = match node {
+            Some(address) => [
                 &format!("--advertise-address={address}"),
                 "--kubelet-preferred-address-types=InternalIP",
                 "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
-            ]),
-            None => command.args([
+            ]
+            .map(str::to_owned),
+            None => [
                 "--bind-address=127.0.0.1",
                 "--advertise-address=127.0.0.1",
                 // Endpoints may not hold a loopback address.
                 "--endpoint-reconciler-type=none",
-            ]),
-        };
-        command.args([
-            "--service-cluster-ip-range=10.96.0.0/16",
-            "--authorization-mode=RBAC",
-            "--service-account-issuer=https://kubernetes.default.svc",
-            "--enable-priority-and-fairness=false",
-        ]);
-        command.arg(format!("--secure-port={}", port.number()));
-        command.arg(format!("--etcd-servers={}", storage.endpoints.join(",")));
-        command.args(flags);
-        let token_public_key = token_key.public_pem()?;
-        let storage_identity = storage.identity.as_ref();
+            ]
+            .map(str::to_owned),
+        }
+        .to_vec();
+        arguments.extend(
+            [
+                "--service-cluster-ip-range=10.96.0.0/16",
+                "--authorization-mode=RBAC",
+                "--service-account-issuer=https://kubernetes.default.svc",
+                "--enable-priority-and-fairness=false",
+                &format!("--secure-port={}", port.number()),
+            ]
+            .map(str::to_owned),
+        );
+        arguments.extend_from_slice(flags);
         for (flag, contents) in [
-            ("client-ca-file", Some(authority.root())),
-            ("tls-cert-file", Some(&*serving.cert)),
-            ("tls-private-key-file", Some(&*serving.key)),
-            ("service-account-key-file", Some(&*token_public_key)),
-            ("service-account-signing-key-file", Some(token_key.private_pem())),
-            ("etcd-cafile", storage.ca.as_deref()),
-            ("etcd-certfile", storage_identity.map(|identity| &*identity.cert)),
-            ("etcd-keyfile", storage_identity.map(|identity| &*identity.key)),
+            ("client-ca-file", authority.root()),
+            ("tls-cert-file", &serving.cert),
+            ("tls-private-key-file", &serving.key),
+            ("service-account-key-file", &token_key.public_pem()?),
+            ("service-account-signing-key-file", token_key.private_pem()),
         ] {
-            if let Some(contents) = contents {
-                command.arg(format!("--{flag}={}", folder.write(flag, contents)?));
-            }
+            arguments.push(format!("--{flag}={}", folder.write(flag, contents)?));
         }
 
         let admin = authority.issue(Profile::named("admin").organization("system:masters"))?;
         let user = json!({"client-certificate-data": base64(&admin.cert), "client-key-data": base64(&admin.key)});
         let admin_kubeconfig =
             folder.write("admin.kubeconfig", kubeconfig(&port.url("https"), &authority, user))?;
-        let process = Process::spawn(command, folder.file("log"))?;
+        let program = tools::program(release.api_server())?;
+        let process = spawn(&program, &arguments, storage, &folder)?;
         let kubectl_cache = folder.file("kubectl-cache");
         let endpoint =
             ApiEndpoint { authority, address: port.address(), admin_kubeconfig, kubectl_cache };
-        let server = Self { process, endpoint, _port: port, folder };
+        let server = Self { process, endpoint, program, arguments, _port: port, folder };
         server.wait_until_ready().await?;
         Ok(server)
     }
@@ -150,6 +163,26 @@ impl ApiServer {
         };
         self.process.wait_until("kube-apiserver to be ready", ready).await.map(drop)
     }
+}
+
+fn spawn(
+    program: &Path,
+    arguments: &[String],
+    storage: &Access,
+    folder: &Folder,
+) -> Result<Process> {
+    let (mut command, identity) = (sandbox::command(program)?, storage.identity.as_ref());
+    command.args(arguments).arg(format!("--etcd-servers={}", storage.endpoints.join(",")));
+    for (flag, contents) in [
+        ("etcd-cafile", storage.ca.as_deref()),
+        ("etcd-certfile", identity.map(|identity| &*identity.cert)),
+        ("etcd-keyfile", identity.map(|identity| &*identity.key)),
+    ] {
+        if let Some(contents) = contents {
+            command.arg(format!("--{flag}={}", folder.write(flag, contents)?));
+        }
+    }
+    Process::spawn(command, folder.file("log"))
 }
 
 impl Deref for ApiServer {

@@ -123,7 +123,7 @@ async fn list(context: &Context, store: &Arc<Store>, known: &[Leftover]) -> Outc
         Some((kind_of(context, store, &tenant, record).is_some(), tenant))
     };
     let all = connection.find_records(classify).await?;
-    context.placement.residents.set(&store.cluster, all.iter().map(|(_, tenant)| tenant));
+    context.residents.set(&store.cluster, all.iter().map(|(_, tenant)| tenant));
     let copies = connection.roles_with_copy().await?;
     let mut suspects =
         BTreeSet::from_iter(copies.iter().filter_map(|role| identity::tenant_of(role)));
@@ -201,11 +201,7 @@ async fn purge(
     // Other records may lead to this one.
     match record.state == State::Released && record.moves.is_empty() && !tenancy.entry.has_copy {
         true => store.connection.delete_record(&tenancy.entry).await?,
-        false => store
-            .connection
-            .touch_record(&mut tenancy.entry)
-            .await
-            .or_else(|error| if error == etcd::Error::NoSpace { Ok(()) } else { Err(error) })?,
+        false => tenancy.touch_unless_full().await?,
     }
     Ok(Ok(()))
 }

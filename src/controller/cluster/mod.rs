@@ -61,7 +61,7 @@ impl Drop for ClusterReconciler {
     fn drop(&mut self) {
         self.context.registry.withdraw(&self.key);
         self.context.backups.set_recorder(&self.key, None);
-        self.context.placement.residents.forget(&self.key);
+        self.context.residents.forget(&self.key);
     }
 }
 

@@ -14,6 +14,7 @@ use kube::{Resource, ResourceExt};
 use tokio::time::Instant;
 
 use self::plan::Standing;
+use crate::index::home;
 use crate::placement;
 use crate::runtime::{Outcome, ReconcileError, Reconciler, Salvage, Scope, is_terminating};
 
@@ -63,11 +64,7 @@ impl Reconciler for DrainReconciler {
         for tenant in &tenants {
             standings.push(self.observe(scope, tenant, &own).await?);
         }
-        let is_running = |it: &EtcdTenantMigration| {
-            it.status
-                .as_ref()
-                .is_none_or(|it| !matches!(it.phase, Phase::Completed | Phase::Failed))
-        };
+        let is_running = |it: &EtcdTenantMigration| !it.phase().has_ended();
         let is_manual = |it: &EtcdTenantMigration| {
             is_running(it)
                 && it.spec.cutover == Cutover::Manual
@@ -199,7 +196,7 @@ impl DrainReconciler {
 /// A tenant whose status is lost may be where its spec says.
 fn may_be_on(tenant: &EtcdTenant, cluster: &ObjectKey) -> bool {
     let reason = tenant.status.as_ref().and_then(|it| it.conditions.ready_reason());
-    match placement::home(tenant) {
+    match home(tenant) {
         Some(home) => *home == *cluster,
         None => {
             !is_terminating(tenant)
@@ -214,7 +211,7 @@ fn is_own(drain: &EtcdClusterDrain, migration: &EtcdTenantMigration) -> bool {
 }
 
 fn is_complete(migration: &EtcdTenantMigration) -> bool {
-    migration.status.as_ref().is_some_and(|it| it.phase == Phase::Completed)
+    migration.phase() == Phase::Completed
 }
 
 /// The UIDs keep it from passing for an earlier migration that is applied again.

@@ -35,7 +35,7 @@ pub fn standing(
 ) -> Standing {
     let ready = tenant.status.as_ref().and_then(|it| it.conditions.get(ConditionType::Ready));
     let works = tenant.status.as_ref().is_some_and(|it| it.works());
-    let phase = migration.and_then(|it| it.status.as_ref()).map(|it| it.phase).unwrap_or_default();
+    let phase = migration.map(EtcdTenantMigration::phase).unwrap_or_default();
     // A tenant may be briefly not Ready as it moves.
     let is_lasting =
         |since: Timestamp| phase != Phase::CuttingOver || now.duration_since(since).as_secs() > 30;

@@ -198,15 +198,15 @@ impl Admitted {
     }
 }
 
-/// Fails while a restore or another migration needs the tenant's record on this side.
+/// Fails while a restore, an import or another migration needs the tenant's record on this side.
 fn check_unheld(scope: &MigrationScope<'_>, tenancy: &Tenancy) -> Outcome<()> {
-    if let Some(restore) =
-        tenancy.own_record().filter(|it| it.is_live()).and_then(|it| it.restoring.as_ref())
-    {
-        return Err(ReconcileError::Waiting(Reason::TenantBusy.because(format!(
-            "the EtcdTenantRestore {} holds this tenant; the move starts when that has ended",
-            restore.name
-        ))));
+    let live = tenancy.own_record().filter(|it| it.is_live());
+    let restore = live.and_then(|it| Some(("EtcdTenantRestore", &it.restoring.as_ref()?.name)));
+    let import = live.and_then(|it| Some(("EtcdTenantImport", &it.importing()?.name)));
+    if let Some((kind, name)) = restore.or(import) {
+        let message =
+            format!("the {kind} {name} holds this tenant; the move starts when that has ended");
+        return Err(ReconcileError::Waiting(Reason::TenantBusy.because(message)));
     }
     let other = match tenancy.state() {
         // The migration that moved the tenant away needs this record until it has completed.

@@ -120,11 +120,8 @@ fn copy_failed(cleanup: Option<&Problem>) -> ConditionUpdate {
 impl MigrationReconciler {
     /// Undoes a failed migration, and keeps reporting why it failed.
     pub(super) async fn undo_failed(&mut self, scope: &mut MigrationScope<'_>) -> ReconcileError {
-        let ready = scope.status.conditions.get(ConditionType::Ready);
-        let reason =
-            ready.and_then(|it| it.reason.parse().ok()).unwrap_or(Reason::VerificationFailed);
-        let problem = reason.because(ready.map(|it| it.message.clone()).unwrap_or_default());
-        let undone = self.undo(scope, reason == Reason::VerificationFailed).await;
+        let problem = scope.last_problem(Reason::VerificationFailed);
+        let undone = self.undo(scope, problem.reason == Reason::VerificationFailed).await;
         if scope.status.phase == Phase::Failed {
             let cleanup = undone.as_ref().err().and_then(ReconcileError::problem);
             scope.set(ConditionType::Synced, copy_failed(cleanup));

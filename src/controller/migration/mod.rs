@@ -28,6 +28,7 @@ use kube::ResourceExt;
 use self::copy_task::{CopyTask, End};
 use self::cutover::CutoverPermit;
 use self::preflight::MigrationOptions;
+pub use self::preflight::{check_capacity, permanent_failure};
 pub use self::queue::MigrationQueue;
 use self::queue::Route;
 use crate::accounts::Tenancy;
@@ -58,7 +59,7 @@ impl Reconciler for MigrationReconciler {
             return self.finalize(scope).await;
         }
         scope.add_finalizer().await?;
-        if !matches!(scope.status.phase, Phase::Completed | Phase::Failed) {
+        if !scope.status.phase.has_ended() {
             self.advance(scope).await?;
         }
         match scope.status.phase {

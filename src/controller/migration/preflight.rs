@@ -191,7 +191,7 @@ fn gap_too_large(gap: i64, danger: &str) -> Problem {
 pub fn permanent_failure(fault: &Fault) -> Option<Problem> {
     Some(match fault {
         Fault::Mismatch(_) => Reason::VerificationFailed.because(format!(
-            "{fault}, so something else writes to the target's prefix; the copy is kept for you to look at until this migration is deleted"
+            "{fault}, so something else writes to the target's prefix; the copy is kept for you to look at until this is deleted"
         )),
         Fault::NoOrigin(_) => Reason::VerificationFailed.because(format!("{fault}, so something else has changed its area there; put that key again")),
         Fault::OutsidePrefix(_) => keys_outside_prefix(fault),

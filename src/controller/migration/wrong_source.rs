@@ -28,12 +28,10 @@ fn deadline_among(
     current: &ObjectKey,
 ) -> Option<Timestamp> {
     let created = own.metadata.creation_timestamp.as_ref()?.0;
-    let phase =
-        |it: &EtcdTenantMigration| it.status.as_ref().map(|it| it.phase).unwrap_or_default();
     let has_won = |other: &&EtcdTenantMigration| {
         let completed = other.status.as_ref().and_then(|it| it.completion_time.as_ref());
         other.spec.source == own.spec.source
-            && (phase(other) == Phase::CuttingOver || completed.is_some_and(|it| it.0 > created))
+            && (other.phase() == Phase::CuttingOver || completed.is_some_and(|it| it.0 > created))
     };
     let reason = own.status.as_ref().and_then(|status| status.conditions.ready_reason());
     if reason == Some(Reason::AlreadyMigrating.into()) || others.iter().any(has_won) {
@@ -41,7 +39,7 @@ fn deadline_among(
     }
     // The clusters that a chain of pending migrations will take the tenant to.
     let mut ahead = BTreeSet::from([current]);
-    let open = || others.iter().filter(|it| !matches!(phase(it), Phase::Completed | Phase::Failed));
+    let open = || others.iter().filter(|it| !it.phase().has_ended());
     while let Some(next) =
         open().find(|it| ahead.contains(&it.spec.source) && !ahead.contains(&it.spec.target))
     {

@@ -22,7 +22,7 @@ pub fn is_final(reason: Reason) -> bool {
     )
 }
 
-/// Fails while a move or another restore holds the tenant. A restore that no longer runs is taken
+/// Fails while a move, an import or another restore holds the tenant. A restore that no longer runs is taken
 /// over, but one that `is_limited` to a key prefix cannot make half restored keys whole.
 pub fn check_free(
     record: &Record,
@@ -32,6 +32,9 @@ pub fn check_free(
     let holds = |holder: String| {
         format!("the {holder} holds this tenant; the restore starts when that has ended")
     };
+    if let Some(import) = record.importing() {
+        return Err(Reason::TenantBusy.because(holds(format!("EtcdTenantImport {}", import.name))));
+    }
     Err(Reason::TenantBusy.because(match (&record.state, record.restoring.as_ref().filter(|it| it.id != id)) {
         (State::Leaving { migration } | State::Fenced { migration }, _) => holds(format!("EtcdTenantMigration {}", migration.name)),
         (_, Some(other)) if is_running(other) => holds(format!("EtcdTenantRestore {}", other.name)),

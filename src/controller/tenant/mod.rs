@@ -7,6 +7,7 @@ mod copies;
 mod deletion;
 mod drift_check;
 mod gated;
+mod importing;
 mod loss;
 mod outputs;
 mod paused;

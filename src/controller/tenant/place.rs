@@ -61,8 +61,7 @@ async fn find_keys(
         let key = ObjectKey::of(&**cluster);
         let is_allowed = tenant.namespace == key.namespace
             || Policy::new(&cluster.spec, false).0.lists(&tenant.namespace);
-        let may_have_it =
-            context.placement.residents.may_have(&key, tenant) && !starts_empty(cluster);
+        let may_have_it = context.residents.may_have(&key, tenant) && !starts_empty(cluster);
         match context.registry.store(cluster) {
             Ok(store) if is_allowed || may_have_it => Tenancy::read(store, tenant).await.map(Some),
             _ if !may_have_it || (!is_allowed && cluster.pinned_store().is_none()) => Ok(None),

@@ -13,7 +13,9 @@ use super::drift_check::Baseline;
 use super::outputs::{self, Outputs};
 use super::plan::{self, Fallback};
 use super::usage::{self, Measurement};
-use super::{TenantReconciler, TenantScope, copies, gated, loss, record, report, restoring};
+use super::{
+    TenantReconciler, TenantScope, copies, gated, importing, loss, record, report, restoring,
+};
 use crate::accounts::{Tenancy, credentials, handover, locate};
 use crate::runtime::{Outcome, PendingEvent};
 
@@ -42,6 +44,7 @@ impl TenantReconciler {
 
         copies::lock_out_of_copy(scope, &tenancy).await?;
         restoring::release_if_abandoned(scope, &mut tenancy).await?;
+        importing::release_if_accepted(scope, &mut tenancy).await?;
 
         let (mode, had_area) = (scope.object.spec.credential_mode, tenancy.area().is_some());
         let record = match self.provision(scope, &mut tenancy).await {
@@ -59,6 +62,10 @@ impl TenantReconciler {
                 return Err(error);
             }
         };
+        if record.importing().is_some() {
+            loss::check_accepted(scope, &mut tenancy).await?;
+            importing::check(scope, &tenancy)?;
+        }
         let is_new_area = record.area.is_some() && !had_area && scope.status.usage.is_none();
         let measured = is_new_area.then(|| self.meter.start_empty(&tenancy, &record)).or(measured);
         // Measuring comes after publishing, because it is slow for a large tenant.
@@ -126,9 +133,21 @@ impl TenantReconciler {
             let (record, has_changed) =
                 gated::register(scope, tenancy, (gateway, &credentials)).await?;
             let is_unchanged = was_working && is_published && !has_changed;
-            self.verifier
-                .verify_through(scope, gateway, (&store, &record), &credentials, is_unchanged)
-                .await?;
+            match record.importing() {
+                // The gate is closed. They are verified once it is open, before the tenant is Ready.
+                Some(_) => self.verifier.verified = None,
+                None => {
+                    self.verifier
+                        .verify_through(
+                            scope,
+                            gateway,
+                            (&store, &record),
+                            &credentials,
+                            is_unchanged,
+                        )
+                        .await?
+                }
+            }
             (record, gateway.target())
         } else {
             let (account, record) = record::register(scope, tenancy, &credentials).await?;

@@ -14,4 +14,5 @@ mod survive_admission;
 mod trust_the_node;
 mod update_managed_clusters;
 mod upgrade_beside_managed_clusters;
+mod use_cert_manager;
 mod use_each_etcd_release;

@@ -33,6 +33,10 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
             Ok(())
         };
         testbed::wait::within(Duration::from_secs(240), "the edited pods", has_new_pods).await?;
+        // The tenant has only the Service's name, so the plugin forwards a port.
+        let (plugin, team) = (Plugin::new(kube.kubeconfig())?, &scene.team);
+        let forwarded = async || plugin.says(0, &format!("-n {team} ctl app -- put forwarded yes"), &["OK"]).await;
+        eventually("a call through a port-forward", forwarded).await?;
         let (before, inside) = (pods().await?, tenant.access().await?);
         let port = kube.object("v1", "Service", platform, "default-gateway").field("/spec/ports/0/nodePort").await?;
         let outside = format!("https://{}:{port}", before[0]["status"]["hostIP"].as_str().context("no node")?);
@@ -47,6 +51,12 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
             anyhow::Ok(())
         };
         let change = async {
+            eventually("the writer's load to show", async || {
+                let rows = plugin.json(0, &format!("-n {team} top")).await?;
+                ensure!(rows[0]["callsPerSecond"].as_f64() > Some(0.0), "{rows}");
+                Ok(())
+            })
+            .await?;
             gateway.patch_spec(json!({"externalEndpoints": [outside]})).await?;
             tenant.config_map().wait_key("externalEndpoints", &outside).await?;
             let access = tenant.access().await?;

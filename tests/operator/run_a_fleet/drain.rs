@@ -147,6 +147,8 @@ async fn direct_tenants_are_staged_a_refused_one_blocks_no_other_and_deleting_th
     moving.ensure_arrives(&staged, &app, load).await?;
     drain.not_ready_saying("TenantsBlocked", &["a-stuck", "TargetNotEmpty"]).await?;
     drain.patch_spec(json!({"directTenants": "Move"})).await?;
+    // No staged migration of it is left then.
+    drain.not_ready("TenantsBlocked").await?;
     delete_prefix(&moving.target.etcd.root(), &stuck.prefix()).await?;
     drain.ready().await?;
     assert_eq!(

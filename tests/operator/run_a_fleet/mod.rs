@@ -1,6 +1,7 @@
 //! A platform team has many etcds, and picks none of them by hand.
 
 mod drain;
+mod import;
 mod leftovers;
 mod place;
 mod use_the_plugin;

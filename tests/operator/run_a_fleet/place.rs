@@ -36,7 +36,7 @@ async fn many_at_once_spread_evenly_and_stop_at_max_tenants_although_the_operato
         for tenant in &rest {
             waiting.extend((!tenant.is_ready().await?).then_some(tenant));
         }
-        <[_; 2]>::try_from(waiting).ok().context("more wait")
+        <[_; 2]>::try_from(waiting).map_err(|waiting| anyhow::anyhow!("these wait: {waiting:?}"))
     })
     .await?;
     for tenant in waiting {

@@ -138,6 +138,18 @@ async fn an_administrator_sees_what_is_wrong_moves_a_tenant_and_drains_a_cluster
     })
     .await?;
     scene.operator.kill();
+    // On a terminal the line is drawn again and again. `script` gives it one.
+    let mut terminal = plugin.program("script")?;
+    let words = format!(
+        "kubectl etc --kubeconfig {} move {tenant} --to spare --timeout 2s",
+        scene.kube.kubeconfig()
+    );
+    terminal.env("TERM", "xterm").args(["--quiet", "--command", &words, "/dev/null"]);
+    let drawn = testbed::process::run(terminal).await?;
+    assert!(
+        drawn.matches("waiting for the operator").count() > 2 && drawn.contains("\x1b[2K"),
+        "{drawn:?}"
+    );
     plugin
         .says(5, &format!("move {tenant} --to spare --timeout 1s"), &["waiting for the operator"])
         .await

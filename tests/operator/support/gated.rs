@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use etcd_client::{Client, GetOptions};
 use testbed::{Gateway, etcd::Builder, operator};
 
 use super::*;
@@ -90,4 +91,9 @@ pub fn ensure_says<T, E: Into<anyhow::Error>>(outcome: Result<T, E>, phrase: &st
         outcome.err().with_context(|| format!("it worked, and did not say {phrase:?}"))?.into();
     ensure!(format!("{error:#}").contains(phrase), "it does not say {phrase:?}: {error:#}");
     Ok(())
+}
+
+/// Every field of each key under `prefix`.
+pub async fn dump(client: &mut Client, prefix: &str) -> Result<String> {
+    Ok(format!("{:?}", client.get(prefix, Some(GetOptions::new().with_prefix())).await?.kvs()))
 }

@@ -1,6 +1,7 @@
 //! What every test needs. `use crate::support::*` brings it all in.
 
 mod backups;
+mod cert_manager;
 mod cluster;
 mod gated;
 mod managed;
@@ -35,10 +36,11 @@ use tokio::sync::OnceCell;
 
 pub use self::{
     backups::*,
+    cert_manager::{CertManager, ensure_serves},
     cluster::Cluster,
     gated::*,
     managed::{Managed, managed_spec},
-    moving::{Moving, Side, cut_over, migrate},
+    moving::{Moving, Side, cut_over, import_manifest, migrate},
     node::*,
     plugin::Plugin,
     scene::{Namespaces, Scene},

@@ -197,6 +197,13 @@ pub async fn migrate(
     tenant.kube().apply(manifest).await
 }
 
+/// An import, under a name that is `label` made unique.
+pub fn import_manifest(tenant: &Object, label: &str, source: Value, spec: Value) -> Value {
+    let name = format!("{}-{}-{label}", tenant.namespace, tenant.name);
+    let spec = with_fields(json!({"tenantRef": tenant.reference(), "source": source}), &spec);
+    json!({"apiVersion": API_VERSION, "kind": "EtcdTenantImport", "metadata": {"name": name}, "spec": spec})
+}
+
 pub async fn cut_over(migration: &Object) -> Result<()> {
     migration.patch_spec(json!({"cutover": "Automatic"})).await
 }

@@ -23,6 +23,13 @@ impl Plugin {
 
     /// `words` are split at spaces.
     pub fn command(&self, words: &str) -> Result<Command> {
+        let mut command = self.program(tools::program("kubectl")?)?;
+        command.args(["etc", "--kubeconfig", &self.kubeconfig]).args(words.split(' '));
+        Ok(command)
+    }
+
+    /// Another program, in the plugin's environment.
+    pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Result<Command> {
         let programs = [Path::new(OPERATOR).to_owned(), Version::DEFAULT.program("etcdctl")?];
         ensure!(
             programs[0].with_file_name("kubectl-etc").exists(),
@@ -30,12 +37,11 @@ impl Plugin {
         );
         let folders = programs.iter().filter_map(|it| it.parent()).map(Path::to_owned);
         let path = env::join_paths(folders.chain(env::split_paths(&tools::path()?)))?;
-        let mut command = sandbox::command(tools::program("kubectl")?)?;
+        let mut command = sandbox::command(program)?;
         command
             .env_clear()
             .env("PATH", path)
             .envs(["HOME", "TMPDIR"].map(|it| (it, self.folder.path())));
-        command.args(["etc", "--kubeconfig", &self.kubeconfig]).args(words.split(' '));
         Ok(command)
     }
 

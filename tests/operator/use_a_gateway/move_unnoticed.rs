@@ -9,11 +9,6 @@ use tokio::task::JoinSet;
 
 use crate::support::*;
 
-/// Every field of each key under `prefix`.
-async fn dump(client: &mut Client, prefix: &str) -> Result<String> {
-    Ok(format!("{:?}", client.get(prefix, Some(GetOptions::new().with_prefix())).await?.kvs()))
-}
-
 async fn put(client: &mut Client, key: &str, value: &str) -> Result<i64> {
     Ok(client.put(key, value, None).await?.header().context("no header")?.revision())
 }
@@ -146,8 +141,14 @@ async fn keys_watches_lists_leases_and_locks_are_as_before_after_each_of_many_mo
         "the stream has outlived its credentials"
     );
     for side in [&shuttle.source, &shuttle.target] {
-        side.ensure_no_trace_of(&tenant).await?;
-        assert_eq!(side.etcd.root().list("_etcdetcetc/gw/").await?, Data::new());
+        // A replica's report of its load has a key and a lease, until that load has faded.
+        eventually("no trace to be left", async || {
+            side.ensure_no_trace_of(&tenant).await?;
+            let left = side.etcd.root().list("_etcdetcetc/gw/").await?;
+            ensure!(left.is_empty(), "{left:?}");
+            Ok(())
+        })
+        .await?;
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -14,6 +14,7 @@ const KUBERNETES: &str = "k8s.io/kubernetes";
 
 const TENANT_SOURCE: &str = include_str!("../../../dev/go/storage/tenant.go");
 const CHECKER_SOURCE: &str = include_str!("../../../dev/go/linearizable/main.go");
+const CERT_MANAGER_SOURCE: &str = include_str!("../../../dev/go/cert-manager/main.go");
 const COMPILE_FLAGS: &str = "-gcflags=all=-dwarf=false";
 const LINK_FLAGS: &str = "-ldflags=-s -w";
 /// For a large program that runs briefly, optimising costs more than it gains.
@@ -29,6 +30,10 @@ pub enum Module {
     },
     /// The tests of kube-apiserver's storage in etcd, from that Kubernetes version.
     StorageTests {
+        version: &'static str,
+    },
+    /// That version of cert-manager's controllers, under our `main`.
+    CertManager {
         version: &'static str,
     },
     /// Our checker of histories, on that version of Porcupine.
@@ -50,6 +55,9 @@ impl Module {
             Self::KubeApiserver { version } => format!("kube-apiserver-{version}"),
             Self::StorageTests { version } => {
                 format!("storage-tests-{version}-{}", digest(TENANT_SOURCE))
+            }
+            Self::CertManager { version } => {
+                format!("cert-manager-{version}-{}", digest(CERT_MANAGER_SOURCE))
             }
             Self::Linearizable { version } => {
                 format!("linearizable-{version}-{}", digest(CHECKER_SOURCE))
@@ -77,14 +85,26 @@ impl Module {
                 return cache::remove(&module);
             }
             Self::Linearizable { version } => {
-                fs::write(module.join("main.go"), CHECKER_SOURCE)?;
-                process::run_quietly(
-                    go().arg("get").arg(format!("github.com/anishathalye/porcupine@v{version}")),
+                let wanted = format!("github.com/anishathalye/porcupine@v{version}");
+                let program = folder.join("bin/linearizable");
+                toolchain.build_main(
+                    &module,
+                    (CHECKER_SOURCE, &wanted),
+                    COMPILE_FLAGS,
+                    &program,
                 )?;
-                process::run(go().args(["vet", COMPILE_FLAGS]))?;
-                process::run(
-                    go().args(["build", COMPILE_FLAGS, "-o"]).arg(folder.join("bin/linearizable")),
-                )?;
+                return cache::remove(&module);
+            }
+            Self::CertManager { version } => {
+                let wanted = format!("github.com/cert-manager/cert-manager@v{version}");
+                for file in
+                    cache::children(&toolchain.download(&module, &wanted)?.join("deploy/crds"))
+                {
+                    fs::copy(&file, module.join(file.file_name().unwrap_or_default()))?;
+                }
+                let (flags, program) =
+                    (compile_flags + UNOPTIMISED, folder.join("bin/cert-manager"));
+                toolchain.build_main(&module, (CERT_MANAGER_SOURCE, &wanted), &flags, &program)?;
                 return cache::remove(&module);
             }
             Self::Etcd { version } => (
@@ -127,15 +147,8 @@ fn build_storage_tests(
     program: &Path,
 ) -> Result<()> {
     let wanted = format!("k8s.io/apiserver@{}", version.replacen("1.", "v0.", 1));
-    let found =
-        process::output(toolchain.command(module).args(["mod", "download", "-json", &wanted]))?;
-    let (found, copy): (Value, _) = (serde_json::from_str(&found)?, module.join("apiserver"));
-    process::run(
-        Command::new("cp")
-            .arg("-r")
-            .arg(found["Dir"].as_str().context("it has no files")?)
-            .arg(&copy),
-    )?;
+    let (original, copy) = (toolchain.download(module, &wanted)?, module.join("apiserver"));
+    process::run(Command::new("cp").arg("-r").arg(original).arg(&copy))?;
     process::run(Command::new("chmod").args(["-R", "u+w"]).arg(&copy))?;
     let servers = copy.join("pkg/storage/etcd3/testserver");
     let theirs = servers.join("test_server.go");
@@ -152,6 +165,28 @@ fn build_storage_tests(
 }
 
 impl Toolchain<'_> {
+    /// Returns the folder with the files of the module `wanted`.
+    fn download(&self, module: &Path, wanted: &str) -> Result<PathBuf> {
+        let found =
+            process::output(self.command(module).args(["mod", "download", "-json", wanted]))?;
+        let found: Value = serde_json::from_str(&found)?;
+        Ok(found["Dir"].as_str().context("it has no files")?.into())
+    }
+
+    /// Builds and vets a `source` of ours, which imports the module `wanted`.
+    fn build_main(
+        &self,
+        module: &Path,
+        (source, wanted): (&str, &str),
+        flags: &str,
+        program: &Path,
+    ) -> Result<()> {
+        fs::write(module.join("main.go"), source)?;
+        process::run_quietly(self.command(module).args(["get", wanted, "."]))?;
+        process::run(self.command(module).args(["build", flags, LINK_FLAGS, "-o"]).arg(program))?;
+        process::run(self.command(module).args(["vet", flags]))
+    }
+
     fn command(&self, module: &Path) -> Command {
         let mut command = Command::new(self.program);
         command.current_dir(module).env_remove("GOROOT").env_remove("GOMODCACHE");

@@ -12,6 +12,7 @@ const ETCD_3_6: &str = "3.6.18";
 const ETCD_3_7: &str = "3.7.5";
 const PATRONI: &str = "4.1.6";
 const PORCUPINE: &str = "1.3.1";
+const CERT_MANAGER: &str = "1.21.3";
 const HELM_3: &str = "3.19.0";
 const HELM_4: &str = "4.2.0";
 const PROMETHEUS: &str = "2.42.0";
@@ -213,6 +214,11 @@ pub const TOOLS: &[Tool] = &[
         kind: Kind::Program("linearizable"),
         purpose: Purpose::Tests,
         sources: &[Source::Go(Module::Linearizable { version: PORCUPINE })],
+    },
+    Tool {
+        kind: Kind::Program("cert-manager"),
+        purpose: Purpose::Tests,
+        sources: &[Source::Go(Module::CertManager { version: CERT_MANAGER })],
     },
     Tool {
         kind: Kind::Renamed { program: "patroni", name: "patroni-newest" },

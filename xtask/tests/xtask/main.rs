@@ -14,7 +14,7 @@ const KUBERNETES_PROGRAMS: [&str; 3] = ["kube-apiserver", "kube-controller-manag
 const OTHER_PROGRAMS: [&str; 6] =
     ["helm", "helm3", "prometheus", "promtool", "kube-apiserver-oldest", "kube-apiserver-newest"];
 /// No release of these can be downloaded.
-const ONLY_ON_CONDA: [&str; 3] = ["storage-tests", "linearizable", "weed"];
+const ONLY_ON_CONDA: [&str; 4] = ["storage-tests", "linearizable", "cert-manager", "weed"];
 const ETCD_VERSIONS: [&str; 5] = ["3.4.23", "3.5.16", "3.5.30", "3.6.18", "3.7.5"];
 
 fn programs() -> impl Iterator<Item = &'static str> {

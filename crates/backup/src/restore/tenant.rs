@@ -155,7 +155,11 @@ impl History {
             };
             for change in snapshot.history(&self.key).await?.iter().rev() {
                 match own_record(change, &chain.origin) {
-                    Some(record) if record.is_live() && record.restoring.is_none() => {
+                    Some(record)
+                        if record.is_live()
+                            && record.restoring.is_none()
+                            && record.importing().is_none() =>
+                    {
                         let at = Snapshot::open(store, chain, Target::Revision(end)).await?;
                         return Ok(at.map(Box::new).map_or(LastSeen::Never, LastSeen::At));
                     }
@@ -190,7 +194,8 @@ async fn record_in(snapshot: &Snapshot, role: &str) -> Result<Option<Record>> {
                 gate.is_some_and(|it| it.state.is_live() && record.area.as_ref() == Some(&it.area));
             Ok(Some(if is_open { record.in_state(State::Active) } else { record }))
         }
-        record => Ok(record),
+        // An unfinished import is no state that the tenant was ever in.
+        record => Ok(record.filter(|it| it.importing().is_none())),
     }
 }
 

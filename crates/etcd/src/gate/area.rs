@@ -86,6 +86,12 @@ impl Area {
         }
     }
 
+    /// An empty area in place of this one, in which clients go on counting revisions as before.
+    pub fn successor(&self) -> Self {
+        let Self { revision_offset, first_revision, .. } = *self;
+        Self { revision_offset, first_revision, ..Self::new(&self.gateway, &self.timeline) }
+    }
+
     /// The area after a rollback that has left etcd at `revision`.
     ///
     /// Nobody knows the last revision that a client saw. No etcd makes a million in a second, so the

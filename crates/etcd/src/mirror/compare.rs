@@ -203,7 +203,7 @@ impl Comparison<'_> {
         let is_stray =
             to.area.is_some() && kv.as_ref().map(Metadata::of) != origin.as_ref().map(Metadata::of);
         let name = to.name(kv.as_ref().or(origin.as_ref()).filter(|_| is_stray)?.key());
-        Some([to.keys.as_str().as_bytes(), name].concat())
+        Some([to.base(), name].concat())
     }
 
     fn report(&self, seen: PrefixSize) {

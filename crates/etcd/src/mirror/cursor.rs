@@ -39,9 +39,9 @@ impl<'a> Cursor<'a> {
         progress: Option<&'a Mutex<Progress>>,
     ) -> (Self, impl Future<Output = Result<()>>) {
         let ((key_pages, keys), (origin_pages, origins)) = (Pages::new(), Pages::new());
-        let scan = |prefix| Scan::new(connection, prefix, Some(revision));
-        let origin_prefix = layout.area.as_ref().map(|area| area.origins());
-        let (key_scan, origin_scan) = (scan(&layout.keys), origin_prefix.as_ref().map(scan));
+        let scan = |keys| Scan::of_range(connection, keys, Some(revision));
+        let origin_keys = layout.area.as_ref().map(|area| (&area.origins()).into());
+        let (key_scan, origin_scan) = (scan(layout.keys.clone()), origin_keys.map(scan));
         let read_both = async move {
             let origins = read(origin_scan, origin_pages, None);
             tokio::try_join!(read(Some(key_scan), key_pages, progress), origins).map(drop)

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::writer::Write;
 use crate::link::open_watch;
 use crate::scan::LARGEST_MESSAGE;
-use crate::{Connection, Error, Prefix, Result, Version, revision};
+use crate::{Connection, Error, KeyRange, Result, Version, revision};
 
 /// Before this release, a progress notification could overtake the events that it covered.
 const RELIABLE_PROGRESS_SINCE: Version = Version::v3(5, 13);
@@ -48,7 +48,7 @@ impl Delivery {
 
 pub struct Feed {
     stream: WatchStream,
-    prefix: Prefix,
+    keys: KeyRange,
     after: i64,
     /// If false, it watches every key. Each revision then has an event, so no notification is needed.
     trusts_progress: bool,
@@ -60,21 +60,20 @@ impl Feed {
     pub async fn open(
         source: &Connection,
         version: Option<Version>,
-        prefix: &Prefix,
+        keys: KeyRange,
         after: i64,
     ) -> Result<Self> {
         let trusts_progress = version >= Some(RELIABLE_PROGRESS_SINCE);
         let options = WatchOptions::new().with_fragment();
         let (key, options) = if trusts_progress {
             // etcd reports no progress on a watch that starts in the future.
-            (prefix.start(), options.with_range(prefix.end()).with_start_revision(after))
+            (keys.start.clone(), options.with_range(keys.end.clone()).with_start_revision(after))
         } else {
             (Vec::new(), options.with_all_keys().with_start_revision(after + 1))
         };
         let open = |etcd| open_watch(etcd, key.clone(), options.clone(), LARGEST_MESSAGE);
         let (stream, _) = source.call(open).await?;
-        let prefix = prefix.clone();
-        Ok(Self { stream, prefix, after, trusts_progress, is_within_revision: false })
+        Ok(Self { stream, keys, after, trusts_progress, is_within_revision: false })
     }
 
     /// etcd drops the request while the watch lags, so it has to be repeated.
@@ -121,7 +120,7 @@ impl Feed {
         for event in response.0.events {
             let Some(kv) = event.kv.map(KeyValue) else { continue };
             delivery.bytes += kv.key().len() + kv.value().len();
-            if kv.mod_revision() > self.after && self.prefix.contains(kv.key()) {
+            if kv.mod_revision() > self.after && self.keys.contains(kv.key()) {
                 delivery.changes.push(kv);
             }
         }

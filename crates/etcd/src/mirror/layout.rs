@@ -12,22 +12,22 @@ use crate::{Connection, KeyRange, Prefix};
 /// How one side stores the tenant: under its prefix, or in an area.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    pub keys: Prefix,
+    pub keys: KeyRange,
     pub area: Option<Area>,
 }
 
 impl Layout {
     pub fn of(record: &Record) -> Self {
-        Self { keys: record.keys(), area: record.area.clone() }
+        Self { keys: (&record.keys()).into(), area: record.area.clone() }
     }
 
     pub fn direct(prefix: &Prefix) -> Self {
-        Self { keys: prefix.clone(), area: None }
+        Self { keys: prefix.into(), area: None }
     }
 
     /// What etcd has before each of the client's keys. An origin has as many bytes there.
-    fn base(&self) -> &[u8] {
-        if self.area.is_some() { self.keys.as_str().as_bytes() } else { &[] }
+    pub(super) fn base(&self) -> &[u8] {
+        if self.area.is_some() { &self.keys.start } else { &[] }
     }
 
     /// The client's name for a key, or for its origin.
@@ -116,8 +116,8 @@ pub async fn find_key_outside_prefix(
 ) -> crate::Result<Option<Fault>> {
     let layout @ Layout { area: Some(_), .. } = Layout::of(record) else { return Ok(None) };
     let inside = |bound: Vec<u8>| [layout.base(), &bound].concat();
-    let before = KeyRange { start: layout.keys.start(), end: inside(record.prefix.start()) };
-    let after = KeyRange { start: inside(record.prefix.end()), end: layout.keys.end() };
+    let before = KeyRange { start: layout.keys.start.clone(), end: inside(record.prefix.start()) };
+    let after = KeyRange { start: inside(record.prefix.end()), end: layout.keys.end.clone() };
     for range in [before, after] {
         if let Some(kv) = Scan::of_range(source, range, None).next().await?.iter().flatten().next()
         {

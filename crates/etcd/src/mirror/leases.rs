@@ -141,7 +141,8 @@ impl Leases {
         let tracked = TrackedLease { source_ttl, renewed: Instant::now() };
         match target.grant_lease(id, tracked.ttl()).await {
             Err(Error::Exists(_)) => {
-                let in_use = in_use.get_or_try_init(|| target.leases_in_use(&to.keys)).await?;
+                let in_use =
+                    in_use.get_or_try_init(|| target.leases_in_use(to.keys.clone())).await?;
                 let info = target.lease_info(id, to, in_use).await?;
                 let info = info.ok_or(Fault::LeaseLost)?;
                 if !info.may_be_copy(source_ttl) {
@@ -230,7 +231,7 @@ pub async fn find_lease_conflict(
     }
     let leased = record.leased_keys();
     let (needed, in_use) =
-        tokio::try_join!(source.leases_in_use(&leased), target.leases_in_use(&to.keys))?;
+        tokio::try_join!(source.leases_in_use(&leased), target.leases_in_use(to.keys.clone()))?;
     for id in needed.into_keys().map(|id| from.lease(id)) {
         if shared.as_ref().is_none_or(|shared| shared.contains(&id))
             && let (Some(ttl), Some(existing)) = tokio::try_join!(
@@ -266,7 +267,7 @@ pub async fn revoke_leases(connection: &Connection, prefix: &Prefix) -> crate::R
 }
 
 impl Connection {
-    async fn lease_ids(&self) -> crate::Result<BTreeSet<i64>> {
+    pub(super) async fn lease_ids(&self) -> crate::Result<BTreeSet<i64>> {
         let reply = self.call(|mut etcd| async move { etcd.leases().await }).await?;
         Ok(reply.leases().iter().map(etcd_client::LeaseStatus::id).collect())
     }

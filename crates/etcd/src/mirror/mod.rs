@@ -6,6 +6,7 @@ mod apply;
 mod compare;
 mod cursor;
 mod feed;
+mod import;
 mod layout;
 mod leases;
 mod raise;
@@ -28,7 +29,6 @@ pub use self::leases::{find_lease_conflict, renew_leases, revoke_leases};
 pub use self::raise::RAISE_LIMIT;
 pub(crate) use self::writer::{MAX_TXN_BYTES, MAX_TXN_OPS};
 pub use self::writer::{Write, Writer};
-use super::gate::Area;
 use super::record::{Record, RecordEntry};
 use super::timeline::Timeline;
 use super::{Connection, Error, Version};
@@ -102,6 +102,8 @@ pub struct Shared {
 pub struct Mirror {
     source: Arc<Connection>,
     source_version: Option<Version>,
+    /// Whether the source is an etcd that is not ours.
+    is_foreign: bool,
     layouts: Layouts,
     writer: Writer,
     leases: Leases,
@@ -118,6 +120,20 @@ impl Mirror {
     /// With `preserves_revisions`, no write gets a lower revision than it had on the source.
     pub fn new(
         (source, source_version, at_source): (&Connection, Option<Version>, &Record),
+        target: (&Connection, RecordEntry),
+        preserves_revisions: bool,
+        shared: Shared,
+    ) -> super::Result<Self> {
+        Self::between(
+            (source, source_version, Layout::of(at_source)),
+            target,
+            preserves_revisions,
+            shared,
+        )
+    }
+
+    fn between(
+        (source, source_version, from): (&Connection, Option<Version>, Layout),
         (target, record): (&Connection, RecordEntry),
         preserves_revisions: bool,
         shared: Shared,
@@ -125,12 +141,13 @@ impl Mirror {
         let (source, target) =
             (Arc::new(source.with_own_channels()?), Arc::new(target.with_own_channels()?));
         let to = Layout::of(record.record.as_ref().ok_or(Error::Raced)?);
-        let layouts = Layouts { from: Layout::of(at_source), to };
+        let layouts = Layouts { from, to };
         Ok(Self {
             leases: Leases::new(&source, &target, layouts.clone()),
             writer: Writer::new(target, record, preserves_revisions, Arc::clone(&shared.progress)),
             source,
             source_version,
+            is_foreign: false,
             layouts,
             shared,
             feed: None,
@@ -168,16 +185,24 @@ impl Mirror {
             _ => self.source.revision().await?,
         };
         // Copying from a wiped or restored source would overwrite what may be the last copy.
-        self.source.confirm(&self.shared.timeline).await?;
+        self.confirm_source().await?;
         self.shared.source_pin.store(self.applied, Ordering::Relaxed);
         self.shared.progress.lock().resume_at = Some(self.applied);
         self.writer.raise_above(self.layouts.from.client_revision(self.applied)).await?;
         self.compare(Purpose::Copy).await?;
         let Layout { keys, area } = &self.layouts.from;
-        let watched = area.as_ref().map_or_else(|| keys.clone(), Area::root);
+        let watched = area.as_ref().map_or_else(|| keys.clone(), |area| (&area.root()).into());
         self.feed =
-            Some(Feed::open(&self.source, self.source_version, &watched, self.applied).await?);
+            Some(Feed::open(&self.source, self.source_version, watched, self.applied).await?);
         Ok(())
+    }
+
+    async fn confirm_source(&self) -> Result<()> {
+        let Self { source, shared, .. } = self;
+        Ok(match self.is_foreign {
+            true => source.confirm_foreign(&shared.timeline).await,
+            false => source.confirm(&shared.timeline).await,
+        }?)
     }
 
     /// Compares every key and value. Leased keys are fixed if needed. Any other difference is a fault.
@@ -338,6 +363,6 @@ impl Mirror {
 }
 
 /// A key, escaped and truncated for an error message.
-fn printable(key: &[u8]) -> String {
+pub fn printable(key: &[u8]) -> String {
     key[..key.len().min(200)].escape_ascii().to_string()
 }

@@ -38,6 +38,23 @@ pub struct Record {
     /// The last restores that were completed, the latest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restores: Vec<Restore>,
+    /// The import that fills the tenant, or that last did.
+    pub import: Option<Import>,
+}
+
+/// One copy of an etcd that is not ours into a tenant's area.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Import {
+    pub name: String,
+    /// A digest of the name and the prefix. An import that is applied again has the same one.
+    pub id: String,
+    /// The source's cluster ID, in hex.
+    pub source_id: String,
+    /// The source's revision when the copy began, and then at the cutover.
+    pub source_revision: i64,
+    /// Until then the keys are a partial copy, and the gate is closed.
+    pub is_complete: bool,
 }
 
 /// One restore of a tenant's keys from a backup.
@@ -217,6 +234,7 @@ impl Record {
             moves: Vec::new(),
             restoring: None,
             restores: Vec::new(),
+            import: None,
         }
     }
 
@@ -242,6 +260,11 @@ impl Record {
 
     pub fn users(&self) -> impl Iterator<Item = &String> {
         self.user.iter().chain(self.retiring.iter().map(|old| &old.user))
+    }
+
+    /// The import that holds the tenant.
+    pub fn importing(&self) -> Option<&Import> {
+        self.import.as_ref().filter(|import| !import.is_complete)
     }
 
     /// Whether the tenant is currently stored here.
@@ -344,7 +367,7 @@ mod tests {
 
     #[test]
     fn a_record_with_an_area_has_a_version_that_older_releases_refuse() {
-        let stored = r#"{"version":2,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","area":{"id":"00112233aabbccdd","gateway":"main","leaseSalt":7,"timeline":"t","revisionOffset":0,"firstRevision":0},"state":"Active"}"#;
+        let stored = r#"{"version":2,"ownerId":"o","tenantUid":"u","prefix":"/a_b/","area":{"id":"00112233aabbccdd","gateway":"main","leaseSalt":7,"timeline":"t","revisionOffset":0,"firstRevision":0},"state":"Active","import":{"name":"i","id":"d","sourceId":"0a","sourceRevision":9,"isComplete":true}}"#;
         let record: Record = decode(b"_etcdetcetc/tenants/a_b", stored.as_bytes()).unwrap();
         assert_eq!(record.keys().as_str(), "_etcdetcetc/gw/00112233aabbccdd/k/");
         assert_eq!(record.encode_with(&Fields::new()).unwrap(), stored.as_bytes());

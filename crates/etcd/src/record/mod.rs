@@ -2,13 +2,15 @@
 
 mod format;
 mod gates;
+mod imports;
 mod moves;
 
 use etcd_client::{Compare, CompareOp, GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse};
 
 use self::format::Fields;
 pub use self::format::{
-    BackupRef, Counts, MigrationId, PastArea, PastMove, Record, Restore, Retiring, State, StoreRef,
+    BackupRef, Counts, Import, MigrationId, PastArea, PastMove, Record, Restore, Retiring, State,
+    StoreRef,
 };
 use self::gates::delete_all;
 use super::gate::{Area, Gate};
@@ -105,10 +107,7 @@ impl RecordEntry {
 
     fn conditions(&self, guards: &Guards) -> Result<Vec<Compare>> {
         let mut conditions = self.unchanged()?;
-        if let Some(prefix) = &guards.no_keys_under {
-            let absent = Compare::create_revision(prefix.start(), CompareOp::Equal, 0);
-            conditions.push(absent.with_range(prefix.end()));
-        }
+        conditions.extend(guards.no_keys_under.iter().map(is_empty));
         if let Some(seen) = guards.no_claims_after {
             conditions
                 .push(Compare::create_revision(TENANTS, CompareOp::Less, seen + 1).with_prefix());
@@ -292,6 +291,10 @@ impl Connection {
         let reply = self.call(|mut etcd| async move { etcd.get(prefix.start(), count()).await });
         Ok(reply.await?.count())
     }
+}
+
+fn is_empty(prefix: &Prefix) -> Compare {
+    Compare::create_revision(prefix.start(), CompareOp::Equal, 0).with_range(prefix.end())
 }
 
 fn delete_keys(record: &Record) -> TxnOp {

@@ -42,8 +42,8 @@ pub struct Restorer {
     keyring: Keyring,
     checks: Checks,
     has_faults: Arc<AtomicBool>,
-    /// By endpoint. Any other is the managed cluster's.
-    cluster_names: BTreeMap<String, String>,
+    /// By endpoint, with none for the gateway's. Any other is the managed cluster's.
+    cluster_names: BTreeMap<String, Option<String>>,
     /// Each rollback begins a new one, in which earlier revisions may mean other keys.
     session: u64,
     /// The acknowledged writes since the last rollback.
@@ -70,8 +70,13 @@ impl Restorer {
         has_faults: &Arc<AtomicBool>,
     ) -> Client {
         let endpoints = environment.external.iter().flat_map(|cluster| {
-            cluster.proxies.iter().map(|it| (it.url().to_owned(), cluster.object.name.clone()))
+            cluster
+                .proxies
+                .iter()
+                .map(|it| (it.url().to_owned(), Some(cluster.object.name.clone())))
         });
+        let endpoints = endpoints
+            .chain(environment.gateway.replicas.iter().map(|it| (it.endpoint.clone(), None)));
         let restorer = Self {
             kube: environment.kube.clone(),
             keyring: keyring.clone(),
@@ -176,10 +181,12 @@ impl Restorer {
         // Faults may leave a gap in the backup, and never damage.
         ensure!(is_complete || ready["reason"] == "NotRecoverable", "{cause}, has {status}");
         ensure!(!(is_complete && must_fail), "{cause}, has completed");
-        let cluster = self.cluster_names.get(&point.endpoint).map_or("managed", String::as_str);
+        let cluster =
+            self.cluster_names.get(&point.endpoint).map_or(Some("managed"), Option::as_deref);
         // After a rollback, the tenant may have had this revision on two clusters.
         let source = &status["sourceCluster"]["name"];
-        let is_ambiguous = self.session > 0 && source.is_string() && source != cluster;
+        let is_ambiguous =
+            self.session > 0 && source.is_string() && cluster.is_some_and(|it| source != it);
         self.expected = if !is_complete {
             let credit = Tally { refused_restores: 1, ..Tally::default() };
             Some(Expected { keys: last.keys.clone(), cause, credit })

@@ -174,6 +174,7 @@ impl<'a> Rollbacks<'a> {
             }
         };
         let after = Contents::read(&etcd.root()).await.context("cannot read what is left")?;
+        fleet.revived.extend(after.arriving());
         let credentials = stream::iter(fleet.keyring.issued_for(name, &etcd.root())?);
         let tried = credentials.map(async |it| it.can_read().await.then_some(it)).buffered(4);
         let working = tried.collect::<Vec<_>>().await.into_iter().flatten().collect();

@@ -17,9 +17,11 @@ use crate::runtime::ReconcileError;
 pub fn next_record(stored: Option<&Record>, blank: Record, credentials: &Credentials) -> Record {
     let mut record = match stored.cloned() {
         Some(it) if it.state != State::Released => Record { tenant_uid: blank.tenant_uid, ..it },
-        // Retained keys still descend from the moves and the restores that made them.
-        Some(Record { prefix, moves, restoring, restores, .. }) if prefix == blank.prefix => {
-            Record { moves, restoring, restores, ..blank }
+        // Retained keys still descend from the moves, the restores and the import that made them.
+        Some(Record { prefix, moves, restoring, restores, import, .. })
+            if prefix == blank.prefix =>
+        {
+            Record { moves, restoring, restores, import, ..blank }
         }
         _ => blank,
     };
