@@ -9,7 +9,7 @@ use etcd::record::{Import, Record, State};
 use kube::ResourceExt;
 
 use super::super::migration::check_capacity;
-use super::{ImportScope, in_progress, source};
+use super::{ImportScope, find_tenant, in_progress, source};
 use crate::accounts::{Tenancy, locate};
 use crate::clusters::Store;
 use crate::context::Context;
@@ -48,7 +48,7 @@ fn check_free(record: &Record, is_running: impl Fn(&Import) -> bool) -> Outcome<
 }
 
 /// Whether the etcd that answers has all that an unfinished import has copied, as far as revisions show. Pure.
-fn has_copied_keys(source: &Sighting, import: &Import, copied_until: Option<i64>) -> bool {
+pub fn has_copied_keys(source: &Sighting, import: &Import, copied_until: Option<i64>) -> bool {
     source.cluster_id == import.source_id
         && source.revision >= import.source_revision.max(copied_until.unwrap_or(0))
 }
@@ -127,26 +127,40 @@ pub async fn take(
     Ok(own)
 }
 
+/// Notes that no etcd has the copied keys any more, so that they are never deleted or overwritten unasked.
+pub async fn mark_last_copy(store: &Arc<Store>, tenant: &EtcdTenant) -> Outcome<()> {
+    let (mut tenancy, mut record) = read(store, tenant).await?;
+    record.import.iter_mut().filter(|it| !it.is_complete).for_each(|it| it.source_id.clear());
+    Ok(tenancy.update(record).await?)
+}
+
 /// Deletes an unfinished copy and opens the tenant, if `source` is seen to have those keys.
 pub async fn discard(scope: &mut ImportScope<'_>, source: Option<Foreign>) -> Outcome<()> {
     let (import, context) = (Arc::clone(&scope.object), scope.context);
     let key = &import.spec.tenant_ref;
-    let tenant = context.index.tenants.live(key).filter(|_| scope.status.source_revision.is_none());
-    let Some(cluster) = tenant.and_then(|it| it.current_cluster().cloned()) else { return Ok(()) };
-    let store = scope.store(&cluster)?;
+    let is_served =
+        context.index.tenants.live(key).is_some_and(|it| it.current_cluster().is_some());
+    if !is_served || scope.status.source_revision.is_some() {
+        return Ok(());
+    }
+    let (_, store) = find_tenant(scope)?;
     let mut tenancy = Tenancy::read(Arc::clone(&store), key).await?;
     let Some(record) = tenancy.own_record().filter(|it| it.is_live()).cloned() else {
         return Ok(());
     };
-    let Some(held) = record.importing().filter(|it| it.id == import.id()) else { return Ok(()) };
+    let Some(mut held) = record.importing().filter(|it| it.id == import.id()).cloned() else {
+        return Ok(());
+    };
     // This stops the copy's writes that are in flight, and its cutover.
     tenancy.touch_unless_full().await?;
+    // The status is about to go, and a later import must not take a source that has less.
+    held.source_revision = held.source_revision.max(scope.status.resume_revision.unwrap_or(0));
+    tenancy.update_unless_full(Record { import: Some(held.clone()), ..record.clone() }).await?;
     let sighting = match source {
         Some(source) => source.connection.sight().await.ok(),
         None => None,
     };
-    let is_spare =
-        sighting.is_some_and(|it| has_copied_keys(&it, held, scope.status.resume_revision));
+    let is_spare = sighting.is_some_and(|it| has_copied_keys(&it, &held, None));
     if !is_spare && store.connection.has_keys(&record.keys()).await? {
         let message = "the source is not seen to have the copied keys, so they are kept; the tenant's status says how to go on";
         scope.emit(PendingEvent::warning("CopyKept", message));

@@ -86,11 +86,14 @@ impl Job {
             return Ok(End::Opened(mirror.source_revision()));
         };
         if let Some(evidence) = timeline.evidence() {
+            hold::mark_last_copy(&self.store, &self.tenant).await?;
             return Ok(End::Failed(Reason::DataLost.because(format!(
-                "the source was restored or replaced during the copy: {evidence}"
+                "the source was restored or replaced during the copy: {evidence}. The copy is kept; the tenant's status says how to go on with it"
             ))));
-        } else if let Some(problem) = permanent_failure(&fault) {
-            return Ok(End::Failed(problem));
+        } else if let Some(Problem { reason, message }) = permanent_failure(&fault) {
+            return Ok(End::Failed(reason.because(format!(
+                "{message}. The tenant stays closed; delete this import, and create it anew"
+            ))));
         }
         source.connection.sight().await.map_err(source::explain)?;
         Err(match fault {
@@ -139,16 +142,16 @@ impl Job {
         (mut after, until): (i64, i64),
     ) -> Result<bool, Fault> {
         loop {
-            match source.find_write(after).await? {
-                Search::NoneUntil(revision) if revision >= until || revision == after => {
-                    return Ok(true);
+            let written = match source.find_write(after).await? {
+                Search::NoneUntil(revision) if (after + 1..until).contains(&revision) => {
+                    after = revision;
+                    continue;
                 }
-                Search::NoneUntil(revision) => after = revision,
-                Search::Found(kv) => {
-                    self.report.last_write.lock().get_or_insert_with(|| printable(kv.key()));
-                    return Ok(false);
-                }
-            }
+                Search::NoneUntil(_) => None,
+                Search::Found(kv) => Some(printable(kv.key())),
+            };
+            self.report.last_write.lock().clone_from(&written);
+            return Ok(written.is_none());
         }
     }
 }

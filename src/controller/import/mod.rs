@@ -17,6 +17,7 @@ use api::{
 };
 use etcd::foreign::Foreign;
 use etcd::mirror::Progress;
+use etcd::record::Import;
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -88,7 +89,8 @@ impl Reconciler for ImportReconciler {
             }
             copied?;
         }
-        self.late_writes.check(scope, source.ok())?;
+        let imported = find_imported(scope).await?;
+        self.late_writes.check(scope, source, imported)?;
         complete(scope)
     }
 
@@ -119,7 +121,15 @@ impl ImportReconciler {
             }
             Some(Ok(End::Failed(problem))) => return Err(fail(scope, problem)),
             Some(Err(error)) => {
-                self.retry = Some((error, Instant::now() + RETRY.after(self.failures)));
+                // That refusal has read the whole source.
+                let is_costly =
+                    error.problem().is_some_and(|it| it.reason == Reason::TargetTooSmall);
+                let pause = if is_costly {
+                    scope.context.settings.resync_interval
+                } else {
+                    RETRY.after(self.failures)
+                };
+                self.retry = Some((error, Instant::now() + pause));
                 self.failures = self.failures.saturating_add(1);
             }
             None => {}
@@ -228,13 +238,21 @@ fn report_synced(scope: &mut ImportScope<'_>, is_synced: bool) {
     scope.set(ConditionType::Synced, condition);
 }
 
-fn fail(scope: &mut ImportScope<'_>, Problem { reason, message }: Problem) -> ReconcileError {
+fn fail(scope: &mut ImportScope<'_>, problem: Problem) -> ReconcileError {
     scope.status.phase = Phase::Failed;
-    reason
-        .because(format!(
-            "{message}. The tenant stays closed; delete this import, and create it anew"
-        ))
-        .into()
+    problem.into()
+}
+
+/// Fails unless the tenant still has what was imported, or somebody might retire the source.
+async fn find_imported(scope: &mut ImportScope<'_>) -> Outcome<Import> {
+    let (tenant, store) = find_tenant(scope)?;
+    let (_, record) = hold::read(&store, &tenant).await?;
+    let imported = record.import.filter(|it| it.is_complete && it.id == scope.object.id());
+    imported.ok_or_else(|| {
+        report_synced(scope, false);
+        let message = "the tenant has lost the imported keys, since it was made anew or its etcd went back in time; keep the source, and delete and apply this import again";
+        fail(scope, Reason::DataLost.because(message))
+    })
 }
 
 /// An import is Ready only once the tenant's credentials have been seen to work.

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use api::{EtcdTenant, EtcdTenantRestore, ObjectKey, Usage};
+use api::{EtcdTenant, EtcdTenantRestore, ObjectKey, Reason, Usage};
 use backup::Target;
 use backup::restore::{Differences, InPlace, KeyCache, TenantSnapshot};
 use etcd::KeepAlive;
@@ -122,6 +122,17 @@ impl Job {
     }
 
     fn check_free(&self, record: &Record) -> Outcome<()> {
+        // Only a rollback to the middle of an import has left a copy that the backup should replace.
+        let is_refill = self.tenant()?.status.as_ref().is_some_and(|it| it.writes_lost)
+            && self.restore.spec.key_prefix.is_none();
+        if let Some(import) = record.importing().filter(|_| !is_refill) {
+            return Err(Reason::TenantBusy
+                .because(format!(
+                    "the EtcdTenantImport {} has closed this tenant; see the tenant's status",
+                    import.name
+                ))
+                .into());
+        }
         let is_running =
             |other: &Restore| self.context.index.is_restoring(&self.restore.tenant(), other);
         Ok(plan::check_free(
@@ -170,6 +181,7 @@ impl Job {
                     && is_current
                     && !is_clone
                     && record.restoring.is_none()
+                    && record.importing().is_none()
                     && found.snapshot.chain.origin.timeline == self.store.timeline.id;
                 found
             }

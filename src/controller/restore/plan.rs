@@ -22,7 +22,7 @@ pub fn is_final(reason: Reason) -> bool {
     )
 }
 
-/// Fails while a move, an import or another restore holds the tenant. A restore that no longer runs is taken
+/// Fails while a move or another restore holds the tenant. A restore that no longer runs is taken
 /// over, but one that `is_limited` to a key prefix cannot make half restored keys whole.
 pub fn check_free(
     record: &Record,
@@ -32,9 +32,6 @@ pub fn check_free(
     let holds = |holder: String| {
         format!("the {holder} holds this tenant; the restore starts when that has ended")
     };
-    if let Some(import) = record.importing() {
-        return Err(Reason::TenantBusy.because(holds(format!("EtcdTenantImport {}", import.name))));
-    }
     Err(Reason::TenantBusy.because(match (&record.state, record.restoring.as_ref().filter(|it| it.id != id)) {
         (State::Leaving { migration } | State::Fenced { migration }, _) => holds(format!("EtcdTenantMigration {}", migration.name)),
         (_, Some(other)) if is_running(other) => holds(format!("EtcdTenantRestore {}", other.name)),
@@ -52,7 +49,10 @@ pub fn held(record: &Record, mut restore: Restore) -> Record {
     if let Some(earlier) = record.restoring.as_ref().filter(|it| it.is_partial) {
         (restore.is_partial, restore.undo_revision) = (true, earlier.undo_revision);
     }
-    Record { restoring: Some(restore), ..record.clone() }
+    // It replaces the copy of an import, which is no whole state either.
+    restore.is_partial |= record.importing().is_some();
+    let import = record.import.clone().filter(|it| it.is_complete);
+    Record { restoring: Some(restore), import, ..record.clone() }
 }
 
 pub fn completed(record: &Record, restore: Restore) -> Record {

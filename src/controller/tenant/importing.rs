@@ -49,7 +49,7 @@ pub fn check(scope: &mut TenantScope<'_>, tenancy: &Tenancy) -> Outcome<()> {
         return Err(ReconcileError::Waiting(Reason::Importing.because(message)));
     }
     Err(Reason::Importing.because(format!(
-        "the EtcdTenantImport {name} stopped half way, so the tenant stays closed. Delete and apply it again, or go on with the keys that it has copied by annotating this tenant with {}={}",
+        "the EtcdTenantImport {name} stopped half way, so the tenant stays closed. Delete and apply it again if its source is intact, or go on with the keys that it has copied by annotating this tenant with {}={}",
         names::ACCEPT_DATA_LOSS,
         token(import, tenancy)
     )).into())

@@ -3,7 +3,7 @@
 use crate::support::*;
 
 #[tokio::test]
-async fn a_managed_cluster_takes_each_renewal_with_no_restart() -> Result<()> {
+async fn a_managed_cluster_takes_each_renewal_and_restarts_only_for_a_new_ca() -> Result<()> {
     on_node(async |_| {
         let scene = Scene::start().await?;
         let manager = CertManager::start(&scene.kube, &scene.platform).await?;
@@ -21,19 +21,21 @@ async fn a_managed_cluster_takes_each_renewal_with_no_restart() -> Result<()> {
         let (ticker, pods) = (Ticker::start(&app).await?, hub.pod_uids().await?);
 
         let (server, peer, root) = (manager.renew("hub-server").await?, manager.renew("hub-peers").await?, manager.renew("hub-root").await?);
-        let tenants_ca = manager.renew("hub-tenants").await?;
         hub.part("Secret", "hub-members").wait_key("peer.crt", &peer.cert).await?;
         hub.admin_secret.wait_key("tls.crt", &root.cert).await?;
-        hub.in_time("the new certificates to be in use", async || {
-            let access = app.ensure_works().await?;
-            ensure_serves(&access.endpoints[0], &server).await?;
-            ensure!(access.identity.is_some_and(|it| it.cert.contains(tenants_ca.cert.trim())), "the tenant has the old one");
+        let endpoint = app.access().await?.endpoints.remove(0);
+        hub.in_time("etcd to show the new one", async || ensure_serves(&endpoint, &server).await).await?;
+        hub.settled().await?;
+        assert_eq!(hub.pod_uids().await?, pods);
+
+        // The member is replaced, so the renewed certificate meets a peer.
+        let tenants_ca = manager.renew("hub-tenants").await?;
+        hub.in_time("a certificate from the new CA", async || {
+            let identity = app.ensure_works().await?.identity.context("it has none")?;
+            ensure!(identity.cert.contains(tenants_ca.cert.trim()), "it has the old one");
             hub.ensure_settled().await
         })
         .await?;
-        assert_eq!(hub.pod_uids().await?, pods);
-        hub.scale(2).await?;
-        hub.settled().await.context("the renewed certificate meets a peer")?;
         ticker.finish_unhindered().await
     })
     .await

@@ -191,7 +191,14 @@ async fn nothing_is_overwritten_and_a_copy_is_deleted_only_while_its_source_has_
 
     old.wipe().await?;
     import.not_ready_saying("DataLost", &["restored or replaced"]).await?;
+    // Now no number tells it from the etcd that was copied.
+    for _ in 0..10 {
+        old.root().put("/app/new", "").await?;
+    }
     remove(&import).await?;
+    let same = apply_import(&tenant, "old", source.clone(), json!({})).await?;
+    same.not_ready("DataLost").await?;
+    remove(&same).await?;
     let again = apply_import(&tenant, "again", source.clone(), json!({})).await?;
     again.not_ready("TargetNotEmpty").await?;
     remove(&again).await?;
@@ -203,6 +210,46 @@ async fn nothing_is_overwritten_and_a_copy_is_deleted_only_while_its_source_has_
         etcd.root().list("_etcdetcetc/gw/").await?.is_empty().then_some(()).context("some are left")
     })
     .await
+}
+
+#[tokio::test]
+async fn it_is_not_ready_once_the_tenant_has_lost_the_keys_and_a_backup_brings_them_back()
+-> Result<()> {
+    let folder = Folder::new("backups")?;
+    let gated =
+        Gated::with(roomy_etcd(), json!({}), |it| it.set("--backup-dir", &folder.file(""))).await?;
+    gated.apply_store(&Vault::folder(&folder.path().join("vault"))).await?;
+    gated.hub.patch_spec(backup_spec(json!({}))).await?;
+    gated.hub.wait_condition("BackedUp", "True").await?;
+    let ((old, source), (other, elsewhere)) =
+        tokio::try_join!(plain_etcd(Version::V3_5), plain_etcd(Version::V3_7))?;
+    let (tenant, access) = gated.app("app", json!({})).await?;
+    old.root().put("first", "").await?;
+    let import = apply_import(&tenant, "old", source.clone(), json!({})).await?;
+    import.wait_condition("Synced", "True").await?;
+    let half_way = gated.etcd.snapshot().await?;
+    old.root().put("second", "").await?;
+    cut_over(&import).await?;
+    import.ready().await?;
+    access.put("third", "").await?;
+    tenant.wait_field("/status/usage/keys", json!(3)).await?;
+    let time = tenant.moment().await?;
+    tenant.restore("flush", json!({"time": time, "dryRun": true})).await?;
+
+    import.patch_spec(json!({"source": elsewhere})).await?;
+    import.not_ready_saying("SourceChanged", &["another etcd"]).await?;
+    other.stop();
+    assert_eq!(import.wait_condition("Synced", "Unknown").await?.reason, "Unreachable");
+    import.ready().await?;
+
+    gated.etcd.restore(&half_way, &[]).await?;
+    tenant.not_ready("DataLost").await?;
+    import.wait_condition("Ready", "False").await?;
+    assert!(access.get("first").await.is_err(), "a client can read the copy");
+    tenant.restore("refill", json!({"time": time})).await?;
+    follow_advice(&tenant, "DataLost", ACCEPT_DATA_LOSS).await?;
+    assert_eq!(keys(&tenant.works().await?.list("").await?), ["first", "second", "third"]);
+    import.not_ready_saying("DataLost", &["keep the source"]).await.map(drop)
 }
 
 #[tokio::test]

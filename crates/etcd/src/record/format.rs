@@ -49,9 +49,9 @@ pub struct Import {
     pub name: String,
     /// A digest of the name and the prefix. An import that is applied again has the same one.
     pub id: String,
-    /// The source's cluster ID, in hex.
+    /// The source's cluster ID, in hex. It is empty once the source has lost the copied keys.
     pub source_id: String,
-    /// The source's revision when the copy began, and then at the cutover.
+    /// A revision that the source had reached. Once it is complete, that of the cutover.
     pub source_revision: i64,
     /// Until then the keys are a partial copy, and the gate is closed.
     pub is_complete: bool,
