@@ -1,42 +1,30 @@
 //! The Watch service. Each client stream has one stream to etcd, and nothing is cached or merged.
-//!
-//! When that stream breaks, its watchers go on from where they were on another.
 
+mod feed;
 mod replay;
 mod watchers;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderValue;
-use tokio::time::{Instant, sleep, timeout};
 
+use self::feed::{Feed, Received};
 use self::replay::Parked;
 use self::watchers::{Watcher, Watchers, fragments};
 use super::Caller;
-use crate::limits::memory::Reservation;
 use crate::limits::rate::Resource;
 use crate::metrics::Throttle;
-use crate::upstream::{self, Link, Metering, Stream, Traffic};
 use crate::wire::{
     self, DELETE, Event, NO_WATCH, WatchCancelRequest, WatchCreateRequest, WatchRequest,
     WatchResponse,
 };
-use crate::{Result, errors};
+use crate::{Result, errors, upstream};
 
 /// The limit on each replica, for a tenant that has none of its own.
 const DEFAULT_WATCHES: u64 = 20_000;
 /// A watcher with long keys counts as several.
 const BYTES_PER_WATCH: usize = 1 << 10;
-const SEND_TIMEOUT: Duration = Duration::from_secs(10);
-const PROGRESS_WAIT: Duration = Duration::from_millis(300);
-const REPLAY_POLL: Duration = Duration::from_millis(20);
-const REOPEN_PAUSE: Duration = Duration::from_millis(50);
-/// A stream that cannot be kept open for this long ends, so that its client learns of the outage.
-const OUTAGE_LIMIT: Duration = Duration::from_secs(7);
 
 pub struct WatchStream<'a> {
     /// It holds the memory of the responses. The tenant may have moved since.
@@ -50,46 +38,6 @@ pub struct WatchStream<'a> {
     owes_progress: bool,
     /// For the client, in order.
     pub responses: Vec<WatchResponse>,
-}
-
-/// The events of one area.
-pub struct Feed {
-    caller: Caller,
-    /// Where they end, if the tenant has left it.
-    fence: Option<i64>,
-    upstream: Option<Upstream>,
-    /// etcd's IDs of the watchers whose creation it has yet to answer, in order.
-    creating: VecDeque<i64>,
-    failing_since: Option<Instant>,
-}
-
-impl Feed {
-    fn new(caller: Caller) -> Self {
-        Self { caller, fence: None, upstream: None, creating: VecDeque::new(), failing_since: None }
-    }
-
-    fn create_request(&self, watcher: &Watcher) -> WatchRequest {
-        let (keys, mut request) = (&self.caller.tenant.keys, watcher.request.clone());
-        keys.range_in(&mut request.key, &mut request.range_end);
-        request.start_revision = keys.revision_in(request.start_revision);
-        WatchRequest::create(request)
-    }
-}
-
-struct Upstream {
-    link: Arc<Link>,
-    token: Option<HeaderValue>,
-    stream: Stream,
-}
-
-pub enum Received {
-    Message(Bytes, Option<Reservation>),
-    /// Why the stream to etcd has broken.
-    Broken(tonic::Status),
-    /// The tenant is no longer on that etcd.
-    Left,
-    /// History has stopped coming, perhaps because it is at its end.
-    Silence,
 }
 
 impl<'a> WatchStream<'a> {
@@ -235,19 +183,6 @@ impl<'a> WatchStream<'a> {
         Ok(())
     }
 
-    /// Has etcd create these open watchers.
-    async fn start(&mut self, etcd_ids: Vec<i64>) -> Result<()> {
-        if self.feed.upstream.is_none() {
-            return self.open().await;
-        }
-        for etcd_id in etcd_ids {
-            let Some(watcher) = self.watchers.open.get(&etcd_id) else { continue };
-            self.feed.creating.push_back(etcd_id);
-            self.send(&self.feed.create_request(watcher)).await?;
-        }
-        Ok(())
-    }
-
     fn respond_compacted(&mut self, watch_id: i64, compact_revision: i64) {
         let header = self.client.tenant.header(0);
         self.respond(WatchResponse {
@@ -257,66 +192,6 @@ impl<'a> WatchStream<'a> {
             compact_revision,
             ..Default::default()
         });
-    }
-
-    async fn send(&mut self, request: &WatchRequest) -> Result<()> {
-        let Some(Upstream { stream, .. }) = &mut self.feed.upstream else { return Ok(()) };
-        stream.send(request);
-        timeout(SEND_TIMEOUT, stream.wait_until_sent()).await.map_err(|_| errors::RECONNECT.into())
-    }
-
-    async fn send_cancel(&mut self, watch_id: i64) -> Result<()> {
-        let cancel_request = Some(WatchCancelRequest { watch_id });
-        self.send(&WatchRequest { cancel_request, ..WatchRequest::default() }).await
-    }
-
-    /// Opens a stream to etcd, with every watcher at the revision that it has got to.
-    async fn open(&mut self) -> Result<()> {
-        let feed = &mut self.feed;
-        (feed.upstream, feed.creating) = (None, VecDeque::new());
-        if self.watchers.open.is_empty() {
-            return Ok(());
-        }
-        let check_gate =
-            || if feed.fence.is_none() { feed.caller.gate().map(drop) } else { Ok(()) };
-        check_gate()?;
-        let link = feed.caller.backend.link().await?;
-        // The wait for a link may have been that for an etcd that was rolled back.
-        check_gate()?;
-        let token = link.token();
-        let mut stream = link.start(upstream::WATCH, Traffic::Watch, token.clone(), true)?;
-        for (etcd_id, watcher) in &mut self.watchers.open {
-            watcher.created_at = None;
-            stream.send(&feed.create_request(watcher));
-            feed.creating.push_back(*etcd_id);
-        }
-        feed.upstream = Some(Upstream { link, token, stream });
-        Ok(())
-    }
-
-    /// Waits for etcd. It is cancel safe. Pass the result to [`WatchStream::handle`].
-    pub async fn receive(&mut self) -> Received {
-        let Feed { caller, fence, upstream: Some(Upstream { link, stream, .. }), .. } =
-            &mut self.feed
-        else {
-            return std::future::pending().await;
-        };
-        // The wait may be long, and a huge reply needs all of the tenant's memory.
-        drop(self.client.take_reserved());
-        let budget = &caller.tenant.activity().replies;
-        let metering = Metering { budget, on_length: &|_| (), part_pause: None };
-        // A message that waits for memory would lose its place.
-        let polls = fence.is_some() && !stream.is_within_message();
-        tokio::select! {
-            biased;
-            next = stream.next(Some(metering)) => match next {
-                Ok((message, reserved)) => Received::Message(message, reserved),
-                Err(status) => Received::Broken(status),
-            },
-            () = link.closed.cancelled() => Received::Broken(errors::CONNECTION_LOST.into()),
-            () = caller.left(), if fence.is_none() => Received::Left,
-            () = async { Box::pin(sleep(REPLAY_POLL)).await }, if polls => Received::Silence,
-        }
     }
 
     pub async fn handle(&mut self, received: Received) -> Result<()> {
@@ -457,42 +332,6 @@ impl<'a> WatchStream<'a> {
         match watcher.wants_fragments {
             true => self.responses.extend(fragments(response)),
             false => self.responses.push(response),
-        }
-        Ok(())
-    }
-
-    /// Moves the watchers to a new stream. etcd checks the token of a stream at each new watcher, so
-    /// one that has expired needs that too.
-    async fn recover(&mut self, cause: &str) -> Result<()> {
-        if self.feed.failing_since.get_or_insert_with(Instant::now).elapsed() > OUTAGE_LIMIT {
-            return Err(errors::UNREACHABLE.into());
-        }
-        let Some(Upstream { link, token, .. }) = &self.feed.upstream else { return Ok(()) };
-        if link.renew(token.as_ref(), cause).await? {
-            self.catch_up(false).await?;
-        } else {
-            sleep(REOPEN_PAUSE).await;
-        }
-        self.open().await
-    }
-
-    /// Asks how far the stream has got, so that a quiet watcher does not go on from a revision that
-    /// has been compacted since. With `tells_client`, it is the client that will go on.
-    pub async fn catch_up(&mut self, tells_client: bool) -> Result<()> {
-        if self.parked.is_some() {
-            return Ok(());
-        }
-        self.send(&WatchRequest::progress()).await?;
-        // Nothing is sent to the client meanwhile, so this stops at the first event.
-        if let Ok(Received::Message(message, _)) = timeout(PROGRESS_WAIT, self.receive()).await {
-            let response: WatchResponse = upstream::decode(message).await?;
-            let revision = wire::revision(&response.header);
-            if response.watch_id == NO_WATCH
-                && !response.created
-                && self.feed.caller.confirm_up_to(revision).await.is_ok()
-            {
-                self.progress(response, tells_client);
-            }
         }
         Ok(())
     }

@@ -4,8 +4,9 @@
 
 use std::collections::BTreeMap;
 
+use super::WatchStream;
+use super::feed::Feed;
 use super::watchers::Watcher;
-use super::{Feed, WatchStream};
 use crate::Result;
 use crate::service::history::Past;
 use crate::wire::{WatchRequest, WatchResponse};
