@@ -39,6 +39,9 @@ async fn main() -> ExitCode {
     run(Arguments::parse()).await.unwrap_or_else(|error| {
         match error.downcast_ref() {
             Some(kube::Error::Api(status)) => eprintln!("error: {}", status.message),
+            Some(kube::Error::Service(_)) => {
+                eprintln!("error: cannot reach the Kubernetes API: {}", error.root_cause());
+            }
             _ => eprintln!("error: {error:#}"),
         }
         ExitCode::FAILURE

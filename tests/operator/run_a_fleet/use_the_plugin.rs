@@ -26,6 +26,26 @@ async fn owner(scene: &Scene, folder: &Folder) -> Result<Plugin> {
 }
 
 #[tokio::test]
+async fn a_kubeconfig_that_leads_nowhere_or_is_malformed_is_explained_and_not_quoted() -> Result<()> {
+    let (folder, closed) = (Folder::new("kubeconfig")?, Port::reserve()?);
+    let config = json!({
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        "clusters": [{"name": "a", "cluster": {"server": closed.url("http")}}],
+        "users": [{"name": "a", "user": {"token": "hunter2"}}],
+    });
+    let cases = [
+        (config.to_string(), "cannot reach the Kubernetes API: Connection refused"),
+        ("users:\n\t- user: {token: hunter2}\n".to_owned(), "cannot use the kubeconfig"),
+    ];
+    for (text, cause) in cases {
+        let [_, error] = Plugin::new(&folder.write("kubeconfig", text)?)?.exits(1, "status").await?;
+        ensure!(error.contains(cause) && !error.contains("hunter2"), "{error}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
 async fn an_owner_runs_etcdctl_and_restores_and_no_credential_is_left_or_shown() -> Result<()> {
     let folder = Folder::new("backups")?;
     let scene = Scene::with(|it| it.set("--backup-dir", &folder.file(""))).await?;
