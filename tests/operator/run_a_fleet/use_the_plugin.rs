@@ -26,7 +26,8 @@ async fn owner(scene: &Scene, folder: &Folder) -> Result<Plugin> {
 }
 
 #[tokio::test]
-async fn a_kubeconfig_that_leads_nowhere_or_is_malformed_is_explained_and_not_quoted() -> Result<()> {
+async fn a_kubeconfig_that_leads_nowhere_or_is_malformed_is_explained_and_not_quoted() -> Result<()>
+{
     let (folder, closed) = (Folder::new("kubeconfig")?, Port::reserve()?);
     let config = json!({
         "current-context": "a",
@@ -39,7 +40,8 @@ async fn a_kubeconfig_that_leads_nowhere_or_is_malformed_is_explained_and_not_qu
         ("users:\n\t- user: {token: hunter2}\n".to_owned(), "cannot use the kubeconfig"),
     ];
     for (text, cause) in cases {
-        let [_, error] = Plugin::new(&folder.write("kubeconfig", text)?)?.exits(1, "status").await?;
+        let [_, error] =
+            Plugin::new(&folder.write("kubeconfig", text)?)?.exits(1, "status").await?;
         ensure!(error.contains(cause) && !error.contains("hunter2"), "{error}");
     }
     Ok(())
