@@ -70,6 +70,6 @@ fn with_no_folder_and_no_source_the_error_says_what_to_install() {
 #[test]
 fn where_it_cannot_install_packages_the_test_task_prints_one_command_at_once() {
     let home = tempdir().unwrap();
-    let command = "dev/install-packages' curl git openssl golang-cfssl mkcert";
+    let command = "dev/install-packages' bsdutils curl git openssl golang-cfssl mkcert";
     fail(&mut xtask("test", home.path()), &["\n  sudo '/", command, " patroni"]);
 }
