@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::{cargo, process};
+use crate::{process, workspace};
 
 pub const VARIABLE: &str = "XTASK_CACHE";
 
@@ -16,7 +16,7 @@ pub struct Cache {
 impl Cache {
     pub fn open() -> Result<Self> {
         let root = process::variable(VARIABLE)
-            .map_or_else(|| cargo::workspace().join(".cache"), PathBuf::from);
+            .map_or_else(|| workspace::root().join(".cache"), PathBuf::from);
         let root = fs::create_dir_all(&root)
             .and_then(|()| root.canonicalize())
             .with_context(|| unwritable(&root))?;

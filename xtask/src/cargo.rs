@@ -8,17 +8,9 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::cache::{self, Cache};
-use crate::process;
+use crate::{process, workspace};
 
 pub const OPERATOR: &str = "etcdetcetc";
-
-pub fn workspace() -> PathBuf {
-    // The value at run time is still right after the checkout has moved.
-    let mut folder = env::var_os("CARGO_MANIFEST_DIR")
-        .map_or_else(|| env!("CARGO_MANIFEST_DIR").into(), PathBuf::from);
-    folder.pop();
-    folder
-}
 
 pub struct Cargo<'a> {
     cache: &'a Path,
@@ -31,7 +23,7 @@ impl<'a> Cargo<'a> {
 
     pub fn command(&self, subcommand: &str) -> Result<Command> {
         let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-        command.arg(subcommand).current_dir(workspace()).env(cache::VARIABLE, self.cache);
+        command.arg(subcommand).current_dir(workspace::root()).env(cache::VARIABLE, self.cache);
         if let Some(target) = process::variable("CARGO_TARGET_DIR") {
             command.env("CARGO_TARGET_DIR", path::absolute(target)?);
         }
@@ -60,7 +52,9 @@ impl<'a> Cargo<'a> {
     pub fn build_static(&self, profile: &str) -> Result<[PathBuf; 1]> {
         let target = format!("{}-unknown-linux-musl", env::consts::ARCH);
         let mut rustup = Command::new("rustup");
-        process::run_quietly(rustup.args(["target", "add", &target]).current_dir(workspace()))?;
+        process::run_quietly(
+            rustup.args(["target", "add", &target]).current_dir(workspace::root()),
+        )?;
         let flags = ["--locked", "--package", OPERATOR, "--profile", profile, "--target", &target];
         self.build_with(&flags, [OPERATOR])
     }

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, Cargo};
-use crate::{process, reference};
+use crate::{process, reference, workspace};
 
 struct Generated {
     /// Relative to the workspace.
@@ -36,7 +36,7 @@ pub fn run(cargo: &Cargo, tools: &Path, check: bool) -> Result<()> {
     let crds = format!("{NOTICE}{crds}");
     // Apart from the CRDs, so that deleting what this file names deletes no tenant.
     let manifest = format!("{NOTICE}{NAMESPACE}{}", render_chart(tools)?);
-    let pages = reference::pages(&cargo::workspace(), &crds)?;
+    let pages = reference::pages(&workspace::root(), &crds)?;
     let manifests = [
         ("charts/etcdetcetc/files/crds.yaml".to_owned(), crds.clone()),
         ("deploy/crds.yaml".to_owned(), crds),
@@ -44,13 +44,13 @@ pub fn run(cargo: &Cargo, tools: &Path, check: bool) -> Result<()> {
     ];
     let files = manifests.into_iter().chain(pages);
     let files = Vec::from_iter(files.map(|(path, content)| Generated { path, content }));
-    update(&cargo::workspace(), &files, check)
+    update(&workspace::root(), &files, check)
 }
 
 /// The chart's objects at their defaults, without the marks of Helm.
 fn render_chart(tools: &Path) -> Result<String> {
     let mut helm = Command::new(tools.join("bin/helm"));
-    helm.current_dir(cargo::workspace()).args(["template", cargo::OPERATOR, CHART]);
+    helm.current_dir(workspace::root()).args(["template", cargo::OPERATOR, CHART]);
     helm.args(["--namespace", cargo::OPERATOR, "--set", "crds.install=false"]);
     let is_noise = |line: &str| {
         line.is_empty() || line.starts_with("# Source:") || line.ends_with("/managed-by: Helm")

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, process};
+use crate::{process, workspace};
 
 pub const CLUSTER: &str = "etcdetcetc";
 const REGISTRY: &str = "etcdetcetc-registry";
@@ -67,5 +67,5 @@ fn require(programs: &[&str]) -> Result<()> {
 }
 
 fn run(words: &[&str]) -> Result<String> {
-    process::output(Command::new(words[0]).args(&words[1..]).current_dir(cargo::workspace()))
+    process::output(Command::new(words[0]).args(&words[1..]).current_dir(workspace::root()))
 }

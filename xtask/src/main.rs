@@ -16,6 +16,7 @@ mod reference;
 mod system;
 mod test;
 mod tools;
+mod workspace;
 
 use std::env;
 use std::ffi::OsString;
@@ -108,7 +109,7 @@ fn become_program(
 ) -> Result<()> {
     let error = Command::new(program)
         .args(arguments)
-        .current_dir(cargo::workspace())
+        .current_dir(workspace::root())
         .env(tools::FOLDER_VARIABLE, tools)
         .env("TESTBED_OPERATOR", operator)
         .exec();

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use pack_image::Image;
 
 use crate::cache::Cache;
-use crate::cargo::{self, Cargo, OPERATOR};
-use crate::{process, protoc};
+use crate::cargo::{Cargo, OPERATOR};
+use crate::{process, protoc, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CRATES: [&str; 6] = [
@@ -42,7 +42,7 @@ pub fn check(cargo: &Cargo, cache: &Cache) -> Result<()> {
         protoc: protoc::program(cache),
     };
     let mut clone = Command::new("git");
-    process::run(clone.args(["clone", "--quiet"]).arg(cargo::workspace()).arg(&trial.source))?;
+    process::run(clone.args(["clone", "--quiet"]).arg(workspace::root()).arg(&trial.source))?;
     trial.install_from_git().context("`cargo install --git` does not work")?;
     trial.install_the_plugin().context("the plugin cannot be installed without protoc")?;
     trial.install_the_crate().context("the output of `cargo package` does not work")?;

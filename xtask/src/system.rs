@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cache, cargo, process};
+use crate::{cache, process, workspace};
 
 /// The interpreter of packaged Python programs, which need not be first on PATH.
 pub const PYTHON: &str = "/usr/bin/python3";
@@ -63,7 +63,7 @@ pub fn install() -> Result<()> {
         return Ok(());
     }
     eprintln!("Installing {}", missing.join(" "));
-    let mut install = Command::new(cargo::workspace().join("dev/install-packages"));
+    let mut install = Command::new(workspace::root().join("dev/install-packages"));
     process::run(install.arg("ca-certificates").args(missing))
         .context("cannot install the packages that the tests need")
 }
@@ -89,7 +89,7 @@ fn ensure_installed(packages: &[Package]) -> Result<()> {
         missing.is_empty(),
         "some tests need system packages that are missing. On Debian or Ubuntu, run:\n  \
          sudo '{}' {}",
-        cargo::workspace().join("dev/install-packages").display(),
+        workspace::root().join("dev/install-packages").display(),
         missing.join(" ")
     );
     Ok(())

@@ -9,10 +9,10 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::cargo::{self, Cargo};
+use crate::cargo::Cargo;
 use crate::failures::Failures;
 use crate::tools::{self, Purpose};
-use crate::{kind, process, system};
+use crate::{kind, process, system, workspace};
 
 const THREADS_VARIABLE: &str = "RUST_TEST_THREADS";
 
@@ -152,7 +152,7 @@ pub fn run(
 
 /// The flag that has cargo run each test binary through a script of the workspace.
 fn runner(script: &str, arguments: &[&str]) -> String {
-    let script = cargo::workspace().join(script);
+    let script = workspace::root().join(script);
     let command = json!([&[&*script.to_string_lossy()], arguments].concat());
     format!("--config=target.'cfg(all())'.runner={command}")
 }

@@ -8,10 +8,11 @@ use testbed::{Access, Object, etcd::Version, wait::within};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    environment::{API_VERSION, Environment, PLATFORM, RESYNC, TEAM},
+    environment::{Environment, RESYNC},
     fleet::Fleet,
     managed,
     moves::{self, Completed, has_ended},
+    names::{API_VERSION, PLATFORM, TEAM},
     observation::{AREAS, GATES, RECORDS, condition, is_ready},
 };
 

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use testbed::{Kube, process, sandbox, sandbox::Folder};
+use testbed::{Kube, Object, process, sandbox, sandbox::Folder};
 
-use crate::environment::{Environment, PLATFORM, manifest};
+use crate::names::{PLATFORM, manifest};
 
 const STORE: &str = "vault";
 
@@ -20,11 +20,11 @@ pub fn spec() -> Value {
     json!({"storeRef": {"name": STORE}, "flushInterval": "1s", "schedule": "* * * * *"})
 }
 
-pub async fn verify(environment: &Environment, operator: &Path) -> Result<()> {
+pub async fn verify(folder: &Folder, clusters: &[&Object], operator: &Path) -> Result<()> {
     let mut command = sandbox::command(operator)?;
-    command.env_clear().args(["backup", "verify", &url(&environment.backups)]);
+    command.env_clear().args(["backup", "verify", &url(folder)]);
     let printed = process::run(command).await.context("a backup is damaged")?;
-    for cluster in environment.clusters() {
+    for cluster in clusters {
         let start = format!("{PLATFORM}/{}/", cluster.name);
         let is_whole = |line: &str| line.starts_with(&start) && line.ends_with(": whole");
         ensure!(printed.lines().any(is_whole), "{cluster} has no backup:\n{printed}");

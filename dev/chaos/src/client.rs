@@ -20,8 +20,8 @@ use tokio::{
 use crate::{
     Tally,
     checks::{Checks, Mode},
-    environment::TEAM,
     keyring::Keyring,
+    names::{TEAM, prefix},
     write_log::WriteLog,
 };
 
@@ -43,10 +43,6 @@ pub struct Client {
     pub checks: Checks,
     task: JoinHandle<Result<Tally>>,
     is_finishing: Arc<AtomicBool>,
-}
-
-pub fn prefix(tenant: &str) -> String {
-    format!("/{TEAM}_{tenant}/")
 }
 
 pub fn last_serial() -> u64 {

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, env, fs, path::Path, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use testbed::{
     Access, ControlPlane, Etcd, Faults, Gateway, Kube, Node, Object, Operator, Proxy,
     etcd::{Clients, Version},
@@ -13,15 +13,11 @@ use testbed::{
 };
 use tokio::time::sleep;
 
-use crate::{backups, managed};
+use crate::{
+    backups, managed,
+    names::{API_VERSION, OPERATORS, PLATFORM, TEAM, manifest},
+};
 
-pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
-/// Holds the clusters.
-pub const PLATFORM: &str = "platform";
-/// Holds the tenants.
-pub const TEAM: &str = "team";
-/// Holds the Lease.
-pub const OPERATORS: &str = "etcdetcetc";
 /// The clusters that the gateway serves. They have this label.
 pub const GATED: [&str; 2] = ["trio", "single"];
 pub const GATED_LABEL: &str = "gated";
@@ -222,9 +218,4 @@ impl External {
         let object = kube.apply(manifest("EtcdCluster", PLATFORM, name, spec)).await?;
         Ok(Self { object, etcd, proxies })
     }
-}
-
-pub fn manifest(kind: &str, namespace: &str, name: &str, spec: Value) -> Value {
-    let metadata = json!({"namespace": namespace, "name": name});
-    json!({"apiVersion": API_VERSION, "kind": kind, "metadata": metadata, "spec": spec})
 }

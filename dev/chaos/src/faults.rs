@@ -14,8 +14,9 @@ use testbed::{
 };
 
 use crate::{
-    environment::{Environment, OPERATORS, PLATFORM, Plane},
+    environment::{Environment, Plane},
     managed,
+    names::{OPERATORS, PLATFORM},
 };
 
 /// From less than an election to more than a call's deadline.

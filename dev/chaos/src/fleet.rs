@@ -18,10 +18,11 @@ use tokio::time::timeout;
 
 use crate::{
     Tally,
-    client::{Client, Prefixes, prefix},
-    environment::{API_VERSION, Environment, PLATFORM, TEAM, manifest},
+    client::{Client, Prefixes},
+    environment::Environment,
     keyring::Keyring,
     moves::{self, Completed, has_ended},
+    names::{API_VERSION, PLATFORM, TEAM, manifest, prefix},
     restorer::{RESTORED, Restorer},
 };
 

@@ -9,8 +9,8 @@ use testbed::{
 };
 
 use crate::{
-    client::prefix,
-    environment::{Environment, TEAM},
+    environment::Environment,
+    names::{TEAM, prefix},
 };
 
 #[derive(Clone, Default)]

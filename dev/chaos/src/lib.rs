@@ -19,6 +19,7 @@ mod keyring;
 mod managed;
 mod membership;
 mod moves;
+mod names;
 mod observation;
 mod restorer;
 mod rollback;
@@ -267,6 +268,6 @@ async fn direct(
     audit::nothing_is_orphaned(environment, &fleet).await?;
     audit::writes_stop(environment).await?;
     audit::everything_can_go(environment, &fleet).await?;
-    backups::verify(environment, &plan.operator).await?;
+    backups::verify(&environment.backups, &environment.clusters(), &plan.operator).await?;
     Ok(tally)
 }

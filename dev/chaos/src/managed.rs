@@ -7,7 +7,7 @@ use testbed::{Access, Kube, Object, etcd::Version, node::ETCD_REPOSITORY};
 
 use crate::{
     backups,
-    environment::{API_VERSION, PLATFORM, TEAM, manifest},
+    names::{API_VERSION, PLATFORM, TEAM, manifest},
 };
 
 pub async fn apply(kube: &Kube) -> Result<Object> {

@@ -9,7 +9,8 @@ use rand::{RngExt, rngs::StdRng};
 use serde_json::{Value, json};
 
 use crate::{
-    environment::{API_VERSION, Environment, PLATFORM},
+    environment::Environment,
+    names::{API_VERSION, PLATFORM},
     observation::{condition, is_terminating},
 };
 

@@ -13,7 +13,8 @@ use testbed::Object;
 
 use crate::{
     Tally,
-    environment::{API_VERSION, Environment, GATED, GATED_LABEL, manifest},
+    environment::{Environment, GATED, GATED_LABEL},
+    names::{API_VERSION, manifest},
     observation::condition,
     restorer::RESTORED,
 };

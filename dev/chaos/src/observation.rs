@@ -11,8 +11,8 @@ use testbed::Access;
 use tokio::time::timeout;
 
 use crate::{
-    client::prefix,
-    environment::{API_VERSION, Environment, PLATFORM, TEAM},
+    environment::Environment,
+    names::{API_VERSION, PLATFORM, TEAM, prefix},
 };
 
 pub const RECORDS: &str = "_etcdetcetc/tenants/";

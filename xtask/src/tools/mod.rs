@@ -1,6 +1,7 @@
 //! Finds or fetches the real servers and clients that the test bed runs.
 
 mod debian;
+mod fetcher;
 mod go;
 mod layout;
 mod release;
@@ -13,8 +14,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use self::fetcher::Fetcher;
 use self::layout::Layout;
-use self::source::Fetcher;
 pub use self::table::Purpose;
 use self::table::{Kind, TOOLS};
 use crate::cache::{self, Cache};

@@ -6,7 +6,10 @@ use rand::seq::IndexedRandom;
 use testbed::{Access, Data, Kube};
 
 use super::RESTORED;
-use crate::{client::prefix, environment::TEAM, keyring::Keyring};
+use crate::{
+    keyring::Keyring,
+    names::{TEAM, prefix},
+};
 
 /// Enough for a fault to hit a restore half way, and few enough for one transaction.
 const SLOTS: usize = 60;

@@ -24,8 +24,9 @@ use crate::{
     Tally,
     checks::{Checks, Mode},
     client::{CALL_LIMIT, Client},
-    environment::{API_VERSION, Environment, TEAM, manifest},
+    environment::Environment,
     keyring::Keyring,
+    names::{API_VERSION, TEAM, manifest},
     observation::condition,
 };
 

@@ -15,7 +15,8 @@ use super::{
 use crate::{
     Tally,
     checks::Checks,
-    environment::{Environment, TEAM},
+    environment::Environment,
+    names::TEAM,
     observation::{Observation, condition, is_ready, is_steady},
 };
 
