@@ -27,6 +27,11 @@ impl ReconcileError {
     }
 }
 
+/// The work goes on, and nobody has to act.
+pub fn in_progress(message: impl Into<String>) -> ReconcileError {
+    ReconcileError::Waiting(Reason::InProgress.because(message))
+}
+
 impl From<Problem> for ReconcileError {
     fn from(problem: Problem) -> Self {
         Self::Stalled(problem)

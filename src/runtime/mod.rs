@@ -23,7 +23,7 @@ pub use background::BackgroundTask;
 pub use backoff::Backoff;
 pub use cache::Cache;
 pub use driver::Reconciler;
-pub use error::{Outcome, ReconcileError};
+pub use error::{Outcome, ReconcileError, in_progress};
 pub use kubernetes::{Kubernetes, Object, PendingEvent};
 pub use leader::Election;
 pub use metadata::{is_abandoned, is_paused, is_released, is_terminating};

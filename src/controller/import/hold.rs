@@ -9,11 +9,11 @@ use etcd::record::{Import, Record, State};
 use kube::ResourceExt;
 
 use super::super::migration::check_capacity;
-use super::{ImportScope, find_tenant, in_progress, source};
+use super::{ImportScope, find_tenant, source};
 use crate::accounts::{Tenancy, locate};
 use crate::clusters::Store;
 use crate::context::Context;
-use crate::runtime::{Outcome, PendingEvent, ReconcileError};
+use crate::runtime::{Outcome, PendingEvent, ReconcileError, in_progress};
 
 /// Fails unless the tenant has its account on `store`, and has been checked since any rollback.
 pub async fn read(store: &Arc<Store>, tenant: &EtcdTenant) -> Outcome<(Tenancy, Record)> {

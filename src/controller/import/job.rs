@@ -12,18 +12,16 @@ use etcd::foreign::{Foreign, Search};
 use etcd::mirror::{Fault, Mirror, Progress, Shared, printable};
 use etcd::timeline::{Position, Timeline};
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use super::super::migration::permanent_failure;
-use super::{hold, in_progress, source};
+use super::{hold, source};
 use crate::clusters::Store;
 use crate::context::Context;
-use crate::runtime::{Outcome, ReconcileError, Waker};
+use crate::runtime::{Outcome, ReconcileError, Waker, in_progress};
 
 const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
 /// The source cannot be fenced, so a cutover waits until no client has written to it for this long.
 const QUIET_PERIOD: Duration = Duration::from_secs(3);
-const LEASE_AUDIT_INTERVAL: Duration = Duration::from_secs(30);
 
 pub enum End {
     /// The tenant is open, with the source's keys at this revision.
@@ -114,7 +112,6 @@ impl Job {
         self.enter(Phase::Syncing, false);
         mirror.verify().await?;
         self.enter(Phase::Syncing, true);
-        let mut audited = Instant::now();
         loop {
             let (before, is_due) =
                 (mirror.source_revision(), || self.report.may_cut_over.load(Ordering::Relaxed));
@@ -128,9 +125,6 @@ impl Job {
                 if self.is_quiet(source, (before, mirror.source_revision())).await? && is_due() {
                     return mirror.finish_import().await;
                 }
-            } else if audited.elapsed() >= LEASE_AUDIT_INTERVAL {
-                mirror.sync_leases().await?;
-                audited = Instant::now();
             }
         }
     }

@@ -7,8 +7,8 @@ use etcd::record::Import;
 use tokio::time::Instant;
 
 use super::hold::has_copied_keys;
-use super::{ImportScope, in_progress, source};
-use crate::runtime::{BackgroundTask, Outcome, ReconcileError};
+use super::{ImportScope, source};
+use crate::runtime::{BackgroundTask, Outcome, ReconcileError, in_progress};
 
 /// It is `None` if another etcd answers, or an earlier state of the source.
 type Found = etcd::Result<Option<Search>>;

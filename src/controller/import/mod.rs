@@ -25,8 +25,8 @@ use self::job::{End, Job, Report};
 use self::late_writes::LateWrites;
 use crate::clusters::Store;
 use crate::runtime::{
-    BackgroundTask, Backoff, Outcome, ReconcileError, Reconciler, Scope, Topic, is_abandoned,
-    is_paused, is_terminating,
+    BackgroundTask, Backoff, Outcome, ReconcileError, Reconciler, Scope, Topic, in_progress,
+    is_abandoned, is_paused, is_terminating,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -270,8 +270,4 @@ fn complete(scope: &mut ImportScope<'_>) -> Outcome<String> {
         "the tenant has the source's keys as of its revision {}",
         scope.status.source_revision.unwrap_or(0)
     ))
-}
-
-fn in_progress(message: impl Into<String>) -> ReconcileError {
-    ReconcileError::Waiting(Reason::InProgress.because(message))
 }

@@ -11,11 +11,11 @@ use kube::ResourceExt;
 
 use super::preflight::{self, MigrationOptions, TargetState};
 use super::transfer::{Transfer, is_copy_of};
-use super::{MigrationScope, REPORT_INTERVAL, holder, id, in_progress, read_target, set_phase};
+use super::{MigrationScope, REPORT_INTERVAL, holder, id, read_target, set_phase};
 use crate::accounts::account::Account;
 use crate::accounts::handover::Side;
 use crate::accounts::{Tenancy, claim};
-use crate::runtime::{Outcome, ReconcileError};
+use crate::runtime::{Outcome, ReconcileError, in_progress};
 
 /// A migration that may start, with the tenant's record on each side.
 pub struct Admitted {

@@ -9,10 +9,10 @@ use etcd::timeline::Timeline;
 use jiff::Timestamp;
 
 use super::preflight::MigrationOptions;
-use super::{MigrationScope, id, in_progress, read_source};
+use super::{MigrationScope, id, read_source};
 use crate::accounts::handover::Side;
 use crate::accounts::{Continuity, Location, Tenancy, locate};
-use crate::runtime::{Outcome, PendingEvent, ReconcileError, is_paused};
+use crate::runtime::{Outcome, PendingEvent, ReconcileError, in_progress, is_paused};
 
 /// Carries out `deleteSourceAfter`, and returns the Ready message. A failure here leaves the migration Ready.
 pub async fn delete_source_when_due(scope: &mut MigrationScope<'_>) -> Outcome<String> {

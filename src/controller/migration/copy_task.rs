@@ -18,10 +18,12 @@ use super::cutover::{Cutover, CutoverPermit, Failure};
 use super::preflight::MigrationOptions;
 use super::queue::Permit;
 use super::transfer::Transfer;
-use super::{MigrationScope, id, in_progress, preflight, queue, set_phase};
+use super::{MigrationScope, id, preflight, queue, set_phase};
 use crate::clusters::Store;
 use crate::context::Context;
-use crate::runtime::{BackgroundTask, Backoff, Outcome, PendingEvent, ReconcileError, Waker};
+use crate::runtime::{
+    BackgroundTask, Backoff, Outcome, PendingEvent, ReconcileError, Waker, in_progress,
+};
 
 const FOLLOW_PERIOD: Duration = Duration::from_millis(250);
 const RETRY: Backoff =
@@ -30,7 +32,6 @@ const RETRY: Backoff =
 const CUTOVER_RETRY_FACTOR: u32 = 4;
 /// How long a copy that keeps failing may block the source's compaction.
 const MAX_COMPACTION_DELAY: Duration = Duration::from_secs(600);
-const LEASE_AUDIT_INTERVAL: Duration = Duration::from_secs(30);
 /// The write rate of the source's other users is measured over a span between these two.
 const MIN_RATE_SPAN: Duration = Duration::from_secs(1);
 const MAX_RATE_SPAN: Duration = Duration::from_secs(600);
@@ -267,7 +268,7 @@ impl Worker {
             self.mirror.verify().await?;
             self.update(|report| (report.is_synced, report.last_error) = (true, None));
         }
-        let (mut is_just_verified, mut audited) = (!is_synced, Instant::now());
+        let mut is_just_verified = !is_synced;
         let permit = loop {
             self.synced_at = Instant::now();
             let permit = self.permit.borrow().clone();
@@ -276,10 +277,6 @@ impl Worker {
             }
             self.mirror.follow(FOLLOW_PERIOD).await?;
             is_just_verified = false;
-            if audited.elapsed() >= LEASE_AUDIT_INTERVAL {
-                self.mirror.sync_leases().await?;
-                audited = Instant::now();
-            }
             self.rate_start.take_if(|(since, _)| since.elapsed() > MAX_RATE_SPAN);
             self.rate_start.get_or_insert((Instant::now(), self.mirror.foreign_revisions()));
         };

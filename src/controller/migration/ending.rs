@@ -8,12 +8,12 @@ use etcd::record::{Record, State};
 use jiff::Timestamp;
 
 use super::{
-    MigrationReconciler, MigrationScope, cleanup, cutover, holder, id, in_progress, read_source,
-    read_target, set_phase, wrong_source,
+    MigrationReconciler, MigrationScope, cleanup, cutover, holder, id, read_source, read_target,
+    set_phase, wrong_source,
 };
 use crate::accounts::handover::{Side, allowed_access};
 use crate::accounts::{Tenancy, locate};
-use crate::runtime::{Outcome, PendingEvent, ReconcileError, is_abandoned};
+use crate::runtime::{Outcome, PendingEvent, ReconcileError, in_progress, is_abandoned};
 
 /// Whether the source's record says that this migration has moved the tenant.
 pub fn has_moved(scope: &MigrationScope<'_>, source: &Tenancy) -> bool {

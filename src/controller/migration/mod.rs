@@ -35,7 +35,7 @@ use crate::accounts::Tenancy;
 use crate::accounts::handover::Side;
 use crate::clusters::Store;
 use crate::runtime::{
-    Outcome, PendingEvent, ReconcileError, Reconciler, Scope, Topic, is_terminating,
+    Outcome, PendingEvent, ReconcileError, Reconciler, Scope, Topic, in_progress, is_terminating,
 };
 
 /// A running migration writes its progress to the status this often.
@@ -250,10 +250,6 @@ fn holder(tenancy: &Tenancy) -> Option<&MigrationId> {
 
 fn id(migration: &EtcdTenantMigration) -> MigrationId {
     MigrationId { name: migration.name_any(), uid: migration.uid().unwrap_or_default() }
-}
-
-fn in_progress(message: impl Into<String>) -> ReconcileError {
-    ReconcileError::Waiting(Reason::InProgress.because(message))
 }
 
 fn report_stopped_copy(scope: &mut MigrationScope<'_>, reason: Reason) {

@@ -5,10 +5,10 @@
 
 use api::{ObjectKey, Phase};
 
-use super::{MigrationScope, REPORT_INTERVAL, in_progress};
+use super::{MigrationScope, REPORT_INTERVAL};
 use crate::accounts::Tenancy;
 use crate::accounts::handover::Side;
-use crate::runtime::{Kind, Outcome, is_paused};
+use crate::runtime::{Kind, Outcome, in_progress, is_paused};
 
 /// Fails if any of those objects has the annotation.
 pub fn check(scope: &MigrationScope<'_>) -> Outcome<()> {

@@ -13,14 +13,14 @@ use etcd::record::{BackupRef, Counts, Record, Restore};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
+use super::plan;
 use super::source::{self, Finder, failed};
-use super::{in_progress, plan};
 use crate::accounts::handover::{Side, allowed_access};
 use crate::accounts::{Tenancy, locate};
 use crate::backups;
 use crate::clusters::Store;
 use crate::context::Context;
-use crate::runtime::{Outcome, ReconcileError, Waker};
+use crate::runtime::{Outcome, ReconcileError, Waker, in_progress};
 
 pub struct Job {
     pub context: Arc<Context>,

@@ -23,8 +23,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use self::job::{Done, Job, Progress};
 use self::leases::LeaseRenewer;
 use crate::runtime::{
-    BackgroundTask, Backoff, Outcome, ReconcileError, Reconciler, Scope, Topic, is_abandoned,
-    is_paused, is_terminating,
+    BackgroundTask, Backoff, Outcome, ReconcileError, Reconciler, Scope, Topic, in_progress,
+    is_abandoned, is_paused, is_terminating,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -264,8 +264,4 @@ fn final_result(scope: &RestoreScope<'_>) -> Outcome<String> {
         // A pause has replaced the condition.
         _ => Ok("the restore is complete".to_owned()),
     }
-}
-
-fn in_progress(message: impl Into<String>) -> ReconcileError {
-    ReconcileError::Waiting(Reason::InProgress.because(message))
 }

@@ -12,12 +12,12 @@ use etcd::record::{BackupRef, Record};
 use jiff::Timestamp;
 use tokio::time::timeout;
 
-use super::{in_progress, plan};
+use super::plan;
 use crate::accounts::identity;
 use crate::backups;
 use crate::clusters::{Policy, Store};
 use crate::context::Context;
-use crate::runtime::{Outcome, ReconcileError};
+use crate::runtime::{Outcome, ReconcileError, in_progress};
 
 /// A time this little ahead is waited for, since clocks differ.
 const MAX_LEAD_SECONDS: i64 = 10;

@@ -37,6 +37,8 @@ use super::{Connection, Error, Version};
 const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// How seldom changes are copied while each round takes filler revisions.
 const FILLER_INTERVAL: Duration = Duration::from_secs(3);
+/// No watch reports the end of a lease that has no key, so the source is asked this often.
+const LEASE_AUDIT_INTERVAL: Duration = Duration::from_secs(30);
 /// A lag that is caught up sooner is not reported.
 const NOTABLE_LAG: Duration = Duration::from_millis(500);
 
@@ -107,6 +109,7 @@ pub struct Mirror {
     layouts: Layouts,
     writer: Writer,
     leases: Leases,
+    leases_synced: Instant,
     shared: Shared,
     feed: Option<Feed>,
     /// The target holds the source's state at this revision.
@@ -144,6 +147,7 @@ impl Mirror {
         let layouts = Layouts { from, to };
         Ok(Self {
             leases: Leases::new(&source, &target, layouts.clone()),
+            leases_synced: Instant::now(),
             writer: Writer::new(target, record, preserves_revisions, Arc::clone(&shared.progress)),
             source,
             source_version,
@@ -242,6 +246,9 @@ impl Mirror {
         }
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             self.step(left, None).await?;
+        }
+        if self.leases_synced.elapsed() >= LEASE_AUDIT_INTERVAL {
+            self.sync_leases().await?;
         }
         self.catch_up().await
     }
@@ -349,7 +356,9 @@ impl Mirror {
 
     /// Revokes the copies of leases that have ended on the source, and renews the others.
     pub async fn sync_leases(&mut self) -> Result<()> {
-        self.leases.sync().await
+        self.leases.sync().await?;
+        self.leases_synced = Instant::now();
+        Ok(())
     }
 
     pub async fn renew_leases(&mut self) -> Result<()> {

@@ -17,14 +17,14 @@ use tokio::time::{Instant, sleep};
 
 use self::protocol::{Drain, Protocol};
 pub use self::protocol::{Failure, cancel};
+use super::preflight;
 use super::preflight::MigrationOptions;
 use super::transfer::Transfer;
-use super::{in_progress, preflight};
 use crate::accounts::Tenancy;
 use crate::accounts::handover::allowed_access;
 use crate::clusters::Store;
 use crate::context::Context;
-use crate::runtime::{BackgroundTask, ReconcileError, is_terminating};
+use crate::runtime::{BackgroundTask, ReconcileError, in_progress, is_terminating};
 
 /// How long the target's leases are kept alive for a tenant whose new endpoints cannot be published.
 const PUBLICATION_TIMEOUT: Duration = Duration::from_secs(300);
