@@ -1,6 +1,6 @@
 //! Makes the gateway `default` for the managed clusters that name no other.
 
-use api::{DEFAULT_GATEWAY, EtcdGateway, GatewaySpec};
+use api::{DEFAULT_GATEWAY, EtcdGateway, GatewaySpec, PodSettings};
 
 use crate::context::ClusterScope;
 use crate::runtime::{Outcome, PendingEvent, is_terminating};
@@ -16,7 +16,8 @@ pub async fn ensure(scope: &mut ClusterScope<'_>) -> Outcome<()> {
     {
         return Ok(());
     }
-    let mut gateway = EtcdGateway::new(&key.name, GatewaySpec::default());
+    let pod = spec.managed.as_ref().map(|it| needed_to_start(it.pod.clone())).unwrap_or_default();
+    let mut gateway = EtcdGateway::new(&key.name, GatewaySpec { pod, ..GatewaySpec::default() });
     gateway.metadata.namespace = Some(key.namespace.clone());
     if scope.context.kube.get::<EtcdGateway>(&key).await?.is_none() {
         scope.context.kube.create(&gateway).await?;
@@ -26,4 +27,15 @@ pub async fn ensure(scope: &mut ClusterScope<'_>) -> Outcome<()> {
         ));
     }
     Ok(())
+}
+
+/// Where the members need these settings to be admitted, scheduled or pulled, the gateway does too.
+fn needed_to_start(members: PodSettings) -> PodSettings {
+    PodSettings {
+        tolerations: members.tolerations,
+        priority_class_name: members.priority_class_name,
+        image_pull_secrets: members.image_pull_secrets,
+        security_context: members.security_context,
+        ..PodSettings::default()
+    }
 }

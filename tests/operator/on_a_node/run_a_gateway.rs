@@ -11,9 +11,16 @@ async fn it_is_reached_through_its_service_and_serves_through_a_rolling_update_a
     on_node(async |node| {
         let scene = Scene::installed(node, json!({})).await?;
         let (kube, platform) = (&scene.kube, &scene.platform);
-        let hub = scene.apply_managed("hub", json!({"replicas": 1, "tenantAccess": null})).await?;
+        let shared = json!({
+            "imagePullSecrets": [{"name": "registry"}],
+            "securityContext": {"runAsUser": 4242},
+            "tolerations": [{"key": "dedicated", "operator": "Exists"}],
+        });
+        let pod = with_fields(shared.clone(), &json!({"resources": {"requests": {"cpu": "25m"}}}));
+        let hub = scene.apply_managed("hub", json!({"replicas": 1, "tenantAccess": null, "pod": pod})).await?;
         hub.wait_event("GatewayCreated").await?;
         let gateway = kube.object(API_VERSION, "EtcdGateway", platform, "default");
+        assert_eq!(gateway.field("/spec/pod").await?, shared);
         gateway.patch_spec(json!({"service": {"type": "NodePort"}, "pod": {"resources": {"requests": {"cpu": "10m"}}}})).await?;
         gateway.wait_field("/status/readyReplicas", json!(2)).await?;
         hub.settled().await?;
