@@ -162,6 +162,30 @@ async fn a_tenant_is_restored_cloned_and_loaded_into_other_etcds() -> Result<()>
 }
 
 #[tokio::test]
+async fn a_write_that_waits_for_etcd_does_not_reach_one_that_was_restored_meanwhile() -> Result<()>
+{
+    let gated = Gated::start().await?;
+    let (etcd, (app, access)) = (&gated.etcd, gated.app("app", json!({})).await?);
+    let (snapshot, replica) = (etcd.snapshot().await?, &gated.gateway.replicas[0].process);
+    let mut client = through(&access, 0).connect_patiently().await?;
+    client.put("lost", "", None).await?;
+    // So the gate is the same before and after, and its guard would hold.
+    gated.operator.kill();
+    let outages = || replica.log().matches("Cannot use etcd").count();
+    let before = outages();
+    etcd.stop();
+    replica
+        .wait_until("the outage", async || (outages() > before).then_some(()).context("not yet"))
+        .await?;
+    let (written, restored) =
+        tokio::join!(client.put("waiting", "", None), etcd.restore(&snapshot, &[]));
+    restored?;
+    assert!(written.is_err(), "a revision was given out twice: {written:?}");
+    assert_eq!(etcd.root().list(&(app.area(etcd).await? + "k/")).await?, Data::new());
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_restored_etcd_revives_no_credential_and_no_revision() -> Result<()> {
     let gated = Gated::start().await?;
     let (etcd, (app, old)) = (&gated.etcd, gated.app("app", json!({})).await?);

@@ -82,8 +82,7 @@ impl Backend {
 
     async fn read_size(&self, known_quota: &mut Option<(Instant, u64)>) {
         let (began, connection) = (Instant::now(), self.connection());
-        let status =
-            self.call::<StatusResponse>(Route::read(upstream::STATUS), &Empty {}, None).await;
+        let status = self.call::<StatusResponse>(Route::read(upstream::STATUS), &Empty {}).await;
         let status = status.ok().map(|(status, _)| status);
         // Some releases let only root call Status, and only from 3.6 on does it have the quota.
         let used = match &status {

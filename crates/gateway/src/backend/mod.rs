@@ -186,16 +186,30 @@ impl Backend {
         found.ok().and_then(|link| link.ok()?.clone()).ok_or(errors::UNREACHABLE.into())
     }
 
-    /// A write whose outcome is unknown is never sent again.
+    /// A call for the gateway's own needs.
     pub async fn call<R: Message>(
         &self,
         route: Route,
         request: &impl prost::Message,
-        metering: Option<Metering<'_>>,
     ) -> Result<(R, Option<Reservation>)> {
+        self.call_for(None, route, request).await
+    }
+
+    /// A write whose outcome is unknown is never sent again.
+    pub async fn call_for<R: Message>(
+        &self,
+        client: Option<(&Tenant, Metering<'_>)>,
+        route: Route,
+        request: &impl prost::Message,
+    ) -> Result<(R, Option<Reservation>)> {
+        let (tenant, metering) = client.unzip();
         let (request, began) = (Bytes::from(frame::encode(request)), Instant::now());
         loop {
             let link = self.link().await?;
+            // The wait may have been for an etcd that was rolled back, where an old guard can hold again.
+            if tenant.is_some_and(|it| it.gate.borrow().is_none()) {
+                return Err(errors::MOVED.into());
+            }
             let limit = if route.is_idempotent { READ_TIMEOUT } else { WRITE_TIMEOUT };
             let call = link.call((route.path, route.traffic), &request, metering);
             let outcome = tokio::select! {

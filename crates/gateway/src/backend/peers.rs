@@ -95,7 +95,7 @@ pub async fn time_reads(backend: Arc<Backend>) {
     let mut intervals = backend.loads.read_interval.subscribe();
     let read = TxnRequest::of([RangeRequest::of(REPLICAS)]);
     while let Ok(Some(interval)) = intervals.wait_for(Option::is_some).await.map(|it| *it) {
-        let call = backend.call::<HeaderOnly>(Route::read(upstream::TXN), &read, None);
+        let call = backend.call::<HeaderOnly>(Route::read(upstream::TXN), &read);
         tokio::join!(backend.scheduler.observe(async { call.await.is_ok() }), sleep(interval));
     }
 }
@@ -110,11 +110,11 @@ async fn publish(
     let id = match lease {
         Some(id) if *report == Report::default() => {
             let route = Route::write(upstream::LEASE_REVOKE);
-            return backend.call::<HeaderOnly>(route, &LeaseId { id }, None).await.map(|_| None);
+            return backend.call::<HeaderOnly>(route, &LeaseId { id }).await.map(|_| None);
         }
         Some(id) => {
             let route = Route::read(upstream::LEASE_KEEP_ALIVE);
-            let (renewed, _) = backend.call::<LeaseResponse>(route, &LeaseId { id }, None).await?;
+            let (renewed, _) = backend.call::<LeaseResponse>(route, &LeaseId { id }).await?;
             if renewed.ttl <= 0 || !is_new {
                 return Ok(Some(id).filter(|_| renewed.ttl > 0));
             }
@@ -125,7 +125,7 @@ async fn publish(
                 Route::write(upstream::LEASE_GRANT),
                 LeaseGrantRequest { ttl: TTL_SECONDS, id: 0 },
             );
-            backend.call::<LeaseResponse>(route, &grant, None).await?.0.id
+            backend.call::<LeaseResponse>(route, &grant).await?.0.id
         }
     };
     let (key, value) = (format!("{REPLICAS}{}", backend.replica), serde_json::to_vec(report));
@@ -133,5 +133,5 @@ async fn publish(
         lease: id,
         ..PutRequest::of(key, value.unwrap_or_default())
     }]);
-    backend.call::<HeaderOnly>(Route::write(upstream::TXN), &put, None).await.map(|_| Some(id))
+    backend.call::<HeaderOnly>(Route::write(upstream::TXN), &put).await.map(|_| Some(id))
 }

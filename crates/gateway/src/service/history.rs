@@ -33,7 +33,7 @@ impl Caller {
             ..RangeRequest::of(self.tenant.gate_key.clone())
         }]);
         let (reply, _) =
-            backend.call::<TxnResponse>(Route::read(upstream::TXN), &read, None).await.ok()?;
+            backend.call::<TxnResponse>(Route::read(upstream::TXN), &read).await.ok()?;
         let known =
             reply.found(0).and_then(|kv| backend.tenants.read(&kv.key, &kv.value, kv.mod_revision));
         let known = known.filter(|it| it.revision == *fence && it.gate.area.id == *area)?;

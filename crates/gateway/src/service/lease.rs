@@ -63,7 +63,7 @@ impl Caller {
             }
             Err(error) => {
                 let route = Route::write(upstream::LEASE_REVOKE);
-                let _ = self.backend.call::<HeaderOnly>(route, &LeaseId { id: lease }, None).await;
+                let _ = self.backend.call::<HeaderOnly>(route, &LeaseId { id: lease }).await;
                 Err(error)
             }
         }
@@ -135,7 +135,7 @@ impl Caller {
             (Route::read(upstream::LEASE_KEEP_ALIVE), LeaseId { id: self.physical(request.id) });
         let (renewed, _) = {
             let _permit = self.tenant.activity().renewals.acquire().await;
-            self.while_here(self.backend.call::<LeaseResponse>(route, &renew, None)).await?
+            self.while_here(self.backend.call::<LeaseResponse>(route, &renew)).await?
         };
         let revision = self.confirm().await?;
         Ok(LeaseResponse { header: self.tenant.header(revision), id: request.id, ttl: renewed.ttl })

@@ -170,7 +170,7 @@ impl Caller {
                 RangeRequest { keys_only: true, ..RangeRequest::of(self.tenant.gate_key.clone()) };
             let read =
                 TxnRequest::of([gate, RangeRequest::of(self.tenant.keys.area.compaction_key())]);
-            let read = self.backend.call::<TxnResponse>(Route::read(upstream::TXN), &read, None);
+            let read = self.backend.call::<TxnResponse>(Route::read(upstream::TXN), &read);
             let (reply, _) = self.while_here(read).await?;
             let (mut gates, current) = (self.tenant.gate.subscribe(), reply.mod_revision(0));
             let has_arrived = gates.wait_for(|known| {
@@ -260,7 +260,7 @@ impl Caller {
             .then(|| self.backend.scheduler.part_pause(&activity.queues))
             .flatten();
         let metering = Metering { budget: &activity.replies, on_length: &finish, part_pause };
-        let outcome = self.backend.call(route, request, Some(metering)).await;
+        let outcome = self.backend.call_for(Some((tenant, metering)), route, request).await;
         finish(0);
         let (reply, reserved) = outcome?;
         let bytes = reserved.as_ref().map_or(0, |it| it.bytes);

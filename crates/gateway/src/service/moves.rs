@@ -147,7 +147,7 @@ async fn open(backend: &Backend, tenant: &Tenant, known: &KnownGate) {
             compare,
             ..TxnRequest::of([PutRequest::of(tenant.gate_key.clone(), opened)])
         };
-        while backend.call::<HeaderOnly>(Route::read(upstream::TXN), &swap, None).await.is_err() {
+        while backend.call::<HeaderOnly>(Route::read(upstream::TXN), &swap).await.is_err() {
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }

@@ -71,7 +71,7 @@ impl Caller {
         traffic: Traffic,
     ) -> Result<TxnResponse> {
         let route = Route { traffic, ..Route::read(upstream::TXN) };
-        Ok(self.backend.call(route, &TxnRequest::of(reads), None).await?.0)
+        Ok(self.backend.call(route, &TxnRequest::of(reads)).await?.0)
     }
 
     async fn origin(&self, key: &[u8]) -> Result<Option<Origin>> {
