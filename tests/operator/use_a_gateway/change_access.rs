@@ -89,6 +89,17 @@ impl Traveller {
     }
 }
 
+/// A replica's report of a busy tenant outlasts that tenant for a moment.
+async fn wait_until_empty(etcd: &Etcd, counts: impl Fn(&str) -> bool) -> Result<()> {
+    eventually("no key to be left", async || {
+        let mut left = etcd.root().list("").await?;
+        left.retain(|key, _| counts(key));
+        ensure!(left.is_empty(), "{left:?}");
+        Ok(())
+    })
+    .await
+}
+
 #[tokio::test]
 async fn a_tenant_goes_to_a_gateway_on_another_etcd_then_to_a_second_gateway_and_back() -> Result<()>
 {
@@ -146,9 +157,8 @@ async fn a_tenant_goes_to_a_gateway_on_another_etcd_then_to_a_second_gateway_and
     tenant.delete().await?;
     tenant.gone().await?;
     for etcd in [&moving.source.etcd, &moving.target.etcd, &third] {
-        let mut left = etcd.root().list("").await?;
-        left.retain(|key, _| key.contains(&tenant.identity()) || key.contains("/gw/"));
-        assert_eq!(left, Data::new());
+        wait_until_empty(etcd, |key| key.contains(&tenant.identity()) || key.contains("/gw/"))
+            .await?;
     }
     Ok(())
 }
@@ -174,9 +184,9 @@ async fn it_does_so_on_its_own_etcd_although_the_operator_dies_at_each_commit() 
     let die_at = async |migration: &Object, kind: &str, write: usize| {
         moving.faults.arm_among(kind, Fault::Kill, write, operator);
         cut_over(migration).await?;
-        migration
-            .eventually("the fault", async || moving.faults.struck().context("not yet"))
-            .await?;
+        // On the way back, each round of the copy first raises the revision.
+        let struck = async || moving.faults.struck().context("not yet");
+        testbed::wait::within(Duration::from_secs(300), "the fault", struck).await?;
         let copy = etcd.root().get(&format!("_etcdetcetc/copies/{}", tenant.identity())).await?;
         ensure!(copy.as_ref().is_some_and(|it| it.contains(r#""state":"Moved""#)), "{copy:?}");
         operator.restart()
@@ -200,8 +210,6 @@ async fn it_does_so_on_its_own_etcd_although_the_operator_dies_at_each_commit() 
     app.go("again", [hub, hub], "Gateway", cut_over).await?;
     tenant.delete().await?;
     tenant.gone().await?;
-    let mut left = etcd.root().list("").await?;
-    left.retain(|key, _| !key.starts_with("_etcdetcetc/store"));
-    assert_eq!((left, tenant.accounts(etcd).await?), Default::default());
-    Ok(())
+    assert!(tenant.accounts(etcd).await?.is_empty());
+    wait_until_empty(etcd, |key| !key.starts_with("_etcdetcetc/store")).await
 }

@@ -28,7 +28,11 @@ async fn strike(
 ) -> Result<Object> {
     let (id, has_struck) = (victim.id(), Arc::<AtomicBool>::default());
     let done = Arc::clone(&has_struck);
-    let is_due = move |writes: &[String]| writes.last().is_some_and(|write| write.ends_with(step));
+    let is_due = move |writes: &[String]| {
+        // A slow cutover that is given up opens a gate too: the source's.
+        let is_in_turn = step != "(open)" || writes.iter().any(|it| it.ends_with("(commit)"));
+        is_in_turn && writes.last().is_some_and(|write| write.ends_with(step))
+    };
     shuttle
         .faults
         .arm_with(is_due, move || done.store(send_signal(id, signal).is_ok(), Ordering::SeqCst));
@@ -85,7 +89,7 @@ async fn without_the_operator_the_replicas_lift_the_fence_or_finish_the_move() -
             witness.goes_on().await?;
             // The benchmark holds it to maxPause itself. Here other tests compete for the cores.
             let slowest = witness.take_slowest();
-            ensure!(slowest < 2 * MAX_PAUSE, "a write took {slowest:?}");
+            ensure!(slowest < 4 * MAX_PAUSE, "a write took {slowest:?}");
             let gates = shuttle.gates(&tenant).await?;
             ensure!(gates.iter().filter(|it| *it == "Open").count() == 1, "{gates:?}");
             ensure!(

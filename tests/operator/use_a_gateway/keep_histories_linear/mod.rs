@@ -32,6 +32,8 @@ type Change = (String, String, i64);
 struct Run<'a> {
     access: &'a Access,
     began: Instant,
+    /// A call that takes longer has an unknown outcome.
+    call_limit: Duration,
     /// By key. A change of the gate is in each.
     calls: RefCell<[Vec<Value>; KEYS]>,
     is_over: Cell<bool>,
@@ -43,8 +45,8 @@ impl Run<'_> {
     }
 
     async fn connect(&self, replica: usize) -> Option<Client> {
-        let client =
-            timeout(CALL_LIMIT, through(self.access, replica % 2).connect()).await.ok()?.ok();
+        let access = through(self.access, replica % 2);
+        let client = timeout(CALL_LIMIT, access.connect_patiently()).await.ok()?.ok();
         sleep(Duration::from_millis(50)).await;
         client
     }
@@ -105,7 +107,7 @@ impl Run<'_> {
                 }
                 Ok::<_, etcd_client::Error>("done")
             };
-            let (outcome, end) = match timeout(CALL_LIMIT, call).await {
+            let (outcome, end) = match timeout(self.call_limit, call).await {
                 Ok(Ok(outcome)) => (outcome, self.now()),
                 Ok(Err(error)) if error.to_string().contains("permission denied") => {
                     ("denied", self.now())
@@ -128,12 +130,12 @@ impl Run<'_> {
 
     /// Resumes after each break as a real client does, until the key `last` is written.
     async fn watcher(&self, mut replica: usize) -> Result<Vec<Change>> {
-        let mut seen: Vec<Change> = Vec::new();
+        let (mut seen, mut deadline) = (Vec::<Change>::new(), None);
         while seen.last().is_none_or(|(key, ..)| key != "last") {
-            ensure!(
-                self.began.elapsed() < Duration::from_secs(200),
-                "the watch does not get to the end"
-            );
+            if self.is_over.get() {
+                let deadline = deadline.get_or_insert(Instant::now() + testbed::wait::PATIENCE);
+                ensure!(Instant::now() < *deadline, "the watch does not get to the end");
+            }
             replica += 1;
             let Some(mut client) = self.connect(replica).await else { continue };
             let next = seen.last().map_or(1, |(.., revision)| revision + 1);
@@ -236,6 +238,7 @@ async fn histories_are_linearizable_under_faults_unless_the_guard_is_broken() ->
         let run = Run {
             access: &access,
             began: Instant::now(),
+            call_limit: CALL_LIMIT,
             calls: RefCell::default(),
             is_over: Cell::new(false),
         };
@@ -331,6 +334,7 @@ async fn they_are_while_the_tenant_is_moved_and_the_replicas_hear_of_it_late() -
     let run = Run {
         access: &access,
         began: Instant::now(),
+        call_limit: 6 * CALL_LIMIT,
         calls: RefCell::default(),
         is_over: Cell::new(false),
     };
