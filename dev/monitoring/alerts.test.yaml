@@ -284,6 +284,8 @@ tests:
         values: 1x90
       - series: etcdetcetc_migration_phase{name="hub", phase="CuttingOver"}
         values: 1x90
+      - series: etcdetcetc_import_phase{name="hub", phase="Failed"}
+        values: 1x90
       - series: etcdetcetc_import_source_changed{name="hub"}
         values: 0 0 1x88
       - series: etcdetcetc_drain_blocked_tenants{name="hub"}
@@ -321,6 +323,14 @@ tests:
             exp_annotations:
               summary: EtcdTenantMigration hub has not ended its cutover.
               description: Its tenant may be unable to write. Its Ready condition says what it waits for.
+      - {alertname: EtcdetcetcImportFailed, eval_time: 4m}
+      - alertname: EtcdetcetcImportFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: hub}
+            exp_annotations:
+              summary: EtcdTenantImport hub has failed.
+              description: Keep its source. Its Ready condition says how to go on.
       - {alertname: EtcdetcetcImportSourceChanged, eval_time: 0m}
       - alertname: EtcdetcetcImportSourceChanged
         eval_time: 3m

@@ -298,6 +298,9 @@ impl Objects {
         self.write_table(gauges, MIGRATION_GAUGES, &all)?;
         let imports =
             self.0.index.imports.select(|it| settings.serves(&it.spec.tenant_ref.namespace));
+        let phases =
+            imports.iter().map(|it| (with(labels(&**it), "phase", it.phase().into()), 1.0));
+        gauges.write("import_phase", "The phase that the import is in.", phases)?;
         self.write_table(gauges, IMPORT_GAUGES, &imports)?;
         let drains =
             self.0.index.drains.select(|it| settings.serves(&it.spec.cluster_ref.namespace));

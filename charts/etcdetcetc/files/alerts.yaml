@@ -216,6 +216,14 @@ groups:
           summary: EtcdTenantMigration {{ $labels.name }} has not ended its cutover.
           description: Its tenant may be unable to write. Its Ready condition says what it waits for.
 
+      - alert: EtcdetcetcImportFailed
+        expr: max by (name) (etcdetcetc_import_phase{phase="Failed"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: EtcdTenantImport {{ $labels.name }} has failed.
+          description: Keep its source. Its Ready condition says how to go on.
+
       - alert: EtcdetcetcImportSourceChanged
         expr: max by (name) (etcdetcetc_import_source_changed) == 1
         labels: {severity: critical}
