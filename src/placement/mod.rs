@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use api::{
     AccessMode, ConditionStatus, ConditionType, CredentialMode, EtcdCluster, EtcdTenant, ObjectKey,
-    Reason,
+    Phase, Reason,
 };
 
 use self::choice::{Candidate, Room};
@@ -53,11 +53,19 @@ pub fn choose<K: Kind<Context = Context>>(
 /// The tenants are read once, and last. So one that arrives meanwhile is counted, and only once.
 fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, candidates: &mut [Candidate]) {
     let moving = index.migrations.select(|it| !it.phase().has_ended());
+    // A finished copy shows in its target's size.
+    let moving = moving.iter().map(|it| {
+        (
+            &it.spec.tenant_ref,
+            &it.spec.target,
+            matches!(it.phase(), Phase::Pending | Phase::Copying),
+        )
+    });
     let mut coming = HashMap::<_, Vec<_>>::new();
-    for (tenant, cluster) in
-        moving.iter().map(|it| (&it.spec.tenant_ref, &it.spec.target)).chain(reserved)
+    for (tenant, cluster, needs_space) in moving.chain(reserved.iter().map(|it| (it.0, it.1, true)))
     {
-        coming.entry((Some(&*tenant.namespace), Some(&*tenant.name))).or_default().push(cluster);
+        let name = (Some(&*tenant.namespace), Some(&*tenant.name));
+        coming.entry(name).or_default().push((cluster, needs_space));
     }
     for tenant in index.tenants.select(|_| true) {
         let (home, name) = (
@@ -66,12 +74,19 @@ fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, candidates: &m
         );
         let targets = coming.get(&name).map_or(&[][..], Vec::as_slice);
         for candidate in candidates.iter_mut() {
-            candidate.tenants += i64::from(
-                home.as_deref() == Some(&candidate.cluster)
-                    || targets.contains(&&candidate.cluster),
-            );
+            match targets.iter().find(|(cluster, _)| **cluster == candidate.cluster) {
+                _ if home.as_deref() == Some(&candidate.cluster) => candidate.add(0),
+                Some((_, true)) => candidate.add(space_for(&tenant)),
+                Some((_, false)) => candidate.add(0),
+                None => {}
+            }
         }
     }
+}
+
+fn space_for(tenant: &EtcdTenant) -> i64 {
+    let usage = tenant.status.as_ref().and_then(|it| it.usage);
+    usage.map_or(0, |it| etcd::capacity::space_for(it.keys, it.bytes))
 }
 
 /// The cluster's room, or why it cannot take the tenant.
@@ -113,9 +128,9 @@ fn assess<K: Kind<Context = Context>>(
         return refuse(&format!("does not have the tenant's gateway, {held}"));
     }
     let metrics = context.registry.metrics(&key).unwrap_or_default();
-    let needed =
-        status.and_then(|it| it.usage).map_or(0, |it| etcd::capacity::space_for(it.keys, it.bytes));
-    let used = metrics.used_bytes.unwrap_or(0).saturating_add(needed);
-    let filled = used as f64 / metrics.quota_bytes.unwrap_or(i64::MAX) as f64;
-    Ok(Ok(Room { filled, max_tenants: cluster.spec.max_tenants }))
+    Ok(Ok(Room {
+        used: metrics.used_bytes.unwrap_or(0).saturating_add(space_for(tenant)),
+        quota: metrics.quota_bytes.unwrap_or(i64::MAX),
+        max_tenants: cluster.spec.max_tenants,
+    }))
 }

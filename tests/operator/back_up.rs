@@ -162,7 +162,7 @@ async fn backed_up_says_what_is_missing_and_never_affects_ready() -> Result<()> 
 
     hub.patch_spec(backup_spec(json!({}))).await?;
     says("Current").await?;
-    hub.annotate("etcdetcetc.io/paused", "true").await?;
+    hub.annotate(PAUSED, "true").await?;
     says("Paused").await
 }
 

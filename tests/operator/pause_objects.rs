@@ -2,8 +2,6 @@
 
 use crate::support::*;
 
-const PAUSED: &str = "etcdetcetc.io/paused";
-
 async fn pause(object: &Object) -> Result<()> {
     object.annotate(PAUSED, "true").await?;
     ensure!(object.wait_condition("Paused", "True").await?.says(&[PAUSED]));

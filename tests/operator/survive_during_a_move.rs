@@ -219,7 +219,7 @@ async fn a_pause_in_the_middle_of_a_cutover_waits_until_the_tenant_can_write() -
     die_fenced(&moving, &migration, &tenant).await?;
     let all = [&migration, &*tenant, &*moving.source.cluster, &*moving.target.cluster];
     for object in all {
-        object.annotate("etcdetcetc.io/paused", "true").await?;
+        object.annotate(PAUSED, "true").await?;
     }
     moving.scene.operator.restart()?;
     for object in all {
@@ -228,7 +228,7 @@ async fn a_pause_in_the_middle_of_a_cutover_waits_until_the_tenant_can_write() -
     tenant.explain(load.goes_on().await).await?;
     assert_eq!(tenant.record(&moving.source.etcd).await?.context("no record")?["state"], "Leaving");
     for object in all {
-        object.annotate("etcdetcetc.io/paused", "false").await?;
+        object.annotate(PAUSED, "false").await?;
     }
     moving.ensure_arrives(&migration, &tenant, load).await.map(drop)
 }

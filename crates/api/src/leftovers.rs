@@ -62,6 +62,12 @@ pub struct Purge {
 }
 
 impl Leftovers {
+    /// Whether there are more than `largest` lists.
+    pub fn is_cut_short(&self) -> bool {
+        let listed: i64 = self.largest.iter().map(|it| it.usage.keys).sum();
+        listed < self.retained.keys + self.stale.keys + self.orphaned.keys
+    }
+
     pub fn total(&self, kind: LeftoverKind) -> Usage {
         match kind {
             LeftoverKind::Retained => self.retained,
@@ -85,5 +91,23 @@ impl FromIterator<Leftover> for Leftovers {
         largest.sort_by_key(|it| std::cmp::Reverse(it.usage.bytes));
         largest.truncate(100);
         Self { retained, stale, orphaned, largest }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_totals_count_what_the_list_leaves_out() {
+        let leftover = |bytes: i64| Leftover {
+            tenant: ObjectKey::new("team", bytes.to_string()),
+            kind: LeftoverKind::Stale,
+            usage: Usage { keys: 1, bytes },
+            token: String::new(),
+        };
+        let [whole, cut] = [100, 101].map(|count| Leftovers::from_iter((1..=count).map(leftover)));
+        assert_eq!([whole.is_cut_short(), cut.is_cut_short()], [false, true]);
+        assert_eq!((cut.stale.keys, cut.largest.last()), (101, Some(&leftover(2))));
     }
 }

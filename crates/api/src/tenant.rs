@@ -267,8 +267,10 @@ impl EtcdTenant {
     }
 
     /// What the operator has noted outside the status, which a restore of Kubernetes can lose.
+    /// The note names its tenant, so it does not count in a manifest that was copied from another.
     pub fn placed_on(&self) -> Option<ObjectKey> {
-        ObjectKey::parse(self.annotations().get(names::PLACED_ON)?)
+        let (tenant, cluster) = self.annotations().get(names::PLACED_ON)?.split_once('=')?;
+        ObjectKey::parse(cluster).filter(|_| ObjectKey::parse(tenant) == Some(ObjectKey::of(self)))
     }
 
     /// The cluster that the tenant is stored on, if any. After a migration it can differ from the spec.

@@ -18,9 +18,13 @@ use crate::session::Session;
 pub async fn run(session: &Session, arguments: &Purge) -> Result<Exit> {
     let (key, tenant) = (session.key(&arguments.cluster), session.key(&arguments.tenant));
     let cluster: EtcdCluster = session.get(&key).await?;
-    let mut found = cluster.status.and_then(|it| it.leftovers).unwrap_or_default().largest;
-    found.retain(|it| it.tenant == tenant);
-    if found.is_empty() {
+    let leftovers = cluster.status.and_then(|it| it.leftovers).unwrap_or_default();
+    let found = Vec::from_iter(leftovers.largest.iter().filter(|it| it.tenant == tenant));
+    if found.is_empty() && leftovers.is_cut_short() {
+        bail!(
+            "{key} lists only its largest leftovers, and none of {tenant} is among them; purge larger ones first"
+        );
+    } else if found.is_empty() {
         bail!(
             "{key} lists no retained keys and no stale copy of {tenant}; `kubectl etc top {key}` shows what it has"
         );

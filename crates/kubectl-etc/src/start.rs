@@ -2,16 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 use api::{
-    ConditionStatus, ConditionType, Cutover, DrainStatus, EtcdCluster, EtcdClusterDrain,
-    EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, MigrationSpec, MigrationStatus, ObjectKey,
-    Reason, RestoreStatus, names,
+    ConditionStatus, ConditionType, Conditions, Cutover, DrainStatus, EtcdCluster,
+    EtcdClusterDrain, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, MigrationSpec,
+    MigrationStatus, ObjectKey, Phase, Reason, RestorePhase, RestoreStatus, names,
 };
-use kube::api::{ListParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use crate::Exit;
-use crate::arguments::{Drain, Move, Restore};
+use crate::arguments::{Drain, Move, Restore, Wait};
 use crate::follow::{Work, follow};
 use crate::session::Session;
 
@@ -20,6 +20,34 @@ async fn create<K: Work>(api: &Api<K>, stem: &str, mut object: K) -> Result<K> {
     object.meta_mut().generate_name = Some(names::derived(stem, "-", names::LABEL_LIMIT - 5));
     object.meta_mut().name = None;
     Ok(api.create(&PostParams::default(), &object).await?)
+}
+
+/// Creates and follows `object`. If it is refused, it must not stay and start unattended later.
+async fn attempt<K: Work>(
+    (session, wait): (&Session, &Wait),
+    api: Api<K>,
+    (stem, object): (&str, K),
+    is_pending: impl Fn(&K) -> bool,
+) -> Result<Exit> {
+    let object = create(&api, stem, object).await?;
+    let name = object.name_any();
+    let exit = follow(session, api.clone(), object, wait).await?;
+    if matches!(exit, Exit::NotReady) && is_pending(&api.get(&name).await?) {
+        api.delete(&name, &DeleteParams::default()).await.with_context(|| {
+            format!("{name} cannot be deleted, so it starts by itself once the cause is gone")
+        })?;
+        eprintln!("It has changed nothing, and is deleted again.");
+    }
+    Ok(exit)
+}
+
+/// Ends the wait, unless what holds the work up passes by itself.
+fn refusal(conditions: &Conditions) -> Option<Exit> {
+    use Reason::{ClusterNotReady, GatewayNotReady, InProgress, StoreNotReady, TenantBusy};
+    match conditions.ready_reason()?.parse().ok()? {
+        InProgress | ClusterNotReady | GatewayNotReady | StoreNotReady | TenantBusy => None,
+        _ => Some(Exit::NotReady),
+    }
 }
 
 async fn patch_spec<K: Work>(api: &Api<K>, object: &K, spec: Value) -> Result<K> {
@@ -50,15 +78,14 @@ pub async fn migration(session: &Session, arguments: &Move) -> Result<Exit> {
             && !it.phase().has_ended()
             && it.metadata.deletion_timestamp.is_none()
     };
-    let migration = match api.list(&ListParams::default()).await?.into_iter().find(is_earlier) {
-        Some(earlier) => patch_spec(&api, &earlier, json!({"cutover": cutover})).await?,
-        None => {
-            let stem = format!("{}-{}-to-{}", key.namespace, key.name, target.name);
-            let spec = MigrationSpec { cutover, ..MigrationSpec::new(key, source.clone(), target) };
-            create(&api, &stem, EtcdTenantMigration::new("", spec)).await?
-        }
-    };
-    follow(session, api, migration, &arguments.wait).await
+    if let Some(earlier) = api.list(&ListParams::default()).await?.into_iter().find(is_earlier) {
+        let migration = patch_spec(&api, &earlier, json!({"cutover": cutover})).await?;
+        return follow(session, api, migration, &arguments.wait).await;
+    }
+    let stem = format!("{}-{}-to-{}", key.namespace, key.name, target.name);
+    let spec = MigrationSpec { cutover, ..MigrationSpec::new(key, source.clone(), target) };
+    let migration = (&*stem, EtcdTenantMigration::new("", spec));
+    attempt((session, &arguments.wait), api, migration, |it| it.phase() == Phase::Pending).await
 }
 
 impl Work for EtcdTenantMigration {
@@ -67,9 +94,10 @@ impl Work for EtcdTenantMigration {
     }
 
     fn pause(&self) -> Option<Exit> {
-        let is_synced =
-            self.status.as_ref()?.conditions.is(ConditionType::Synced, ConditionStatus::True);
-        (is_synced && self.spec.cutover == Cutover::Manual).then_some(Exit::Staged)
+        let conditions = &self.status.as_ref()?.conditions;
+        let is_staged = conditions.is(ConditionType::Synced, ConditionStatus::True)
+            && self.spec.cutover == Cutover::Manual;
+        refusal(conditions).or(is_staged.then_some(Exit::Staged))
     }
 }
 
@@ -90,13 +118,10 @@ pub async fn drain(session: &Session, arguments: &Drain) -> Result<Exit> {
     let drain = match api.list(&ListParams::default()).await?.into_iter().find(is_earlier) {
         Some(earlier) => {
             // A merge patch would keep the old labels beside the new ones.
-            let mut merged = serde_json::to_value(&earlier.spec)?;
-            spec.as_object()
-                .into_iter()
-                .flatten()
-                .for_each(|(field, value)| merged[field] = value.clone());
-            let edited = EtcdClusterDrain { spec: serde_json::from_value(merged)?, ..earlier };
-            api.replace(&edited.name_any(), &PostParams::default(), &edited).await?
+            let set = |(field, value)| json!({"op": "add", "path": format!("/spec/{field}"), "value": value});
+            let changes = Value::from_iter(spec.as_object().into_iter().flatten().map(set));
+            let patch = Patch::<()>::Json(serde_json::from_value(changes)?);
+            api.patch(&earlier.name_any(), &PatchParams::default(), &patch).await?
         }
         None => {
             create(&api, &cluster.name, EtcdClusterDrain::new("", serde_json::from_value(spec)?))
@@ -125,10 +150,9 @@ pub async fn restore(session: &Session, arguments: &Restore) -> Result<Exit> {
     let time = arguments.time.map(api::whole_seconds);
     let spec = json!({"tenantRef": {"name": tenant.name}, "time": time, "revision": arguments.revision, "dryRun": arguments.dry_run});
     let api = Api::namespaced(session.client.clone(), &tenant.namespace);
-    let restore =
-        create(&api, &tenant.name, EtcdTenantRestore::new("", serde_json::from_value(spec)?))
-            .await?;
-    follow(session, api, restore, &arguments.wait).await
+    let restore = (&*tenant.name, EtcdTenantRestore::new("", serde_json::from_value(spec)?));
+    attempt((session, &arguments.wait), api, restore, |it| it.phase() == RestorePhase::Pending)
+        .await
 }
 
 impl Work for EtcdTenantRestore {
@@ -141,5 +165,9 @@ impl Work for EtcdTenantRestore {
             status.deleted.unwrap_or(0),
             undo.unwrap_or_default()
         )
+    }
+
+    fn pause(&self) -> Option<Exit> {
+        refusal(&self.status.as_ref()?.conditions)
     }
 }

@@ -85,6 +85,10 @@ pub async fn run(session: &Session, cluster: Option<Name>) -> Result<Exit> {
         let tenant = it.resolve(&it.spec.tenant_ref);
         (is_all && everywhere.is_none()) || tenants.iter().any(|it| Some(it.key()) == tenant)
     };
+    let of_cluster = |drain: &Brief| {
+        (is_all && everywhere.is_none())
+            || clusters.iter().any(|it| Some(ObjectKey::of(it)) == drain.cluster())
+    };
     let is_used = |it: &Brief| {
         let (name, used) = (it.key().name, |cluster: &EtcdCluster| {
             [
@@ -100,9 +104,7 @@ pub async fn run(session: &Session, cluster: Option<Name>) -> Result<Exit> {
         problems_of::<EtcdTenantRestore>(session, everywhere, |it| is_all || of_tenant(it)),
         problems_of::<EtcdTenantMigration>(session, None, of_tenant),
         problems_of::<EtcdTenantImport>(session, None, of_tenant),
-        problems_of::<EtcdClusterDrain>(session, None, |drain| clusters
-            .iter()
-            .any(|it| Some(ObjectKey::of(it)) == drain.cluster())),
+        problems_of::<EtcdClusterDrain>(session, None, of_cluster),
     )?;
     let of_tenants = Vec::from_iter(
         tenants.iter().filter_map(|it| problem("EtcdTenant", it.key(), &it.status.conditions)),

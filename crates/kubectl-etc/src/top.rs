@@ -1,7 +1,7 @@
 //! `kubectl etc top`.
 
 use anyhow::Result;
-use api::{AccessMode, ObjectKey, Usage};
+use api::{AccessMode, Leftovers, ObjectKey, Usage};
 use serde::Serialize;
 
 use crate::arguments::Name;
@@ -49,6 +49,11 @@ pub async fn run(session: &Session, cluster: Option<Name>) -> Result<Exit> {
             calls_per_second: None,
         })
     });
+    for cluster in &clusters {
+        if cluster.status.iter().flat_map(|it| &it.leftovers).any(Leftovers::is_cut_short) {
+            eprintln!("Only the largest leftovers of {} are shown.", ObjectKey::of(cluster));
+        }
+    }
     let mut rows = Vec::from_iter(live.chain(left));
     rows.sort_by_key(|it| std::cmp::Reverse(it.usage.bytes));
     let cells = |it: &Row| {

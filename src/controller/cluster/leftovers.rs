@@ -94,14 +94,15 @@ fn kind_of(
     }
 }
 
-/// It changes with the record, so it never stands for keys that were left later.
-fn token(tenancy: &Tenancy, tenant: &ObjectKey) -> String {
+/// It changes with the record and the kind, so it never stands for later keys, or for a stale copy that has become the last.
+fn token(tenancy: &Tenancy, tenant: &ObjectKey, kind: LeftoverKind) -> String {
     format!(
         "{tenant}/{}",
         names::fingerprint(&(
             &tenancy.store.timeline.id,
             tenancy.entry.is_copy,
-            tenancy.entry.revision()
+            tenancy.entry.revision(),
+            kind
         ))
     )
 }
@@ -134,7 +135,7 @@ async fn list(context: &Context, store: &Arc<Store>, known: &[Leftover]) -> Outc
             let Some(record) = tenancy.own_record() else { continue };
             let Some(kind) = kind_of(context, store, &tenant, record) else { continue };
             let (keys, token) =
-                (connection.count_keys(&record.keys()).await?, token(&tenancy, &tenant));
+                (connection.count_keys(&record.keys()).await?, token(&tenancy, &tenant, kind));
             let usage = match known.iter().find(|it| it.token == token && it.usage.keys == keys) {
                 _ if keys == 0 => continue,
                 Some(known) => known.usage,
@@ -154,7 +155,7 @@ async fn purge(
     store: &Arc<Store>,
     wanted: &str,
 ) -> Outcome<Result<(), &'static str>> {
-    const OUTDATED: &str = "no keys have this token now; they have been purged already, or status.leftovers has a new one";
+    const OUTDATED: &str = "no keys have this token now; they have been purged already, or are in use again, or status.leftovers has a new one";
     let Some(key) = wanted.rsplit_once('/').and_then(|(tenant, _)| ObjectKey::parse(tenant)) else {
         return Ok(Err(OUTDATED));
     };
@@ -162,14 +163,12 @@ async fn purge(
     let waker = context.index.tenants.waker(&key).unwrap_or_default();
     // A cutover may hold it for long, and the health check must go on.
     let _lock = waker.reconcile_lock.try_lock().map_err(|_| ReconcileError::Stale)?;
-    let found = read_both(store, &key).await?.into_iter().find(|it| token(it, &key) == wanted);
-    let Some((record, mut tenancy)) = found.and_then(|it| Some((it.own_record()?.clone(), it)))
-    else {
-        return Ok(Err(OUTDATED));
-    };
-    let Some(kind) = kind_of(context, store, &key, &record) else {
-        return Ok(Err("a tenant or a migration uses these keys"));
-    };
+    let found = read_both(store, &key).await?.into_iter().find_map(|it| {
+        let record = it.own_record()?.clone();
+        let kind = kind_of(context, store, &key, &record)?;
+        (token(&it, &key, kind) == wanted).then_some((record, kind, it))
+    });
+    let Some((record, kind, mut tenancy)) = found else { return Ok(Err(OUTDATED)) };
     if kind == LeftoverKind::Orphaned {
         return Ok(Err(
             "its clients may still use them; apply the EtcdTenant with deletionPolicy: Delete, and then delete it",
@@ -195,6 +194,8 @@ async fn purge(
             ));
         };
         home.store.confirm().await?;
+    } else if kind == LeftoverKind::Stale {
+        return Ok(Err(OUTDATED));
     }
     scope.confirm_current().await?;
     store.connection.erase_keys(&tenancy.entry).await?;

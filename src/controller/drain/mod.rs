@@ -50,7 +50,9 @@ impl Reconciler for DrainReconciler {
         scope.follow_all_clusters();
         let cluster = &drain.spec.cluster_ref;
         let mut tenants = index.tenants.select(|it| may_be_on(it, cluster));
+        // A cluster that is being deleted goes as soon as its last tenant has left.
         if index.clusters.get(cluster).is_none()
+            && scope.status.total == 0
             && !scope.status.conditions.is(ConditionType::Ready, ConditionStatus::True)
         {
             let message = format!("there is no EtcdCluster {cluster}; check spec.clusterRef");
@@ -120,6 +122,14 @@ impl DrainReconciler {
                     (Instant::now(), why),
                 );
                 scope.context.kube.delete(migration).await?;
+            }
+            (Standing::Waiting, None) => {
+                let key = ObjectKey::of(tenant);
+                let others = scope.context.index.migrations.select(|it| it.spec.tenant_ref == key);
+                return Ok(others
+                    .iter()
+                    .find_map(|it| plan::held_by(it))
+                    .unwrap_or(Standing::Waiting));
             }
             (standing, _) => return Ok(standing),
         }
@@ -266,7 +276,15 @@ fn report(
             Reason::TenantsBlocked.because(format!("the tenants in status.blockedTenants cannot move. For {tenant}: {message}"))
         }
         _ if !index.dependents(cluster).is_empty() => Reason::InProgress.because("waiting for other migrations, or for tenants that cannot be read"),
-        _ => return Ok(format!("{cluster} has no tenant")),
+        _ => {
+            let left = index.clusters.get(cluster).and_then(|it| it.status.as_ref()?.leftovers.clone());
+            return Ok(match left.map_or(0, |it| it.retained.keys + it.orphaned.keys) {
+                0 => format!("{cluster} has no tenant"),
+                keys => format!(
+                    "{cluster} has no tenant, but has {keys} retained or orphaned keys, which no drain moves; see its status.leftovers before you delete it"
+                ),
+            });
+        }
     };
     Err(ReconcileError::Waiting(problem))
 }

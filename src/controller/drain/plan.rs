@@ -91,6 +91,20 @@ pub fn standing(
     }
 }
 
+/// Blocks a tenant if `other`, which is not the drain's, holds it and will not end by itself.
+pub fn held_by(other: &EtcdTenantMigration) -> Option<Standing> {
+    let status = other.status.as_ref().filter(|it| it.unfinished && !it.phase.has_ended())?;
+    let (ready, name) =
+        (status.conditions.get(ConditionType::Ready)?, other.metadata.name.as_ref()?);
+    let is_stuck =
+        other.spec.cutover == Cutover::Manual || ready.reason != <&str>::from(Reason::InProgress);
+    is_stuck.then(|| {
+        let message =
+            format!("the EtcdTenantMigration {name} holds it, and says: {}", ready.message);
+        Standing::Blocked(Reason::AlreadyMigrating.to_string(), message)
+    })
+}
+
 /// The migrations that take the operator's turns, and that no [`Standing`] counts.
 #[derive(Clone, Copy, Default)]
 pub struct Others {

@@ -57,7 +57,7 @@ pub async fn register(
     tenancy: &mut Tenancy,
     (gateway, credentials): (&OpenGateway, &Credentials),
 ) -> Outcome<(Record, bool)> {
-    let (store, stored) = (Arc::clone(&tenancy.store), tenancy.own_record().cloned());
+    let (store, stored) = (Arc::clone(&tenancy.store), record::stored(tenancy).await?);
     if tenancy.area().is_none() {
         gateway.check_serves(&store)?;
     }

@@ -18,18 +18,19 @@ use crate::runtime::{Outcome, PendingEvent, ReconcileError, is_released};
 pub async fn ensure_placed(scope: &mut TenantScope<'_>, is_checked: &mut bool) -> Outcome<()> {
     let (tenant, context) = (Arc::clone(&scope.object), scope.context);
     let Some(selector) = &tenant.spec.cluster_selector else { return Ok(()) };
-    let ObjectKey { namespace, name } = tenant.referenced_cluster();
+    let referenced = tenant.referenced_cluster();
+    let ObjectKey { namespace, name } = &referenced;
     if tenant.current_cluster().is_some() || (*is_checked && !name.is_empty()) {
-        return scope.annotate(names::PLACED_ON, &format!("{namespace}/{name}")).await;
+        return note(scope, &referenced).await;
     }
     scope.follow_all_clusters();
     let mut clusters = context
         .index
         .clusters
-        .select(|it| it.metadata.namespace.as_ref() == Some(&namespace) && !is_released(it));
+        .select(|it| it.metadata.namespace.as_ref() == Some(namespace) && !is_released(it));
     clusters.sort_by_key(|it| (!selector.labels.matches(it.labels()), it.name_any()));
     // An annotation without a status may come from an old backup of Kubernetes.
-    let noted = Vec::from_iter(clusters.iter().filter(|it| it.name_any() == name).cloned());
+    let noted = Vec::from_iter(clusters.iter().filter(|it| it.name_any() == *name).cloned());
     let found = match find_keys(scope, &noted).await? {
         None => find_keys(scope, &clusters).await?,
         found => found,
@@ -42,13 +43,17 @@ pub async fn ensure_placed(scope: &mut TenantScope<'_>, is_checked: &mut bool) -
             (placement::choose(scope, &tenant, &clusters, |_| None)?, "has the most room")
         }
     };
-    scope.annotate(names::PLACED_ON, &cluster.to_string()).await?;
+    note(scope, &cluster).await?;
     *is_checked = true;
     scope
         .emit(PendingEvent::normal("Placed", format!("the tenant goes to {cluster}, which {why}")));
     // The next reconcile runs under that cluster's concurrency limit.
     scope.waker.wake();
     Err(ReconcileError::Undecided)
+}
+
+async fn note(scope: &mut TenantScope<'_>, cluster: &ObjectKey) -> Outcome<()> {
+    scope.annotate(names::PLACED_ON, &format!("{}={cluster}", scope.key)).await
 }
 
 /// Asks all of `clusters`, whatever their labels are by now. Of two that are one etcd, the first counts.

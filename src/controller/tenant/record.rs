@@ -30,10 +30,23 @@ pub async fn register(
         None => claim::check_prefix(tenancy, scope.key, earlier_prefix, scope.due_since).await?,
     };
     let blank = Record::new(&store.owner_id, &scope.object.uid().unwrap_or_default(), prefix);
-    let record = plan::next_record(tenancy.own_record(), blank, credentials);
+    let record = plan::next_record(stored(tenancy).await?.as_ref(), blank, credentials);
     save_cluster(scope, tenancy).await?;
     store.connection.write_record(&mut tenancy.entry, record.clone(), &guards).await?;
     Ok((account, record))
+}
+
+/// The record to go on from. Once retained keys are purged, the import that made them no longer counts.
+pub async fn stored(tenancy: &Tenancy) -> Outcome<Option<Record>> {
+    let mut stored = tenancy.own_record().cloned();
+    if let Some(record) = &mut stored
+        && record.state == State::Released
+        && record.import.is_some()
+        && !tenancy.store.connection.has_keys(&record.keys()).await?
+    {
+        record.import = None;
+    }
+    Ok(stored)
 }
 
 /// Saves the cluster in the status before etcd is written. That blocks the cluster's deletion,

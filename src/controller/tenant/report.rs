@@ -83,8 +83,14 @@ pub fn provisioned(
     status.certificate_expiry = credentials.identity.as_ref().map(|it| Time(it.leaf().not_after));
 
     let assigned = identity::assigned_prefix(scope.key, &store.policy.chosen_prefixes);
-    let has_moved = scope.object.spec.cluster_ref.is_some()
-        && scope.object.referenced_cluster() != store.cluster;
+    // A tenant that is applied again looks for its keys only in its selector's namespace.
+    let (has_moved, field) = match &scope.object.spec.cluster_selector {
+        Some(selector) => (
+            *selector.namespace.as_ref().unwrap_or(&scope.key.namespace) != store.cluster.namespace,
+            "clusterSelector.namespace",
+        ),
+        None => (scope.object.referenced_cluster() != store.cluster, "clusterRef"),
+    };
     let mut warn_if = |applies: bool, kind, reason, message: &str| {
         scope.set_or_remove(kind, applies.then(|| ConditionStatus::False.because(reason, message)));
     };
@@ -100,7 +106,7 @@ pub fn provisioned(
     warn_if(assigned != record.prefix, ConditionType::PrefixCurrent, "OverrideChanged", &message);
 
     let message = format!(
-        "the tenant is stored on {}; point spec.clusterRef at it before the old cluster is retired",
+        "the tenant is stored on {}; point spec.{field} at it before the old cluster is retired",
         store.cluster
     );
     warn_if(has_moved, ConditionType::ReferenceCurrent, "Moved", &message);

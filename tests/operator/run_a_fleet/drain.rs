@@ -83,10 +83,11 @@ async fn a_hundred_tenants_under_load_leave_an_old_etcd_for_two_new_ones_with_no
                 .await?
                 .iter()
                 .filter(|it| {
-                    ["Copying", "Syncing"].map(Value::from).contains(&it["status"]["phase"])
+                    !["CuttingOver", "Completed"].map(Value::from).contains(&it["status"]["phase"])
                 })
                 .count();
-            ensure!(running <= 4, "{running} run at once");
+            // Those that are held up make room for others, up to twice the parallelism.
+            ensure!(running <= 8, "{running} run at once");
         }
         drain.ready().await?;
         old.delete().await?;
@@ -155,5 +156,43 @@ async fn direct_tenants_are_staged_a_refused_one_blocks_no_other_and_deleting_th
         (drain.field("/status/moved").await?, tenants_on(scene, spare).await?.len()),
         (json!(2), 2)
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn it_names_a_forgotten_migration_and_retained_keys_and_outlasts_its_cluster() -> Result<()> {
+    let moving = Moving::start().await?;
+    let (hub, spare) = (&moving.source.cluster, &moving.target.cluster);
+    let (app, gone) =
+        (moving.tenant("app", json!({})).await?, moving.tenant("gone", json!({})).await?);
+    gone.access().await?.put(&gone.key("kept"), "").await?;
+    gone.delete().await?;
+    hub.wait_field("/status/leftovers/retained/keys", json!(1)).await?;
+    let forgotten = moving.sync(&app, json!({})).await?;
+    let drain = apply_drain(hub, json!({"directTenants": "Move"})).await?;
+    drain.not_ready_saying("TenantsBlocked", &[&forgotten.name, "spec.cutover"]).await?;
+    assert_eq!(drain.field("/status/blockedTenants/0/reason").await?, "AlreadyMigrating");
+
+    drain.annotate(PAUSED, "true").await?;
+    drain.wait_condition("Paused", "True").await?;
+    forgotten.delete().await?;
+    forgotten.gone().await?;
+    app.works().await?;
+    assert_eq!(migrations_of(&drain).await?, [Value::Null; 0]);
+    drain.patch(json!({"metadata": {"annotations": {PAUSED: null}}})).await?;
+    assert!(drain.ready().await?.says(&["1 retained or orphaned keys"]));
+
+    // The cluster goes while the drain cannot see its last tenant leave.
+    drain.patch_spec(json!({"directTenants": "Skip"})).await?;
+    let last = moving.tenant("last", json!({})).await?;
+    drain.not_ready("TenantsBlocked").await?;
+    drain.annotate(PAUSED, "true").await?;
+    drain.wait_condition("Paused", "True").await?;
+    hub.delete().await?;
+    migrate(&last, "last", hub, spare, json!({})).await?.ready().await?;
+    hub.gone().await?;
+    drain.patch(json!({"metadata": {"annotations": {PAUSED: null}}})).await?;
+    drain.ready().await?;
+    assert_eq!(drain.field("/status/blocked").await?, 0);
     Ok(())
 }

@@ -253,6 +253,40 @@ async fn it_is_not_ready_once_the_tenant_has_lost_the_keys_and_a_backup_brings_t
 }
 
 #[tokio::test]
+async fn it_follows_its_tenant_to_another_etcd_and_copies_again_after_a_purge() -> Result<()> {
+    let (shuttle, (old, source)) =
+        tokio::try_join!(Shuttle::start(), plain_etcd(Version::DEFAULT))?;
+    let (scene, spare) = (&shuttle.scene, &shuttle.target.cluster);
+    old.root().put("kept", "yes").await?;
+    let original = dump(&mut old.root().connect().await?, "").await?;
+    let imports = async |tenant: &Tenant| {
+        let import =
+            apply_import(tenant, "old", source.clone(), json!({"cutover": "Automatic"})).await?;
+        import.ready().await.map(|_| import)
+    };
+    let has_the_keys = async |tenant: &Tenant| {
+        ensure!(dump(&mut tenant.works().await?.connect().await?, "").await? == original);
+        Ok(())
+    };
+    let tenant = shuttle.tenant("app", json!({})).await?;
+    let import = imports(&tenant).await?;
+    shuttle.move_over(&tenant, json!({})).await?;
+    has_the_keys(&tenant).await?;
+    import.ready().await?;
+
+    for object in [&import, &tenant] {
+        object.delete().await?;
+        object.gone().await?;
+    }
+    spare.wait_field("/status/leftovers/retained/keys", json!(1)).await?;
+    let purge = format!("purge {}/spare {}/app --yes", scene.platform, scene.team);
+    Plugin::new(scene.kube.kubeconfig())?.exits(0, &purge).await?;
+    let tenant = scene.tenant(spare, "app", json!({})).await?;
+    imports(&tenant).await?;
+    has_the_keys(&tenant).await
+}
+
+#[tokio::test]
 async fn a_kube_apiserver_with_encryption_at_rest_becomes_a_tenant_as_the_guide_says() -> Result<()>
 {
     const ENCRYPTION: &str = r#"{"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": [

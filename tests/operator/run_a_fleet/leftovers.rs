@@ -59,7 +59,10 @@ async fn retained_stale_and_orphaned_keys_are_counted_and_only_safe_ones_are_pur
     })
     .await?;
     moved.works().await?;
-    plugin.says(0, &purge("gone --yes"), &["Deleted 3 keys"]).await?;
+    for (answer, outcome) in [("", "nothing was deleted"), (" Y", "Deleted 3 keys")] {
+        let drawn = plugin.on_a_terminal(&purge("gone"), answer).await?;
+        assert!(drawn.contains("only copy. [y/N]") && drawn.contains(outcome), "{drawn}");
+    }
     plugin.says(0, &purge("moved --yes"), &["Deleted 2 keys"]).await?;
     assert_eq!(
         (gone.keys_in(etcd).await?, moved.keys_in(etcd).await?, gone.record(etcd).await?),
@@ -73,7 +76,11 @@ async fn retained_stale_and_orphaned_keys_are_counted_and_only_safe_ones_are_pur
     migrate(moved, "back", &moving.target.cluster, hub, json!({})).await?.ready().await?;
     let spare = &moving.target.cluster;
     spare.wait_field("/status/leftovers/stale/keys", json!(2)).await?;
+    let token = spare.text("/status/leftovers/largest/0/token").await?;
     moved.delete().await?;
+    moved.gone().await?;
+    spare.annotate("etcdetcetc.io/purge", &token).await?;
+    spare.eventually("a refusal", async || spare.text("/status/purge/refusal").await).await?;
     spare.wait_field("/status/leftovers/retained/keys", json!(2)).await?;
     scene.operator.kill();
     plugin.says(5, &purge("lost --yes --timeout 1s"), &["withdrawn"]).await?;

@@ -108,7 +108,7 @@ async fn it_never_gets_a_second_home() -> Result<()> {
         tenant
             .wait_field(
                 "/metadata/annotations/etcdetcetc.io~1placed-on",
-                json!(format!("{}/{}", scene.platform, side.cluster.name)),
+                json!(format!("{}/app={}/{}", scene.team, scene.platform, side.cluster.name)),
             )
             .await
     };
@@ -171,8 +171,21 @@ async fn it_never_gets_a_second_home() -> Result<()> {
     // An old backup of Kubernetes names a cluster that no longer knows the tenant.
     scene.operator.kill();
     lose_status().await?;
-    tenant.annotate(PLACED_ON, &format!("{}/hub", scene.platform)).await?;
+    let note = format!("{}/app={}/hub", scene.team, scene.platform);
+    tenant.annotate(PLACED_ON, &note).await?;
     delete_prefix(&hub.etcd.root(), &format!("_etcdetcetc/tenants/{}", tenant.identity())).await?;
     scene.operator.restart()?;
+    is_on(spare).await?;
+
+    // A copy of its manifest under another name is placed by its own selector.
+    let selector = json!({"clusterSelector": tenant.field("/spec/clusterSelector").await?});
+    let mut copy = manifest("EtcdTenant", &scene.team, "copy", selector, json!({}));
+    copy["metadata"]["annotations"] = tenant.field("/metadata/annotations").await?;
+    scene.kube.apply(copy).await?.wait_field("/status/cluster", hub.cluster.reference()).await?;
+
+    // Applied again with this selector, it would not find its keys.
+    tenant.patch_spec(json!({"clusterSelector": {"namespace": scene.neighbour}})).await?;
+    let outdated = tenant.wait_condition("ReferenceCurrent", "False").await?;
+    assert!(outdated.says(&["clusterSelector.namespace"]), "{outdated:?}");
     is_on(spare).await
 }

@@ -10,7 +10,7 @@ async fn owner(scene: &Scene, folder: &Folder) -> Result<Plugin> {
         scene.kube.kubectl(&Vec::from_iter(words.split(' ').chain(["-n", &scene.team]))).await
     };
     kubectl("create serviceaccount owner").await?;
-    kubectl("create role owner --verb=get,list,watch,create --resource=etcdtenants,etcdtenantrestores,secrets,configmaps").await?;
+    kubectl("create role owner --verb=get,list,watch,create,delete --resource=etcdtenants,etcdtenantrestores,secrets,configmaps").await?;
     kubectl(&format!(
         "create rolebinding owner --role=owner --serviceaccount={}:owner",
         scene.team
@@ -155,19 +155,24 @@ async fn an_administrator_sees_what_is_wrong_moves_a_tenant_and_drains_a_cluster
     label(&moving.source.cluster, "tin").await?;
     plugin.says(4, &format!("drain {spare} -l tier=tin"), &["AwaitingCutover"]).await?;
     plugin.exits(0, &format!("move {tenant} --to hub")).await?;
+    // Until the drain has seen that move, it is still staged.
     eventually("the drain to end", async || {
         plugin.says(0, &format!("drain {spare}"), &["1 of 1 moved"]).await
     })
     .await?;
+
+    // What is refused does not lie in wait.
+    moving.target.cluster.patch_spec(json!({"allowedNamespaces": []})).await?;
+    moving.target.cluster.ready().await?;
+    for words in [format!("move {tenant} --to spare"), format!("restore {tenant} --time 10m")] {
+        let refused = plugin.json(3, &words).await?;
+        let [kind, namespace, name] = ["/kind", "/metadata/namespace", "/metadata/name"]
+            .map(|it| refused.pointer(it).and_then(Value::as_str).unwrap_or_default());
+        scene.kube.object(API_VERSION, kind, namespace, name).gone().await?;
+    }
     scene.operator.kill();
-    // On a terminal the line is drawn again and again. `script` gives it one.
-    let mut terminal = plugin.program("script")?;
-    let words = format!(
-        "kubectl etc --kubeconfig {} move {tenant} --to spare --timeout 2s",
-        scene.kube.kubeconfig()
-    );
-    terminal.env("TERM", "xterm").args(["--quiet", "--command", &words, "/dev/null"]);
-    let drawn = testbed::process::run(terminal).await?;
+    // On a terminal the line is drawn again and again.
+    let drawn = plugin.on_a_terminal(&format!("move {tenant} --to spare --timeout 6s"), "").await?;
     assert!(
         drawn.matches("waiting for the operator").count() > 2 && drawn.contains("\x1b[2K"),
         "{drawn:?}"

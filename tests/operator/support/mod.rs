@@ -56,6 +56,7 @@ pub use self::{
 pub const OPERATOR: &str = env!("CARGO_BIN_EXE_etcdetcetc");
 pub const API_VERSION: &str = "etcdetcetc.io/v1alpha1";
 pub const FINALIZER: &str = "etcdetcetc.io/cleanup";
+pub const PAUSED: &str = "etcdetcetc.io/paused";
 pub const ROTATE: &str = "etcdetcetc.io/rotate";
 pub const RECOVER_FROM: &str = "etcdetcetc.io/recover-from";
 pub const ACCEPT_STORE: &str = "etcdetcetc.io/accept-store";

@@ -28,8 +28,8 @@ impl Plugin {
         Ok(command)
     }
 
-    /// Another program, in the plugin's environment.
-    pub fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Result<Command> {
+    /// A program in the plugin's environment.
+    fn program(&self, program: impl AsRef<std::ffi::OsStr>) -> Result<Command> {
         let programs = [Path::new(OPERATOR).to_owned(), Version::DEFAULT.program("etcdctl")?];
         ensure!(
             programs[0].with_file_name("kubectl-etc").exists(),
@@ -41,8 +41,18 @@ impl Plugin {
         command
             .env_clear()
             .env("PATH", path)
+            .envs(["ETCDCTL_DIAL_TIMEOUT", "ETCDCTL_COMMAND_TIMEOUT"].map(|it| (it, "20s")))
             .envs(["HOME", "TMPDIR"].map(|it| (it, self.folder.path())));
         Ok(command)
+    }
+
+    /// Runs it on a terminal, which `script` provides, with `typed` as its input. Returns what was drawn.
+    pub async fn on_a_terminal(&self, words: &str, typed: &str) -> Result<String> {
+        let mut shell = self.program("sh")?;
+        let command = format!("kubectl etc --kubeconfig {} {words}", self.kubeconfig);
+        let script = r#"echo "$1" | script --quiet --command "$2" /dev/null"#;
+        shell.env("TERM", "xterm").args(["-c", script, "sh", typed, &command]);
+        process::run(shell).await
     }
 
     /// Checks the exit code. Returns the standard output, followed by the errors.
