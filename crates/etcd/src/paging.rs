@@ -8,6 +8,8 @@ use super::prefix::is_before;
 
 /// Walking this many index entries costs etcd about as much as one more call.
 const MANY_KEYS: i64 = 2048;
+/// etcd's writes wait for each walk, so a range with more keys than this is narrowed in one step.
+const TOO_MANY_KEYS: i64 = 8192;
 const FEW_KEYS: i64 = 512;
 /// A request holds both ends of its range, and the start may be a key as large as etcd allows.
 const MAX_BITS: usize = 8 * 4096;
@@ -25,13 +27,25 @@ pub struct Pager {
     /// The bits that the next widening drops and the next narrowing adds. Each doubles on a repeat.
     widen_by: usize,
     narrow_by: usize,
+    /// The bits of the last range that had to be narrowed. A widening goes at most half way back there.
+    crowded_bits: usize,
 }
 
 impl Pager {
     pub fn new(start: Vec<u8>, end: Vec<u8>) -> Self {
         let last_end = end.clone();
         let is_done = !is_before(&start, &end);
-        Self { start, end, last_end, is_done, bits: 0, count: None, widen_by: 1, narrow_by: 1 }
+        Self {
+            start,
+            end,
+            last_end,
+            is_done,
+            bits: 0,
+            count: None,
+            widen_by: 1,
+            narrow_by: 1,
+            crowded_bits: 0,
+        }
     }
 
     /// What to read next. The first range is the whole scan.
@@ -49,15 +63,22 @@ impl Pager {
             if count > MANY_KEYS {
                 // With more bits than half a page shares, pages would not fill.
                 let shared = shared_bits(keys[(keys.len() - 1) / 2], last);
-                self.set_bits((self.bits + self.narrow_by).min(shared).max(self.bits + 1));
+                let wanted =
+                    if count > TOO_MANY_KEYS { shared } else { self.bits + self.narrow_by };
+                self.crowded_bits = self.bits;
+                self.set_bits(wanted.min(shared).max(self.bits + 1));
                 self.narrow_by = (self.narrow_by * 2).min(MAX_BITS);
             }
         } else {
             self.is_done = self.end == self.last_end;
             self.start = std::mem::take(&mut self.end);
-            let dropped = if first_count < FEW_KEYS { self.widen_by } else { 0 };
+            let most = (self.bits.saturating_sub(self.crowded_bits) / 2).max(1);
+            let dropped = if first_count < FEW_KEYS { self.widen_by.min(most) } else { 0 };
             (self.widen_by, self.narrow_by) = ((dropped * 2).clamp(1, MAX_BITS), 1);
             self.set_bits(self.bits.saturating_sub(dropped));
+            if self.bits <= self.crowded_bits {
+                self.crowded_bits = 0;
+            }
         }
     }
 
@@ -127,7 +148,7 @@ mod tests {
         let costs = shapes.map(|shape| scan((0..KEYS).map(shape), 64));
         // Plain paging takes 1,563 reads, and walks 78 million entries.
         assert!(
-            costs.iter().all(|(reads, walked)| *reads < 3200 && *walked < 8_000_000),
+            costs.iter().all(|(reads, walked)| *reads < 2200 && *walked < 2_000_000),
             "{costs:?}"
         );
     }
