@@ -180,7 +180,7 @@ async fn a_write_that_waits_for_etcd_does_not_reach_one_that_was_restored_meanwh
     let (written, restored) =
         tokio::join!(client.put("waiting", "", None), etcd.restore(&snapshot, &[]));
     restored?;
-    assert!(written.is_err(), "a revision was given out twice: {written:?}");
+    ensure_says(written, "etcd cannot be reached")?;
     assert_eq!(etcd.root().list(&(app.area(etcd).await? + "k/")).await?, Data::new());
     Ok(())
 }

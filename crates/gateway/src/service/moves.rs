@@ -100,6 +100,7 @@ impl Caller {
     /// Like [`Caller::latest`], but it waits for a move to be finished.
     pub(super) async fn successor(&self) -> Result<Self> {
         let (shared, began) = (self.backend.shared(), Instant::now());
+        let is_withheld = |it: &Arc<Backend>| it.tenants.may_withhold(&self.credential.user);
         loop {
             let changed = shared.changed.notified();
             if let Some(caller) = self.latest() {
@@ -115,6 +116,10 @@ impl Caller {
             let is_served = stays.iter().any(|(_, tenant)| tenant.live_gate().is_some());
             let (limit, failure) = match is_on_its_way {
                 _ if is_served => return Err(self.refusal()),
+                // Clients give up on a refusal, and the operator has yet to decide.
+                false if shared.backends().iter().any(is_withheld) => {
+                    return Err(errors::UNREACHABLE.into());
+                }
                 true => (ETCD_WAIT, errors::UNREACHABLE.into()),
                 false if has_copy => (COPY_WAIT, self.refusal()),
                 false => return Err(self.refusal()),
