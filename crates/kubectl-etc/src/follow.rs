@@ -30,13 +30,13 @@ pub trait Work:
     + Send
     + 'static
 {
-    /// Its counts, in a few words.
-    fn progress(status: &Self::Status) -> String;
-
-    /// Why there is no point in waiting any longer, although it is neither Ready nor stalled.
-    fn pause(&self) -> Option<Exit> {
+    /// The counts that its message lacks, in a few words.
+    fn progress(_: &Self::Status) -> Option<String> {
         None
     }
+
+    /// Why there is no point in waiting any longer, although it is neither Ready nor stalled.
+    fn pause(&self) -> Option<Exit>;
 }
 
 pub async fn follow<K: Work>(
@@ -50,7 +50,8 @@ pub async fn follow<K: Work>(
     let line = |object: &K| {
         let ready = object.status().and_then(|it| it.conditions().get(ConditionType::Ready));
         let told = object.status().zip(ready).map(|(status, ready)| {
-            format!("{}: {} ({})", ready.reason, ready.message, K::progress(status))
+            let counts = K::progress(status).map(|it| format!(" ({it})")).unwrap_or_default();
+            format!("{}: {}{counts}", ready.reason, ready.message)
         });
         plain(&format!("{title}: {}", told.as_deref().unwrap_or("waiting for the operator")))
     };

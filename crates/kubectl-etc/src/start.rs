@@ -4,9 +4,9 @@ use anyhow::{Context, Result, ensure};
 use api::{
     ConditionStatus, ConditionType, Conditions, Cutover, DrainStatus, EtcdCluster,
     EtcdClusterDrain, EtcdTenant, EtcdTenantMigration, EtcdTenantRestore, MigrationSpec,
-    MigrationStatus, ObjectKey, Phase, Reason, RestorePhase, RestoreStatus, names,
+    MigrationStatus, ObjectKey, Phase, Reason, RestorePhase, names,
 };
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
@@ -32,10 +32,14 @@ async fn attempt<K: Work>(
     let object = create(&api, stem, object).await?;
     let name = object.name_any();
     let exit = follow(session, api.clone(), object, wait).await?;
-    if matches!(exit, Exit::NotReady) && is_pending(&api.get(&name).await?) {
-        api.delete(&name, &DeleteParams::default()).await.with_context(|| {
-            format!("{name} cannot be deleted, so it starts by itself once the cause is gone")
-        })?;
+    if matches!(exit, Exit::NotReady)
+        && let refused = api.get(&name).await?
+        && is_pending(&refused)
+    {
+        let unchanged = Preconditions { resource_version: refused.resource_version(), uid: None };
+        api.delete(&name, &DeleteParams::default().preconditions(unchanged)).await.with_context(
+            || format!("{name} cannot be deleted, so it starts by itself once the cause is gone"),
+        )?;
         eprintln!("It has changed nothing, and is deleted again.");
     }
     Ok(exit)
@@ -43,9 +47,10 @@ async fn attempt<K: Work>(
 
 /// Ends the wait, unless what holds the work up passes by itself.
 fn refusal(conditions: &Conditions) -> Option<Exit> {
-    use Reason::{ClusterNotReady, GatewayNotReady, InProgress, StoreNotReady, TenantBusy};
+    use Reason::*;
     match conditions.ready_reason()?.parse().ok()? {
-        InProgress | ClusterNotReady | GatewayNotReady | StoreNotReady | TenantBusy => None,
+        InProgress | TenantBusy | KubernetesError => None,
+        ClusterNotReady | GatewayNotReady | StoreNotReady => None,
         _ => Some(Exit::NotReady),
     }
 }
@@ -64,6 +69,7 @@ pub async fn migration(session: &Session, arguments: &Move) -> Result<Exit> {
         .with_context(|| format!("{key} is not stored on any cluster yet"))?;
     let target = arguments.to.or_in(&source.namespace);
     let cluster: EtcdCluster = session.get(&target).await?;
+    ensure!(cluster.metadata.deletion_timestamp.is_none(), "{target} is being deleted");
     let has_gateway = tenant.status.as_ref().is_some_and(|it| it.gateway.is_some());
     ensure!(
         target != *source || cluster.gateway().is_some() != has_gateway,
@@ -89,8 +95,8 @@ pub async fn migration(session: &Session, arguments: &Move) -> Result<Exit> {
 }
 
 impl Work for EtcdTenantMigration {
-    fn progress(status: &MigrationStatus) -> String {
-        format!("{} of {} keys", status.keys, status.total_keys)
+    fn progress(status: &MigrationStatus) -> Option<String> {
+        (status.total_keys > 0).then(|| format!("{} of {} keys", status.keys, status.total_keys))
     }
 
     fn pause(&self) -> Option<Exit> {
@@ -132,8 +138,8 @@ pub async fn drain(session: &Session, arguments: &Drain) -> Result<Exit> {
 }
 
 impl Work for EtcdClusterDrain {
-    fn progress(status: &DrainStatus) -> String {
-        format!("{} of {} moved, {} blocked", status.moved, status.total, status.blocked)
+    fn progress(status: &DrainStatus) -> Option<String> {
+        Some(format!("{} of {} moved, {} blocked", status.moved, status.total, status.blocked))
     }
 
     fn pause(&self) -> Option<Exit> {
@@ -156,17 +162,6 @@ pub async fn restore(session: &Session, arguments: &Restore) -> Result<Exit> {
 }
 
 impl Work for EtcdTenantRestore {
-    fn progress(status: &RestoreStatus) -> String {
-        let undo =
-            status.undo_revision.map(|it| format!("; to undo it, restore with --revision {it}"));
-        format!(
-            "{} put, {} deleted{}",
-            status.put.unwrap_or(0),
-            status.deleted.unwrap_or(0),
-            undo.unwrap_or_default()
-        )
-    }
-
     fn pause(&self) -> Option<Exit> {
         refusal(&self.status.as_ref()?.conditions)
     }

@@ -106,7 +106,7 @@ async fn an_owner_runs_etcdctl_and_restores_and_no_credential_is_left_or_shown()
         .says(
             0,
             &format!("restore password --revision {}", done["status"]["undoRevision"]),
-            &["1 put"],
+            &["1 keys put", "to undo it"],
         )
         .await?;
     assert_eq!(access.get(&app.key("k")).await?.as_deref(), Some("second"));
