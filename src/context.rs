@@ -122,6 +122,10 @@ impl Kind for EtcdCluster {
         if old.map(offer) != new.map(offer) {
             context.signals.notify(clusters::topic(None));
         }
+        let [before, after] = [old, new].map(|it| it?.status.as_ref()?.leftovers.as_ref());
+        if before != after {
+            context.index.wake_drains();
+        }
     }
 
     fn delays_pause(&self, context: &Context) -> bool {

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use api::{
-    AccessMode, ConditionStatus, ConditionType, CredentialMode, EtcdCluster, EtcdTenant, ObjectKey,
-    Phase, Reason,
+    AccessMode, ConditionStatus, ConditionType, CredentialMode, EtcdCluster, EtcdTenant,
+    EtcdTenantMigration, ObjectKey, Phase, Reason,
 };
 
 use self::choice::{Candidate, Room};
@@ -53,14 +53,7 @@ pub fn choose<K: Kind<Context = Context>>(
 /// The tenants are read once, and last. So one that arrives meanwhile is counted, and only once.
 fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, candidates: &mut [Candidate]) {
     let moving = index.migrations.select(|it| !it.phase().has_ended());
-    // A finished copy shows in its target's size.
-    let moving = moving.iter().map(|it| {
-        (
-            &it.spec.tenant_ref,
-            &it.spec.target,
-            matches!(it.phase(), Phase::Pending | Phase::Copying),
-        )
-    });
+    let moving = moving.iter().map(|it| (&it.spec.tenant_ref, &it.spec.target, needs_space(it)));
     let mut coming = HashMap::<_, Vec<_>>::new();
     for (tenant, cluster, needs_space) in moving.chain(reserved.iter().map(|it| (it.0, it.1, true)))
     {
@@ -81,6 +74,15 @@ fn count(index: &Index, reserved: &HashMap<ObjectKey, ObjectKey>, candidates: &m
                 None => {}
             }
         }
+    }
+}
+
+/// A finished copy shows in its target's size, and a refused one takes nothing.
+fn needs_space(migration: &EtcdTenantMigration) -> bool {
+    let reason = migration.status.as_ref().and_then(|it| it.conditions.ready_reason());
+    match migration.phase() {
+        Phase::Pending => reason.is_none_or(|it| it == <&str>::from(Reason::InProgress)),
+        phase => phase == Phase::Copying,
     }
 }
 
@@ -133,4 +135,29 @@ fn assess<K: Kind<Context = Context>>(
         quota: metrics.quota_bytes.unwrap_or(i64::MAX),
         max_tenants: cluster.spec.max_tenants,
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use api::{MigrationSpec, MigrationStatus};
+
+    use super::*;
+
+    #[test]
+    fn only_a_copy_that_is_queued_or_under_way_needs_space() {
+        let needs = |(phase, reason): (Phase, Reason)| {
+            let key = || ObjectKey::new("n", "n");
+            let mut status = MigrationStatus { phase, ..MigrationStatus::default() };
+            status.conditions.set(ConditionType::Ready, (&reason.because("")).into(), None);
+            let migration = EtcdTenantMigration::new("m", MigrationSpec::new(key(), key(), key()));
+            needs_space(&EtcdTenantMigration { status: Some(status), ..migration })
+        };
+        let cases = [
+            (Phase::Pending, Reason::InProgress),
+            (Phase::Pending, Reason::TargetTooSmall),
+            (Phase::Copying, Reason::ClusterNotReady),
+            (Phase::Syncing, Reason::InProgress),
+        ];
+        assert_eq!(cases.map(needs), [true, false, true, false]);
+    }
 }

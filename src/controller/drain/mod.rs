@@ -51,10 +51,10 @@ impl Reconciler for DrainReconciler {
         let cluster = &drain.spec.cluster_ref;
         let mut tenants = index.tenants.select(|it| may_be_on(it, cluster));
         // A cluster that is being deleted goes as soon as its last tenant has left.
-        if index.clusters.get(cluster).is_none()
-            && scope.status.total == 0
-            && !scope.status.conditions.is(ConditionType::Ready, ConditionStatus::True)
-        {
+        let has_begun = scope.status.total > 0
+            || scope.status.conditions.is(ConditionType::Ready, ConditionStatus::True)
+            || scope.status.conditions.ready_reason() == Some(Reason::InProgress.into());
+        if index.clusters.get(cluster).is_none() && !has_begun {
             let message = format!("there is no EtcdCluster {cluster}; check spec.clusterRef");
             return Err(ReconcileError::Waiting(Reason::ClusterNotFound.because(message)));
         }
@@ -267,6 +267,7 @@ fn report(
     status.total = status.moved + status.waiting + status.blocked;
     blocked.truncate(MAX_LISTED);
     (status.blocked_tenants, status.staged) = (blocked, staged);
+    let dependents = index.dependents(cluster);
     let problem = match (status.staged.first(), status.blocked_tenants.first()) {
         _ if is_busy || finishing > 0 => Reason::InProgress.because("moving the tenants"),
         (Some(name), _) => Reason::AwaitingCutover.because(format!(
@@ -275,7 +276,10 @@ fn report(
         (_, Some(BlockedTenant { tenant, message, .. })) => {
             Reason::TenantsBlocked.because(format!("the tenants in status.blockedTenants cannot move. For {tenant}: {message}"))
         }
-        _ if !index.dependents(cluster).is_empty() => Reason::InProgress.because("waiting for other migrations, or for tenants that cannot be read"),
+        _ if let Some(other) = dependents.migrations.iter().map(|it| it.name_any()).min() => {
+            Reason::InProgress.because(format!("waiting for the EtcdTenantMigration {other} to end, or to be deleted"))
+        }
+        _ if !dependents.is_empty() => Reason::InProgress.because("waiting for tenants that cannot be read"),
         _ => {
             let left = index.clusters.get(cluster).and_then(|it| it.status.as_ref()?.leftovers.clone());
             return Ok(match left.map_or(0, |it| it.retained.keys + it.orphaned.keys) {

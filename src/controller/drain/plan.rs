@@ -96,8 +96,12 @@ pub fn held_by(other: &EtcdTenantMigration) -> Option<Standing> {
     let status = other.status.as_ref().filter(|it| it.unfinished && !it.phase.has_ended())?;
     let (ready, name) =
         (status.conditions.get(ConditionType::Ready)?, other.metadata.name.as_ref()?);
-    let is_stuck =
-        other.spec.cutover == Cutover::Manual || ready.reason != <&str>::from(Reason::InProgress);
+    let is_stuck = other.spec.cutover == Cutover::Manual
+        || ready.reason != <&str>::from(Reason::InProgress)
+        || status
+            .conditions
+            .get(ConditionType::Synced)
+            .is_some_and(|it| it.reason == <&str>::from(Reason::Paused));
     is_stuck.then(|| {
         let message =
             format!("the EtcdTenantMigration {name} holds it, and says: {}", ready.message);

@@ -36,15 +36,14 @@ pub async fn register(
     Ok((account, record))
 }
 
-/// The record to go on from. Once retained keys are purged, the import that made them no longer counts.
+/// The record to go on from. Once retained keys are purged, the import and the restores that made them no longer count.
 pub async fn stored(tenancy: &Tenancy) -> Outcome<Option<Record>> {
     let mut stored = tenancy.own_record().cloned();
     if let Some(record) = &mut stored
         && record.state == State::Released
-        && record.import.is_some()
         && !tenancy.store.connection.has_keys(&record.keys()).await?
     {
-        record.import = None;
+        (record.import, record.restoring, record.restores) = Default::default();
     }
     Ok(stored)
 }

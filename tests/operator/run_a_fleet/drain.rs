@@ -173,9 +173,15 @@ async fn it_names_a_forgotten_migration_and_retained_keys_and_outlasts_its_clust
     drain.not_ready_saying("TenantsBlocked", &[&forgotten.name, "spec.cutover"]).await?;
     assert_eq!(drain.field("/status/blockedTenants/0/reason").await?, "AlreadyMigrating");
 
+    forgotten.annotate(PAUSED, "true").await?;
+    forgotten.wait_condition("Paused", "True").await?;
+    cut_over(&forgotten).await?;
+    drain.not_ready_saying("TenantsBlocked", &[&forgotten.name, "is paused"]).await?;
+
     drain.annotate(PAUSED, "true").await?;
     drain.wait_condition("Paused", "True").await?;
     forgotten.delete().await?;
+    forgotten.patch(json!({"metadata": {"annotations": {PAUSED: null}}})).await?;
     forgotten.gone().await?;
     app.works().await?;
     assert_eq!(migrations_of(&drain).await?, [Value::Null; 0]);
