@@ -187,6 +187,14 @@ async fn it_names_a_forgotten_migration_and_retained_keys_and_outlasts_its_clust
     assert_eq!(migrations_of(&drain).await?, [Value::Null; 0]);
     drain.patch(json!({"metadata": {"annotations": {PAUSED: null}}})).await?;
     assert!(drain.ready().await?.says(&["1 retained or orphaned keys"]));
+    let token = hub.text("/status/leftovers/largest/0/token").await?;
+    hub.annotate("etcdetcetc.io/purge", &token).await?;
+    let has_noticed = async || {
+        let ready = drain.ready().await?;
+        ensure!(!ready.message.contains("retained"), "{}", ready.message);
+        Ok(())
+    };
+    drain.eventually("the purge to show", has_noticed).await?;
 
     // The cluster goes while the drain cannot see its last tenant leave.
     drain.patch_spec(json!({"directTenants": "Skip"})).await?;

@@ -87,3 +87,34 @@ async fn retained_stale_and_orphaned_keys_are_counted_and_only_safe_ones_are_pur
     assert_eq!(hub.field("/metadata/annotations/etcdetcetc.io~1purge").await?, Value::Null);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_restore_that_is_applied_again_after_a_purge_brings_the_keys_back() -> Result<()> {
+    let (backed_up, other) = tokio::try_join!(BackedUp::start(), Etcd::builder().start())?;
+    let (hub, etcd) = (&backed_up.hub, &backed_up.etcd);
+    let spare = backed_up.apply_cluster("spare", &other.root(), json!({})).await?;
+    spare.ready().await?;
+    // The record of a tenant that has moved outlasts a purge.
+    let app = backed_up.tenant(&spare, "app", json!({})).await?;
+    migrate(&app, "in", &spare, hub, json!({})).await?.ready().await?;
+    let access = app.works().await?;
+    access.put(&app.key("key"), "1").await?;
+    let spec = json!({"revision": etcd.revision().await?});
+    access.put(&app.key("key"), "2").await?;
+    let restore = app.apply_restore("back", spec.clone()).await?;
+    restore.ready().await?;
+
+    for object in [&restore, &app] {
+        object.delete().await?;
+        object.gone().await?;
+    }
+    hub.wait_field("/status/leftovers/retained/keys", json!(1)).await?;
+    let purge = format!("purge {}/hub {}/app --yes", hub.namespace, app.namespace);
+    Plugin::new(backed_up.kube.kubeconfig())?.exits(0, &purge).await?;
+    assert!(app.record(etcd).await?.is_some() && app.keys_in(etcd).await?.is_empty());
+
+    let (app, _) = backed_up.app("app", &[]).await?;
+    app.restore("back", spec).await?;
+    assert_eq!(app.keys_in(etcd).await?, data([("key", "1")]));
+    Ok(())
+}

@@ -19,7 +19,7 @@ async fn apply_placed(scene: &Scene, name: &str, spec: Value) -> Result<Tenant> 
     Ok(Tenant(scene.kube.apply(manifest("EtcdTenant", &scene.team, name, selector, spec)).await?))
 }
 
-async fn apply_drain(cluster: &Cluster, spec: Value) -> Result<Object> {
+async fn apply_drain(cluster: &Object, spec: Value) -> Result<Object> {
     let name = format!("{}-{}", cluster.namespace, cluster.name);
     let mut manifest =
         manifest("EtcdClusterDrain", "", &name, json!({"clusterRef": cluster.reference()}), spec);

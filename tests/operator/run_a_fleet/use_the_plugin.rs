@@ -140,6 +140,12 @@ async fn an_administrator_sees_what_is_wrong_moves_a_tenant_and_drains_a_cluster
     plugin.says(0, &format!("status -n {platform}"), &[&hub, &spare]).await?;
     plugin.says(1, "status --context nowhere", &["nowhere"]).await?;
     broken.delete().await?;
+    // A drain whose cluster is mistyped belongs to no cluster, and still shows.
+    let typo = scene.kube.object(API_VERSION, "EtcdCluster", platform, "hob");
+    let astray = apply_drain(&typo, json!({})).await?;
+    astray.not_ready("ClusterNotFound").await?;
+    plugin.says(3, "status --all-namespaces", &[&astray.name]).await?;
+    astray.delete().await?;
 
     plugin.says(1, &format!("move {tenant} --to hub"), &["already"]).await?;
     let staged = plugin.json(4, &format!("move {tenant} --to spare --stage")).await?;
