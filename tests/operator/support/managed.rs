@@ -6,8 +6,9 @@ use testbed::{node::ETCD_REPOSITORY, sandbox::Folder, wait::within};
 
 use super::*;
 
-/// For a change that starts several pods, one after another.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// For a change that starts several pods, one after another. A CA's rotation replaces a lone member
+/// three times, and each takes up to 100 s on busy cores while the operator dies after every write.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 /// Has every method of [`Cluster`].
 #[derive(Clone, Debug)]
