@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, PoisonError, atomic::AtomicBool},
+    sync::{Arc, PoisonError},
     time::Duration,
 };
 
@@ -23,7 +23,7 @@ use crate::{
     keyring::Keyring,
     moves::{self, Completed, has_ended},
     names::{API_VERSION, PLATFORM, TEAM, manifest, prefix},
-    restorer::{RESTORED, Restorer},
+    restorer::{RESTORED, Restorer, UnderFaults},
 };
 
 const MOST_TENANTS: usize = 18;
@@ -194,13 +194,13 @@ impl<'a> Fleet<'a> {
         ))
     }
 
-    /// Adds the tenant that is restored again and again, for as long as `has_faults` is set.
-    pub async fn create_restored(&mut self, has_faults: &Arc<AtomicBool>) -> Result<()> {
+    /// Adds the tenant that is restored again and again, for as long as the faults go on.
+    pub async fn create_restored(&mut self, under_faults: &Arc<UnderFaults>) -> Result<()> {
         let cluster = *self.environment.clusters().last().context("there is no cluster")?;
         let spec = json!({"clusterRef": cluster.reference(), "deletionPolicy": "Retain"});
         let object = self.environment.object("EtcdTenant", TEAM, RESTORED);
         self.prefixes.lock().unwrap_or_else(PoisonError::into_inner).push(prefix(RESTORED));
-        let client = Restorer::start(self.environment, &self.keyring, has_faults);
+        let client = Restorer::start(self.environment, &self.keyring, under_faults);
         self.add(object, spec, client).await
     }
 

@@ -28,10 +28,7 @@ mod write_log;
 
 use std::{
     path::PathBuf,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -45,6 +42,7 @@ use crate::{
     faults::{Fault, Outages},
     fleet::{Fleet, UserAction},
     membership::Membership,
+    restorer::UnderFaults,
     rollback::{Rollback, Rollbacks},
 };
 
@@ -162,11 +160,11 @@ async fn direct(
     let mut random = StdRng::seed_from_u64(plan.seed);
     let (mut fleet, mut outages) = (Fleet::new(environment), Outages::new(environment));
     let mut membership = Membership::new(environment);
-    let has_faults = Arc::<AtomicBool>::default();
+    let under_faults = Arc::<UnderFaults>::default();
     // A broken fence has to be found by the ordinary clients.
     if !plan.break_fence {
         environment.use_gateway().await?;
-        fleet.create_restored(&has_faults).await?;
+        fleet.create_restored(&under_faults).await?;
     }
     for number in 0..FIRST_TENANTS {
         if number == FIRST_TENANTS / 2 {
@@ -180,7 +178,7 @@ async fn direct(
     }
     audit::converge(environment, &mut fleet).await?;
 
-    has_faults.store(true, Ordering::SeqCst);
+    under_faults.is_on.store(true, Ordering::SeqCst);
     let (start, mut steps, mut deck) = (Instant::now(), interval(STEP), Vec::new());
     let (mut tally, mut waiting) = (Tally::default(), Vec::new());
     // However slow the machine, a run has each fault, each user action that is always possible, and a whole move.
@@ -188,8 +186,18 @@ async fn direct(
         Vec::from_iter(cards(plan).filter(|action| is_always_possible(*action, environment)));
     owed.dedup();
     steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while start.elapsed() < plan.duration || !owed.is_empty() || fleet.completed.is_empty() {
-        ensure!(start.elapsed() < plan.duration + OVERTIME, "no move ended, or it owes {owed:?}");
+    let restores = plan.duration.as_secs() / TIME_PER_RESTORE.as_secs();
+    let owes_restores =
+        || !plan.break_fence && under_faults.restores.load(Ordering::SeqCst) < restores;
+    while start.elapsed() < plan.duration
+        || !owed.is_empty()
+        || fleet.completed.is_empty()
+        || owes_restores()
+    {
+        ensure!(
+            start.elapsed() < plan.duration + OVERTIME,
+            "no move ended, too few restores did, or it owes {owed:?}"
+        );
         steps.tick().await;
         fleet.check_clients().await?;
         outages.heal_due().await?;
@@ -248,7 +256,7 @@ async fn direct(
     }
 
     println!("The faults have stopped.");
-    has_faults.store(false, Ordering::SeqCst);
+    under_faults.is_on.store(false, Ordering::SeqCst);
     outages.heal_all().await?;
     // `follow_up` has the deadline.
     while !rollbacks.is_over() {
@@ -261,9 +269,7 @@ async fn direct(
     tally.add(fleet.stop_clients().await?);
     ensure!(tally.writes > 0 && tally.refusals > 0, "the clients did too little: {tally}");
     ensure!(tally.gateway_writes > 0 || plan.break_fence, "the gateway served no write: {tally}");
-    let owed = usize::try_from(plan.duration.as_secs() / TIME_PER_RESTORE.as_secs())?;
-    let has_restored = tally.tenant_restores > 0 && tally.tenant_restores_under_faults >= owed;
-    ensure!(has_restored || plan.break_fence, "too few restores of a tenant completed: {tally}");
+    ensure!(tally.tenant_restores > 0 || plan.break_fence, "no tenant was restored: {tally}");
     tally.revocations = fleet.keyring.ensure_revoked(environment).await?;
     audit::nothing_is_orphaned(environment, &fleet).await?;
     audit::writes_stop(environment).await?;

@@ -8,7 +8,7 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     time::Duration,
 };
@@ -38,11 +38,20 @@ const PAUSE: Duration = Duration::from_millis(1500);
 /// No etcd gets this far, so a restore to it has to fail.
 const FUTURE_REVISION: i64 = 1 << 50;
 
+/// What the run and the restorer tell each other.
+#[derive(Default)]
+pub struct UnderFaults {
+    /// Whether the faults have begun, and not yet stopped.
+    pub is_on: AtomicBool,
+    /// The restores that completed meanwhile, and whose keys were checked.
+    pub restores: AtomicU64,
+}
+
 pub struct Restorer {
     kube: Kube,
     keyring: Keyring,
     checks: Checks,
-    has_faults: Arc<AtomicBool>,
+    under_faults: Arc<UnderFaults>,
     /// By endpoint, with none for the gateway's. Any other is the managed cluster's.
     cluster_names: BTreeMap<String, Option<String>>,
     /// Each rollback begins a new one, in which earlier revisions may mean other keys.
@@ -68,7 +77,7 @@ impl Restorer {
     pub fn start(
         environment: &Environment,
         keyring: &Keyring,
-        has_faults: &Arc<AtomicBool>,
+        under_faults: &Arc<UnderFaults>,
     ) -> Client {
         let endpoints = environment.external.iter().flat_map(|cluster| {
             cluster
@@ -82,7 +91,7 @@ impl Restorer {
             kube: environment.kube.clone(),
             keyring: keyring.clone(),
             checks: Checks::default(),
-            has_faults: Arc::clone(has_faults),
+            under_faults: Arc::clone(under_faults),
             cluster_names: endpoints.collect(),
             session: 0,
             history: Vec::new(),
@@ -97,7 +106,7 @@ impl Restorer {
     async fn run(mut self, is_finishing: Arc<AtomicBool>) -> Result<Tally> {
         let is_finishing = || is_finishing.load(Ordering::SeqCst);
         for number in 0_u32.. {
-            while !self.has_faults.load(Ordering::SeqCst) && !is_finishing() {
+            while !self.under_faults.is_on.load(Ordering::SeqCst) && !is_finishing() {
                 sleep(POLL).await;
             }
             let (is_last, completed) = (is_finishing(), self.tally.tenant_restores);
@@ -147,6 +156,8 @@ impl Restorer {
         let in_doubt = std::mem::take(&mut self.in_doubt);
         let Some(Expected { keys, cause, credit }) = self.expected.take() else { return Ok(()) };
         if *found == keys {
+            let restores = credit.tenant_restores_under_faults as u64;
+            self.under_faults.restores.fetch_add(restores, Ordering::SeqCst);
             self.tally.add(Tally { comparisons: 1, ..credit });
             return Ok(());
         }
@@ -194,7 +205,8 @@ impl Restorer {
         } else if is_ambiguous || self.checks.session() != self.session {
             None
         } else {
-            let tenant_restores_under_faults = self.has_faults.load(Ordering::SeqCst).into();
+            let tenant_restores_under_faults =
+                self.under_faults.is_on.load(Ordering::SeqCst).into();
             let credit =
                 Tally { tenant_restores: 1, tenant_restores_under_faults, ..Tally::default() };
             Some(Expected { keys: point.keys.clone(), cause, credit })
