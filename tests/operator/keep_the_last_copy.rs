@@ -257,3 +257,33 @@ async fn a_copy_that_was_live_again_is_no_longer_a_stale_one() -> Result<()> {
     assert!(migration.ready().await?.says(&["kept"]));
     ensure_has_key(source, &tenant).await
 }
+
+#[tokio::test]
+async fn a_tenant_that_goes_back_to_a_direct_copy_never_shows_a_gateway_there() -> Result<()> {
+    let moving = Moving::between(Etcd::builder(), roomy_etcd()).await?;
+    let Moving { scene, source, target, .. } = &moving;
+    let tenant = tenant(&moving, "app", json!({})).await?;
+    let _gateway = scene.gateway_for(&target.cluster).await?;
+    let snapshot = target.etcd.snapshot().await?;
+    moving.migrate(&tenant, json!({"deleteSourceAfter": "1h"})).await?.ready().await?;
+    tenant.wait_field("/status/gateway", json!("main")).await?;
+    target.etcd.restore(&snapshot, &[]).await?;
+    tenant.not_ready_saying("DataLost", &[RECOVER_FROM]).await?;
+    let since = tenant.text("/metadata/resourceVersion").await?;
+    recover_on(source, &tenant, "DataLost").await?;
+
+    // A managed cluster would replace its members for even one such status.
+    let watch = format!(
+        "/apis/{API_VERSION}/namespaces/{}/etcdtenants?watch=true&resourceVersion={since}&timeoutSeconds=3",
+        tenant.namespace
+    );
+    let mut gateways = Vec::new();
+    for event in scene.kube.kubectl(&["get", "--raw", &watch]).await?.lines() {
+        let status = &serde_json::from_str::<Value>(event)?["object"]["status"];
+        if status["cluster"] == source.cluster.reference() {
+            gateways.push(status["gateway"].clone());
+        }
+    }
+    assert!(gateways.len() > 1 && gateways.iter().all(Value::is_null), "{gateways:?}");
+    Ok(())
+}

@@ -52,6 +52,10 @@ pub fn location(scope: &mut TenantScope<'_>, tenancy: &Tenancy) {
     scope.status.cluster = Some(tenancy.store.cluster.clone());
     scope.status.role = Some(tenancy.entry.role.clone());
     scope.status.last_seen = Some(tenancy.last_seen());
+    // The old cluster's gateway must not show beside the new one, which would restart its members for it.
+    if let Some(record) = tenancy.own_record().filter(|it| it.state != State::Released) {
+        scope.status.gateway = record.area.as_ref().map(|area| area.gateway.clone());
+    }
 }
 
 pub fn provisioned(
