@@ -29,8 +29,13 @@ pub type Metrics = BTreeMap<String, f64>;
 impl Listener {
     /// Reads the address from a log in text.
     pub async fn of(operator: &Operator) -> Result<Self> {
+        Self::logged_after(operator, 0).await
+    }
+
+    /// Skips the first `offset` bytes of the log, which earlier processes wrote.
+    pub(crate) async fn logged_after(operator: &Operator, offset: usize) -> Result<Self> {
         let logged = async || {
-            let log = operator.log();
+            let log = operator.log().split_off(offset);
             let (_, rest) = log.rsplit_once("Listening address=").context("it has not said")?;
             Ok(Self(rest.split_once('\n').context("it is still writing")?.0.to_owned()))
         };

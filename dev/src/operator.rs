@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::{
     ControlPlane, Proxy,
+    listener::Listener,
     process::Process,
     sandbox::{self, Folder},
 };
@@ -69,6 +70,16 @@ impl Operator {
     /// Kills it if it runs, and starts it with the same flags.
     pub fn restart(&self) -> Result<()> {
         self.process.restart()
+    }
+
+    /// Restarts it, and waits until the new process has reconciled an object of `kind`.
+    pub async fn restart_and_reconcile(&self, kind: &str) -> Result<()> {
+        self.kill();
+        let earlier = self.log().len();
+        self.restart()?;
+        let reconciles = format!(r#"reconcile_duration_seconds_count{{kind="{kind}"}}"#);
+        Listener::logged_after(self, earlier).await?.wait_metric(&reconciles, |n| n > 0.0).await?;
+        Ok(())
     }
 
     pub fn is_running(&self) -> bool {

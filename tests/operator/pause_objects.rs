@@ -36,7 +36,7 @@ async fn a_paused_tenant_is_neither_repaired_nor_deleted_until_it_is_resumed() -
 
     pause(&tenant).await?;
     tenant.delete().await?;
-    scene.operator.restart()?;
+    scene.operator.restart_and_reconcile("EtcdTenant").await?;
     tenant
         .throughout(A_RESYNC, "its user stays", async || access.put(&tenant.key("key"), "").await)
         .await?;

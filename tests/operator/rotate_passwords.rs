@@ -16,7 +16,7 @@ async fn each_new_value_of_the_annotation_rotates_once() -> Result<()> {
         current = new;
     }
 
-    scene.operator.restart()?;
+    scene.operator.restart_and_reconcile("EtcdTenant").await?;
     tenant
         .throughout(A_RESYNC, "the password stays", async || {
             ensure!(tenant.access().await? == current, "it changed");

@@ -75,8 +75,8 @@ async fn a_restore_is_noticed(flags: &[&str], is_operator_away: bool) -> Result<
     newer.not_ready_saying("DataLost", &["no longer has"]).await?;
     // The token of an earlier timeline accepts nothing, and a restart forgets nothing.
     newer.annotate(ACCEPT_DATA_LOSS, &timeline).await?;
-    scene.operator.restart()?;
-    hub.throughout(Duration::from_secs(2), "both wait for a person", async || {
+    scene.operator.restart_and_reconcile("EtcdTenant").await?;
+    hub.throughout(A_RESYNC, "both wait for a person", async || {
         ensure!(!writer.is_ready().await? && !newer.is_ready().await?);
         ensure!(newer.accounts(&etcd).await?.is_empty());
         Ok(())
