@@ -61,7 +61,7 @@ pub struct Link {
     login: Option<Login>,
     token: RwLock<Option<HeaderValue>>,
     logging_in: tokio::sync::Mutex<()>,
-    /// Cancelled when a connection breaks, or when the member is given up.
+    /// Cancelled when a connection breaks, the member is given up, or the password is refused.
     pub closed: CancellationToken,
     _connections: [AbortOnDropHandle<()>; 3],
 }
@@ -133,8 +133,15 @@ impl Link {
         if has_auth_changed && !is_jwt {
             tokio::time::sleep(AUTH_CHANGE_PAUSE).await;
         } else if has_auth_changed || message.ends_with(errors::INVALID_TOKEN.1) {
-            // A tenant must not take the gateway's failed login for its own.
-            self.log_in(token).await.map_err(|_| errors::UNREACHABLE)?;
+            if let Err(status) = self.log_in(token).await {
+                // Open watches outlive a password, so nothing else would end this link. The next
+                // one uses the current password, or reports to the operator that it is refused.
+                if errors::AUTH_FAILED.is(&status) {
+                    self.closed.cancel();
+                }
+                // A tenant must not take the gateway's failed login for its own.
+                return Err(errors::UNREACHABLE.into());
+            }
         } else {
             return Ok(false);
         }

@@ -105,7 +105,7 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
         anyhow::Ok((futures::future::try_join_all(objects).await?, etcd.revision().await?))
     };
     let settled = versions().await?;
-    scene.operator.restart()?;
+    scene.operator.restart_and_reconcile("EtcdGateway").await?;
     app.throughout(A_RESYNC, "nothing is written", async || {
         ensure!(versions().await? == settled && app.is_ready().await?);
         Ok(())
@@ -124,6 +124,8 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     etcd.ctl(&["user", "delete", user]).await?;
     etcd.ctl(&["del", &format!("_etcdetcetc/gw/meta/gates/{}", app.identity())]).await?;
     eventually("the repair", async || access.put("key", "").await).await?;
+    etcd.root().connect().await?.user_change_password(user, "theirs").await?;
+    eventually("its password to be set again", async || access.put("key", "").await).await?;
 
     gateway
         .patch_spec(json!({"service": {"type": "NodePort", "annotations": {"a": "1", "b": "2"}}}))
@@ -177,4 +179,39 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     }
     assert!(!etcd.users().await?.iter().any(|name| name == user));
     Ok(())
+}
+
+#[tokio::test]
+async fn lost_keys_are_replaced_and_the_saved_ones_can_be_put_back() -> Result<()> {
+    let gated = Gated::start().await?;
+    let (by_password, password) = gated.app("password", json!({})).await?;
+    let (by_certificate, certificate) = gated.app("certificate", tls_mode()).await?;
+    for access in [&password, &certificate] {
+        access.put("key", "kept").await?;
+    }
+    let ensure_served = async || {
+        let ca = gated.kube.secret(&gated.platform, "main-gateway-keys").data().await?;
+        for tenant in [&by_password, &by_certificate] {
+            tenant.secret().wait_key("ca.crt", &ca["tls.crt"]).await?;
+            assert_eq!(tenant.works().await?.get("key").await?.as_deref(), Some("kept"));
+        }
+        anyhow::Ok(())
+    };
+    let keys = gated.kube.secret(&gated.platform, "main-gateway-keys");
+    let mut saved = keys.get().await?;
+
+    gated.operator.kill();
+    keys.delete().await?;
+    gated.operator.restart()?;
+    assert!(gated.gateway.wait_event("KeysReplaced").await?.warning);
+    ensure_served().await?;
+    assert_eq!(by_password.access().await?.login, password.login);
+    assert_ne!(by_certificate.access().await?.identity, certificate.identity);
+
+    for field in ["uid", "resourceVersion", "managedFields"] {
+        saved["metadata"][field] = Value::Null;
+    }
+    gated.kube.apply(saved).await?;
+    ensure_served().await?;
+    password.put("key", "again").await
 }
