@@ -21,7 +21,8 @@ async fn redate(hub: &Managed, dates: impl FnOnce(Profile) -> Profile) -> Result
 #[tokio::test]
 async fn a_ca_near_its_end_gives_way_in_stages() -> Result<()> {
     on_node(async |_| {
-        let scene = Scene::start().await?;
+        // The second stage may last no longer than the grace period, and the test has to see it.
+        let scene = Scene::with(|operator| operator.set("--rotation-grace", "10s")).await?;
         let hub = scene.managed("hub", json!({})).await?;
         let app = scene.tenant(&hub, "app", tls_mode()).await?;
         let (before, root) = (app.works().await?, hub.root().await?);

@@ -274,7 +274,11 @@ async fn what_keeps_a_member_from_starting_shows_in_the_cluster() -> Result<()> 
         hub.not_ready_saying("Bootstrapping", &["localhost/etcd:v3.5.99 cannot be pulled"]).await?;
         hub.edit(json!({"version": Version::DEFAULT.number()?})).await?;
         hub.settled().await?;
-        assert!(classless.parts("PersistentVolumeClaim").await?.is_empty());
+        eventually("the unused claim to go", async || {
+            ensure!(classless.parts("PersistentVolumeClaim").await?.is_empty(), "it stays");
+            Ok(())
+        })
+        .await?;
 
         // A single member tries each change on a successor, so none of these stops it.
         let (app, pods) = (scene.tenant(&hub, "app", json!({})).await?, hub.pod_uids().await?);

@@ -15,7 +15,7 @@ pub async fn write_from_a_pod(tenant: &Tenant) -> Result<()> {
     let variable = |name: &str, source: &str, key: &str| json!({"name": name, "valueFrom": {source: {"name": output, "key": key}}});
     let container = json!({
         "image": format!("{ETCD_REPOSITORY}:v{}", Version::DEFAULT.number()?),
-        "command": ["etcdctl", "--cacert=/etcd/ca.crt", "--dial-timeout=30s", "put", "$(PREFIX)hello", "from a pod"],
+        "command": ["etcdctl", "--cacert=/etcd/ca.crt", "--dial-timeout=30s", "--command-timeout=30s", "put", "$(PREFIX)hello", "from a pod"],
         "env": [
             variable("ETCDCTL_ENDPOINTS", "configMapKeyRef", "endpoints"),
             variable("PREFIX", "configMapKeyRef", "prefix"),

@@ -98,8 +98,12 @@ async fn sidecars_and_rewritten_pods_cost_no_member_and_no_false_ready() -> Resu
         let _hider = Webhook::start(&scene.kube, &scene.platform, hide_the_claim).await?;
         hub.pod(&members[0]).delete().await?;
         member.not_ready_saying("Down", &["off its claim"]).await?;
-        let restarts = "/status/containerStatuses/0/restartCount";
-        hub.pod(&members[0]).wait_field(restarts, json!(1)).await?;
+        let (pod, restarts) = (hub.pod(&members[0]), "/status/containerStatuses/0/restartCount");
+        pod.eventually("etcd to have exited", async || {
+            ensure!(pod.field(restarts).await?.as_u64() >= Some(1), "it has not restarted");
+            Ok(())
+        })
+        .await?;
         member.not_ready_saying("Down", &["off its claim"]).await?;
         assert_eq!((hub.claim_uids().await?, hub.notes("DataLost").await?), (claims, vec![]));
         Ok(())

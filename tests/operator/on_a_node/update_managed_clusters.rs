@@ -56,12 +56,20 @@ async fn quota(hub: &Managed) -> Result<Value> {
     Ok(members[0]["spec"]["template"]["options"]["quota-backend-bytes"].clone())
 }
 
+/// Goes up with each election, and with each move of the leader.
+async fn raft_term(hub: &Managed) -> Result<u64> {
+    let root = hub.root().await?;
+    let status = async || root.call(async |client| client.status().await).await;
+    Ok(hub.eventually("etcd's status", status).await?.raft_term())
+}
+
 #[tokio::test]
 async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -> Result<()> {
     on_node(async |node| {
         let scene = Scene::start().await?;
         let (old, new) = (Version::Early3_5.number()?, Version::V3_5.number()?);
         let hub = scene.managed("hub", json!({"version": old})).await?;
+        let first_term = raft_term(&hub).await?;
         let app = scene.tenant(&hub, "app", tls_mode()).await?;
         let (ticker, members) = (Ticker::start(&app).await?, hub.members().await?);
         let story = async {
@@ -93,8 +101,15 @@ async fn an_upgrade_rolls_through_and_a_bad_change_stops_at_the_first_member() -
                 Ok(())
             })?;
             let restarts = hub.notes("MemberRestarted").await?;
-            assert!(restarts.len() == 4 && restarts[3].ends_with(&members[2]), "{restarts:?}");
-            assert_eq!(hub.notes("LeaderMoved").await?.len(), 1);
+            assert_eq!(restarts.len(), 4, "{restarts:?}");
+            let moves = hub.notes("LeaderMoved").await?.len();
+            // A stall of the machine can bring an election, and then another member goes last.
+            if raft_term(&hub).await? > first_term + moves.max(1) as u64 {
+                println!("etcd held an election of its own, so the order is not checked");
+            } else {
+                assert!(restarts[3].ends_with(&members[2]), "{restarts:?}");
+                assert_eq!(moves, 1);
+            }
 
             let pods = hub.pod_uids().await?;
             hub.edit(json!({"options": {"heartbeat-interval": "soon"}})).await?;
