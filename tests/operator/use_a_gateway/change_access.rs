@@ -111,10 +111,12 @@ async fn a_tenant_goes_to_a_gateway_on_another_etcd_then_to_a_second_gateway_and
             .await?;
     let (tenant, _main) = (&app.tenant, moving.scene.gateway_for(spare).await?);
     app.go("in", [hub, spare], "Gateway", cut_over).await?;
-    assert!(
-        moving.target.etcd.revision().await? < 3000
-            && tenant.accounts(&moving.source.etcd).await?.is_empty()
-    );
+    // The load raises both revisions, and only filler would close the gap of 3,000 between them.
+    let read = app.access().await?.connect().await?.get("any", None).await?;
+    let shown = read.header().context("no header")?.revision();
+    let gap = shown - moving.target.etcd.revision().await?;
+    assert!(gap > 1500, "the target is only {gap} revisions behind its client");
+    assert!(tenant.accounts(&moving.source.etcd).await?.is_empty());
 
     app.access().await?.put("/elsewhere", "").await?;
     let refused = migrate(tenant, "refused", spare, hub, json!({})).await?;

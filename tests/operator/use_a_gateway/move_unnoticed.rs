@@ -72,8 +72,10 @@ async fn keys_watches_lists_leases_and_locks_are_as_before_after_each_of_many_mo
             (put(&mut client, "old/swapped", "latest").await?, dump(&mut client, "old/").await?);
 
         let migration = shuttle.move_over(&tenant, json!({"deleteSourceAfter": "0s"})).await?;
-        // The first target is 5,000 revisions behind.
-        assert!(round > 0 || to.etcd.revision().await? - revision < 2500);
+        // The first target is 5,000 revisions behind. The witness's writes count on both sides.
+        let gained = to.etcd.revision().await? - revision;
+        let now = client.get("quiet", None).await?.header().context("no header")?.revision();
+        assert!(round > 0 || gained - (now - latest) < 2500, "{gained} for {}", now - latest);
         migration.wait_field("/status/sourceKeysDeleted", json!(true)).await?;
         witness.goes_on().await?;
         assert_eq!(dump(&mut client, "old/").await?, before);
