@@ -54,13 +54,19 @@ async fn keys_are_retained_or_erased_and_tenants_from_before_stay_direct() -> Re
         async || anyhow::Ok(etcd.users().await?.iter().any(|it| it.contains("-gateway-")));
     eventually("the gateway to drop the cluster", async || {
         ensure!(!has_user().await?);
+        // A replica that loaded this configuration later would drop the next tenant for a moment.
+        for replica in &gateway.replicas {
+            let (_, report) = http_get(&replica.metrics.0, "/status").await?;
+            ensure!(serde_json::from_str::<Value>(&report)?["clusters"] == json!({}), "{report}");
+        }
         Ok(())
     })
     .await?;
     let app = scene
         .tenant(&hub, "app", json!({"credentialMode": "TLS", "deletionPolicy": "Delete"}))
         .await?;
-    assert_eq!(app.access().await?.list("any").await?, data([("any", "key")]));
+    // It is Ready once one replica has reached etcd again, which may be the other one.
+    assert_eq!(app.works().await?.list("any").await?, data([("any", "key")]));
     hub.wait_condition("FullLimits", "True").await?;
     hub.patch_spec(json!({"gatewayRef": {"name": "main"}})).await?;
     app.delete().await?;

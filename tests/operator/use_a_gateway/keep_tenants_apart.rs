@@ -53,7 +53,13 @@ async fn no_call_shows_or_changes_a_neighbours_keys_leases_history_or_size() -> 
     )?;
     let last = our.put("mine", "1", None).await?.header().context("no header")?.revision();
     our.compact(last, None).await?;
-    let (our_status, their_status) = (our.status().await?, their.status().await?);
+    // Status waits only a second for the first scan, and says 1 until that is done.
+    let (our_status, their_status) = eventually("the sizes to be measured", async || {
+        let statuses = (our.status().await?, their.status().await?);
+        ensure!(statuses.0.db_size() != 1 && statuses.1.db_size() != 1, "{statuses:?}");
+        Ok(statuses)
+    })
+    .await?;
     assert_eq!((our_status.db_size(), their_status.db_size()), (5, 100_003));
     assert_ne!(our_status.leader(), their_status.leader());
     ensure_says(our.defragment().await, "permission denied")?;
@@ -168,6 +174,10 @@ async fn rotation_deletion_and_a_withdrawn_namespace_end_open_streams_within_a_s
         };
         while gate.message().await?.context("the watch has ended")?.events().iter().all(is_still_in)
         {
+        }
+        // The time that a replica waits for a core does not count.
+        for replica in &gated.gateway.replicas {
+            replica.ready().await?;
         }
         let revoked = Instant::now();
         for mut stream in streams {

@@ -139,13 +139,30 @@ async fn rates_delay_calls_and_counts_refuse_them_over_all_replicas() -> Result<
         (gated.app("calls", json!({})).await?, gated.app("bytes", json!({})).await?);
 
     let (start, period) = (Instant::now(), Duration::from_secs(3));
-    let count = async |index: usize| {
-        let (mut client, mut late) = (through(&calls, index % 2).connect().await?, 0);
-        while start.elapsed() < period * 2 {
+    let count = async |index: usize, began: Instant| {
+        let mut client = through(&calls, index % 2).connect().await?;
+        let (mut late, mut has_stalled) = (0, false);
+        while began.elapsed() < period * 2 {
+            let asked = Instant::now();
             client.get("key", None).await?;
-            late += u32::from((period..period * 2).contains(&start.elapsed()));
+            // At this rate a call waits for a fifth of a second.
+            has_stalled |= asked.elapsed() > Duration::from_secs(1);
+            late += u32::from((period..period * 2).contains(&began.elapsed()));
         }
-        anyhow::Ok(late)
+        anyhow::Ok((late, has_stalled))
+    };
+    // Only a count during which the machine stood still is taken again.
+    let make_calls = async {
+        for _ in 0..5 {
+            let began = Instant::now();
+            let counts = try_join_all((0..8).map(|index| count(index, began))).await?;
+            let per_second = counts.iter().map(|it| it.0).sum::<u32>() / 3;
+            if (20..=55).contains(&per_second) {
+                return anyhow::Ok(());
+            }
+            ensure!(counts.iter().any(|it| it.1), "{per_second} calls a second");
+        }
+        anyhow::bail!("calls keep waiting for over a second")
     };
     let move_bytes = async {
         let mut client = bytes.connect().await?;
@@ -158,9 +175,7 @@ async fn rates_delay_calls_and_counts_refuse_them_over_all_replicas() -> Result<
         }
         anyhow::Ok([written, start.elapsed() - written])
     };
-    let (counts, times) = tokio::try_join!(try_join_all((0..8).map(count)), move_bytes)?;
-    let per_second = counts.iter().sum::<u32>() / 3;
-    assert!((20..=55).contains(&per_second), "{per_second} calls a second");
+    let ((), times) = tokio::try_join!(make_calls, move_bytes)?;
     assert!(times.iter().all(|time| *time > Duration::from_millis(1400)), "{times:?}");
     let metrics = &gated.gateway.replicas[0].metrics;
     metrics

@@ -166,7 +166,13 @@ async fn each_obstacle_is_named_and_at_rest_nothing_is_written() -> Result<()> {
     open.put("key", "", None).await?;
 
     gateway.replicas[0].process.kill();
-    assert!(gateway.wait_condition("Degraded", "True").await?.says(&["1 of 2", "main-gateway-0"]));
+    // A replica that has given up on a slow etcd makes it Degraded too, and is named first.
+    let names_the_pod = async || {
+        let found = gateway.condition("Degraded").await?;
+        ensure!(found.status == "True" && found.says(&["1 of 2", "main-gateway-0"]), "{found:?}");
+        anyhow::Ok(())
+    };
+    gateway.eventually("the dead replica to be named", names_the_pod).await?;
     app.works().await?;
     gateway.replicas[1].process.kill();
     app.not_ready("GatewayNotReady").await?;

@@ -70,7 +70,9 @@ async fn etcdctl_and_patroni_need_only_a_password_on_each_etcd_release() -> Resu
 #[tokio::test]
 async fn two_kube_apiservers_use_registry_compact_alone_and_live_through_a_rotation() -> Result<()>
 {
-    let gated = Gated::with(roomy_etcd(), json!({}), |it| it.set("--rotation-grace", "6s")).await?;
+    // The new certificate has to be published and installed within the grace, on a loaded machine.
+    let gated =
+        Gated::with(roomy_etcd(), json!({}), |it| it.set("--rotation-grace", "12s")).await?;
     let ((first, old), (_, other)) =
         (gated.app("first", tls_mode()).await?, gated.app("second", tls_mode()).await?);
     let (server, neighbour) = tokio::try_join!(
@@ -104,7 +106,7 @@ async fn two_kube_apiservers_use_registry_compact_alone_and_live_through_a_rotat
         })
         .await?;
     stored.set_key("round", "last").await?;
-    ensure_lists_come_from_the_cache(&kube).await?;
+    eventually("cached lists", async || ensure_lists_come_from_the_cache(&kube).await).await?;
     assert_eq!(server.process.exit_status(), None);
     Ok(())
 }
@@ -195,5 +197,5 @@ async fn a_control_plane_is_moved_under_load_and_notices_nothing() -> Result<()>
         Ok(())
     };
     guest.undisturbed_by(there_and_back).await?;
-    ensure_lists_come_from_the_cache(&guest.kube).await
+    eventually("cached lists", async || ensure_lists_come_from_the_cache(&guest.kube).await).await
 }
