@@ -186,7 +186,7 @@ async fn one_annotation_gives_the_source_back_when_the_target_dies_in_the_cutove
     let moving = Moving::tapped().await?;
     let Moving { scene, source, target, faults, .. } = &moving;
     let tenant = tenant(&moving, "app", json!({})).await?;
-    let migration = moving.sync(&tenant, json!({"revisions": "Reset"})).await?;
+    let migration = moving.sync(&tenant, json!({"revisions": "Reset", "maxPause": "30s"})).await?;
     tenant.wait_condition("Migrating", "True").await?;
 
     // The records that a cutover writes: the account on the target, the fence, the move, and the opening.

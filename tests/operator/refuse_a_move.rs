@@ -171,7 +171,8 @@ async fn a_fence_that_does_not_hold_stops_the_cutover() -> Result<()> {
         Moving::on(scene, [Etcd::builder(), Etcd::builder()], testbed::Faults::new(), None).await?;
     let tenant = moving.tenant("app", json!({})).await?;
     let load = moving.load(&tenant);
-    let migration = moving.sync(&tenant, json!({})).await?;
+    // A cutover that runs out of time would wake the tenant, which takes that role away.
+    let migration = moving.sync(&tenant, json!({"maxPause": "30s"})).await?;
     tenant.wait_condition("Migrating", "True").await?;
     moving.source.etcd.ctl(&["user", "grant-role", &tenant.identity(), "root"]).await?;
 

@@ -78,7 +78,12 @@ async fn sweep_a_move(
             }
             None => moving.faults.reset(),
         }
-        let migration = moving.migrate(&tenant, json!({"reconnectWindow": "0"})).await?;
+        let mut spec = json!({"reconnectWindow": "0"});
+        if trial.is_none() {
+            // A second try at the cutover would count writes that the other runs never make.
+            spec["maxPause"] = json!("30s");
+        }
+        let migration = moving.migrate(&tenant, spec).await?;
         let struck = strike(&moving, &migration, async || migration.is_ready().await).await?;
         let counts: Vec<_> = kinds.iter().map(|kind| moving.faults.writes_among(kind)).collect();
         if struck.is_some() {
@@ -161,6 +166,7 @@ async fn undoing_a_move_survives_a_kill_after_any_write_to_etcd() -> Result<()> 
 }
 
 /// Cuts over, and kills the operator once it has fenced the source.
+/// `migration` needs a long `maxPause`, since lifting a fence is a grant too.
 async fn die_fenced(moving: &Moving, migration: &Object, tenant: &Tenant) -> Result<()> {
     // The first grant is the read-only one on the target.
     moving.faults.arm_among("RoleGrantPermission", Fault::Kill, 2, &moving.scene.operator);
@@ -178,7 +184,7 @@ async fn a_fenced_tenant_is_served_first_after_a_restart_although_the_target_is_
     let moving = Moving::tapped().await?;
     let tenant = moving.tenant("middle", json!({})).await?;
     let load = moving.load(&tenant);
-    let migration = moving.sync(&tenant, json!({"revisions": "Reset"})).await?;
+    let migration = moving.sync(&tenant, json!({"revisions": "Reset", "maxPause": "30s"})).await?;
     die_fenced(&moving, &migration, &tenant).await?;
     let mut crowd = Vec::new();
     for number in 0..CROWD {
@@ -215,7 +221,7 @@ async fn a_pause_in_the_middle_of_a_cutover_waits_until_the_tenant_can_write() -
     let moving = Moving::tapped().await?;
     let tenant = moving.tenant("app", json!({})).await?;
     let load = moving.load(&tenant);
-    let migration = moving.sync(&tenant, json!({"revisions": "Reset"})).await?;
+    let migration = moving.sync(&tenant, json!({"revisions": "Reset", "maxPause": "30s"})).await?;
     die_fenced(&moving, &migration, &tenant).await?;
     let all = [&migration, &*tenant, &*moving.source.cluster, &*moving.target.cluster];
     for object in all {
