@@ -25,10 +25,11 @@ async fn every_write_arrives_and_the_two_etcds_are_never_writable_at_once() -> R
     let (before, load) = (tenant.access().await?, moving.load(&tenant));
     let after = before.clone().at(moving.target.etcd.endpoints());
     let after = Access { ca: moving.target.etcd.root().ca, ..after };
+    let mut on_source = before.connect().await?;
+    load.goes_on().await?;
 
     let migration = moving.migrate(&tenant, json!({})).await?;
     let key = tenant.key("either");
-    let mut on_source = before.connect().await?;
     let deadline = Instant::now() + PATIENCE;
     while after.put(&key, "target").await.is_err() {
         ensure!(Instant::now() < deadline, "{:#}", migration.get().await?);
@@ -175,7 +176,7 @@ async fn leases_keep_their_id_ttl_keys_and_order_and_still_expire() -> Result<()
     };
     // Against the order of their names, and both before and after the copy.
     let mut leases = vec![hold("lock/d", 600).await?, hold("lock/c", 700).await?];
-    let heartbeat = hold("heartbeat", 6).await?;
+    let heartbeat = hold("heartbeat", 10).await?;
     let beat = async || {
         moving
             .source
@@ -194,11 +195,11 @@ async fn leases_keep_their_id_ttl_keys_and_order_and_still_expire() -> Result<()
         })
         .await?;
     leases.extend([hold("lock/b", 800).await?, hold("lock/a", 900).await?]);
-    hold("doomed", 2).await?;
+    hold("doomed", 6).await?;
 
     let copy = moving.target.etcd.root();
     migration
-        .throughout(Duration::from_secs(7), "the copy outlasts its TTL", async || {
+        .throughout(Duration::from_secs(11), "the copy outlasts its TTL", async || {
             beat().await?;
             copy.get(&tenant.key("heartbeat")).await?.map(drop).context("it expired")
         })
