@@ -202,6 +202,16 @@ async fn nothing_is_overwritten_and_a_copy_is_deleted_only_while_its_source_has_
     let again = apply_import(&tenant, "again", source.clone(), json!({})).await?;
     again.not_ready("TargetNotEmpty").await?;
     remove(&again).await?;
+    // The advice holds for one revision of the record, which deleting an import has changed.
+    let key = format!("_etcdetcetc/tenants/{}", tenant.identity());
+    let is_current = async || {
+        let reply = etcd.root().call(async |client| client.get(key.as_str(), None).await).await?;
+        let revision = reply.kvs().first().context("no record")?.mod_revision();
+        let ready = tenant.condition("Ready").await?;
+        ensure!(ready.message.ends_with(&format!("/{revision}")), "{ready:?}");
+        Ok(())
+    };
+    tenant.eventually("current advice", is_current).await?;
     follow_advice(&tenant, "Importing", ACCEPT_DATA_LOSS).await?;
     assert_eq!(keys(&tenant.works().await?.list("").await?), ["/app", "/app/a", "/app/b"]);
     tenant.delete().await?;

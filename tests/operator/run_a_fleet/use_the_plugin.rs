@@ -111,7 +111,11 @@ async fn an_owner_runs_etcdctl_and_restores_and_no_credential_is_left_or_shown()
         .await?;
     assert_eq!(access.get(&app.key("k")).await?.as_deref(), Some("second"));
     plugin.says(3, "restore password --time 10h", &["NotRecoverable"]).await?;
-    plugin.says(3, "status", &["Ready: 4 of 4", "EtcdTenantRestore", "NotRecoverable"]).await?;
+    // A restore is Ready before its tenant is Ready again.
+    eventually("the tenant to be Ready", async || {
+        plugin.says(3, "status", &["Ready: 4 of 4", "EtcdTenantRestore", "NotRecoverable"]).await
+    })
+    .await?;
     plugin.says(0, "top", &["gated-tls", "Gateway", "Direct"]).await?;
     plugin.says(1, "move password --to spare", &["forbidden"]).await
 }
@@ -147,6 +151,8 @@ async fn an_administrator_sees_what_is_wrong_moves_a_tenant_and_drains_a_cluster
     plugin.says(3, "status --all-namespaces", &[&astray.name]).await?;
     astray.delete().await?;
 
+    // Well before the drains, which take the labels from the operator's cache.
+    label(&moving.source.cluster, "tin").await?;
     plugin.says(1, &format!("move {tenant} --to hub"), &["already"]).await?;
     let staged = plugin.json(4, &format!("move {tenant} --to spare --stage")).await?;
     let done = plugin.json(0, &format!("move {tenant} --to spare")).await?;
@@ -158,7 +164,6 @@ async fn an_administrator_sees_what_is_wrong_moves_a_tenant_and_drains_a_cluster
     plugin
         .says(3, &format!("drain {spare} -l tier=gold"), &["TenantsBlocked", "1 blocked"])
         .await?;
-    label(&moving.source.cluster, "tin").await?;
     plugin.says(4, &format!("drain {spare} -l tier=tin"), &["AwaitingCutover"]).await?;
     plugin.exits(0, &format!("move {tenant} --to hub")).await?;
     // Until the drain has seen that move, it is still staged.
