@@ -18,6 +18,7 @@ async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
     let (tenant, hub) = run
         .step("create", create, async |(tenant, hub)| {
             ensure!(hub.field("/status/tenants").await? == 1, "the tenant is not counted");
+            ensure!(hub.is_ready().await?, "the cluster is not Ready");
             run.direct(tenant).await?.get(&tenant.key("key")).await.map(drop)
         })
         .await?;
@@ -29,6 +30,9 @@ async fn create_rotate_and_delete(run: &Run<'_>, mode: &str) -> Result<()> {
         let second = run.direct(&tenant).await?;
         ensure!(second != first, "the credentials are the old ones");
         ensure!(second.get(&key).await?.as_deref() == Some("kept"), "the key is lost");
+        // The status is written last, and the clean run must not end without it.
+        tenant.text("/status/rotation").await?;
+        ensure!(tenant.field(OLD_END).await?.is_null(), "the old certificate is still listed");
         first.ensure_denied(&key).await
     })
     .await?;
