@@ -156,6 +156,7 @@ async fn backed_up_says_what_is_missing_and_never_affects_ready() -> Result<()> 
     edit(Value::Null).await?;
     assert!(restore.ready().await?.says(&["cannot be undone"]));
     assert_eq!(app.keys_in(&backed_up.etcd).await?, data([("key", "2")]));
+    hub.ready().await?;
     assert!(
         hub.field("/status/backup").await?.is_null() && hub.condition("BackedUp").await.is_err()
     );

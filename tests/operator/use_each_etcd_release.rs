@@ -30,6 +30,7 @@ async fn serves_tenants(version: Version, members: usize) -> Result<()> {
     let by_certificate = scene.tenant(&hub, "by-cert", with_fields(spec, &tls_mode())).await?;
     // The client of these tests does not fail over.
     hub.patch_spec(json!({"endpoints": etcd.endpoints()})).await?;
+    hub.ready().await?;
     let tenants = [&by_password, &by_certificate];
     for (tenant, neighbour) in tenants.into_iter().zip(tenants.into_iter().rev()) {
         tenant.config_map().wait_key("endpoints", &etcd.endpoints().join(",")).await?;

@@ -313,7 +313,8 @@ async fn every_alert_fires_when_it_should() -> Result<()> {
 async fn json_logs_are_one_object_to_a_line() -> Result<()> {
     let scene = Scene::with(|operator| operator.env("ETCDETCETC_LOG_FORMAT", "json")).await?;
     let hub = scene.hub(shared_etcd().await?).await?;
-    scene.tenant(&hub, "logged", json!({})).await?;
+    // The line is logged after the status is written, and before the Event is sent.
+    scene.tenant(&hub, "logged", json!({})).await?.wait_event("Ready").await?;
     scene.operator.terminate().await?;
 
     let log = scene.operator.log();
