@@ -164,6 +164,8 @@ async fn an_operator_that_is_killed_after_any_write_to_the_store_leaves_a_whole_
         direct.command("verify", &[]).await.with_context(|| format!("after {struck:#?}"))?;
     }
     assert!(is_complete(&struck), "{struck:#?}");
+    // Or a base that is still due would replace the one that the command is reading.
+    hub.patch_spec(json!({"backup": {"retention": "1h"}})).await?;
     operator.restart()?;
     ensure_whole(&backed_up, backed_up.saved().await?).await
 }
