@@ -224,8 +224,7 @@ async fn a_kube_apiserver_is_moved_under_load_and_its_clients_watch_does_not_han
         api.list(&ListParams::default()).await?.metadata.resource_version.context("no version")?;
     let mut watch = api.watch(&WatchParams::default(), &last_seen).await?.boxed();
 
-    let migration = moving.migrate(&tenant, json!({})).await?;
-    let mut created = Vec::new();
+    let (mut migration, mut created) = (None, Vec::new());
     for number in 0..5000 {
         match kube.apply(config_map("default", &format!("map-{number}"), &data([]))).await {
             Ok(map) => created.push(map.name),
@@ -235,12 +234,14 @@ async fn a_kube_apiserver_is_moved_under_load_and_its_clients_watch_does_not_han
         if let Some(WatchEvent::Added(map)) = event {
             last_seen = map.metadata.resource_version.context("no version")?;
         }
+        // Only after a write, or the fence could come before the first.
+        if migration.is_none() {
+            migration = Some(moving.migrate(&tenant, json!({})).await?);
+        }
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
-    migration.ready().await?;
-    assert!(
-        !created.is_empty() && kube.apply(config_map("default", "late", &data([]))).await.is_err()
-    );
+    migration.context("the first write failed")?.ready().await?;
+    assert!(kube.apply(config_map("default", "late", &data([]))).await.is_err());
     drop(server);
 
     let (api, kube, _server) = start().await?;
