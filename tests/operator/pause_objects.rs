@@ -64,7 +64,9 @@ async fn a_tenant_cannot_pause_its_way_out_of_a_quota_or_a_revocation() -> Resul
     // A lower quota needs no new measurement.
     pause(&tenant).await?;
     hub.patch_spec(json!({"tenantQuota": {"bytes": "1Ki"}})).await?;
-    tenant.eventually("the quota", async || access.ensure_write_denied(&key).await).await?;
+    // The first attempts may succeed, and must not shrink the big key.
+    let probe = tenant.key("probe");
+    tenant.eventually("the quota", async || access.ensure_write_denied(&probe).await).await?;
     hub.patch_spec(json!({"allowedNamespaces": []})).await?;
     tenant.revoked(&access).await
 }
