@@ -13,6 +13,8 @@ async fn settled_objects_cause_no_writes_and_no_logins() -> Result<()> {
         scene.tenant(&hub, "generated", json!({"outputMetadata": {"labels": {"a": "b"}}})).await?;
     tenant.access().await?.put(&tenant.key("key"), "value").await?;
     let revision = etcd.revision().await?;
+    tenant.wait_field("/status/usage/keys", json!(1)).await?;
+    hub.wait_field("/status/tenants", json!(2)).await?;
 
     wiretap.ensure_at_rest(&tenant).await?;
     assert_eq!(wiretap.faults.logins(), 0);
@@ -55,6 +57,8 @@ async fn objects_that_are_stuck_cause_no_writes_either() -> Result<()> {
     expelled.ready().await?;
     hub.patch_spec(json!({"allowedNamespaces": [scene.team]})).await?;
     expelled.not_ready("NamespaceNotAllowed").await?;
+    expelled.wait_event("NamespaceNotAllowed").await?;
+    hub.ready().await?;
 
     wiretap.ensure_at_rest(&hub).await
 }
@@ -65,7 +69,8 @@ async fn jwts_that_every_auth_change_ends_are_not_taken_for_drift() -> Result<()
     let wiretap = Wiretap::before(&etcd).await?;
     let (scene, hub) = wiretap.scene().await?;
     let tenant = scene.tenant(&hub, "first", json!({})).await?;
-    scene.tenant(&hub, "second", json!({})).await?;
+    scene.tenant(&hub, "second", json!({})).await?.wait_event("Ready").await?;
+    hub.wait_field("/status/tenants", json!(2)).await?;
 
     wiretap.ensure_at_rest(&tenant).await?;
     let events = tenant.events().await?;
@@ -88,6 +93,7 @@ async fn certificates_quotas_and_overrides_cause_no_writes() -> Result<()> {
     let full = scene.tenant(&hub, "full", json!({})).await?;
     etcd.root().put(&full.key("key"), &"x".repeat(2048)).await?;
     full.not_ready("QuotaExceeded").await?;
+    full.wait_event("QuotaExceeded").await?;
 
     wiretap.ensure_at_rest(&full).await
 }
