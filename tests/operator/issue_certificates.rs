@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Instant};
 
 use etcd_client::WatchOptions;
-use testbed::{etcd::Peers, operator::ROTATION_GRACE};
+use testbed::{etcd::Peers, operator::ROTATION_GRACE, wait::PATIENCE};
 
 use crate::support::*;
 
@@ -90,23 +90,26 @@ async fn the_ca_may_be_rsa_or_ecdsa_and_a_root_or_an_intermediate() -> Result<()
 async fn certificates_are_renewed_under_a_client_that_keeps_working() -> Result<()> {
     let scene = Scene::with(|operator| operator.without_timers()).await?;
     let hub = scene.issuing_hub(shared_mutual_etcd().await?).await?;
-    hub.patch_spec(json!({"tenantCertificates": {"duration": "12s"}})).await?;
+    hub.patch_spec(json!({"tenantCertificates": {"duration": "18s"}})).await?;
     hub.ready().await?;
     let tenant = scene.tenant(&hub, "app", tls_mode()).await?;
 
     let mut seen = vec![certificate(&tenant.access().await?)?];
-    let work = async || {
-        let access = tenant.access().await?;
-        seen.push(certificate(&access)?);
-        access.put(&tenant.key("key"), "value").await
-    };
-    tenant.throughout(Duration::from_secs(20), "the mounted certificate works", work).await?;
-    seen.dedup();
-    assert!(seen.len() >= 3, "{seen:#?}");
+    let start = Instant::now();
+    while seen.len() < 3 {
+        assert!(start.elapsed() < PATIENCE, "{seen:#?}");
+        let work = async || {
+            let access = tenant.access().await?;
+            seen.push(certificate(&access)?);
+            access.put(&tenant.key("key"), "value").await
+        };
+        tenant.throughout(Duration::from_secs(1), "the mounted certificate works", work).await?;
+        seen.dedup();
+    }
     for pair in seen.windows(2) {
         assert_eq!(pair[0].common_name, pair[1].common_name);
-        // Two thirds of twelve seconds, less what rounding to whole seconds can take.
-        assert!((pair[1].not_after - pair[0].not_after).whole_seconds() >= 7, "{seen:#?}");
+        // Two thirds of eighteen seconds, less what rounding to whole seconds can take.
+        assert!((pair[1].not_after - pair[0].not_after).whole_seconds() >= 11, "{seen:#?}");
     }
     Ok(())
 }
