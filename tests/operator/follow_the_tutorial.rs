@@ -76,7 +76,10 @@ fn comparable(output: &str) -> Vec<Vec<&str>> {
             if word == "KiB" {
                 words.pop();
             }
-            let is_age = word.strip_suffix('s').is_some_and(|it| it.parse::<u32>().is_ok());
+            // From two minutes on, kubectl prints an age as `2m` or `2m5s`.
+            let is_age = word
+                .strip_suffix(['m', 's'])
+                .is_some_and(|it| it.split('m').all(|number| number.parse::<u32>().is_ok()));
             words.push(if is_age { "<age>" } else { word });
         }
         words
