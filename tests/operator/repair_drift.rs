@@ -6,7 +6,10 @@ use crate::support::*;
 
 /// Every twelfth resync brings a whole pass. That must come too late to stand in for the others.
 async fn scene() -> Result<Scene> {
-    Scene::with(|operator| operator.set("--resync-interval", "6s")).await
+    // Health checks are rare too. One that is suspended midway times out, and a tenant that is
+    // not Ready is repaired with no Event.
+    Scene::with(|operator| operator.set("--resync-interval", "6s").set("--health-interval", "6s"))
+        .await
 }
 
 /// Runs `etcdctl` commands, in which `NAME` and `PREFIX` stand for the tenant's, and expects a repair.
