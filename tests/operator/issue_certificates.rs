@@ -284,3 +284,22 @@ async fn a_peer_port_that_cannot_be_reached_is_unknown() -> Result<()> {
     client.member_update(id, [closed.url("https")]).await?;
     scene.issuing_hub(&etcd).await?.wait_condition("PeerIsolated", "Unknown").await.map(drop)
 }
+
+#[tokio::test]
+async fn no_certificate_is_issued_before_the_json_gateway_has_answered() -> Result<()> {
+    let (scene, etcd) =
+        tokio::try_join!(Scene::start(), Etcd::builder().clients(Clients::MutualTls).start())?;
+    let serve_with = async |profile: Profile| {
+        etcd.serve_with(&etcd.server_ca.issue(profile.host("127.0.0.1"))?)?;
+        etcd.restart_trusting(&[]).await
+    };
+    // The JSON gateway cannot call its own member with this certificate.
+    serve_with(Profile::named("root").only_for_servers()).await?;
+    let issuer = scene.issuer("ca", &etcd.client_ca).await?;
+    let hub = scene.apply_cluster("hub", &etcd.root(), issuer).await?;
+    let tenant = scene.apply_tenant(&hub, "app", tls_mode()).await?;
+    tenant.not_ready_saying("CertificatesNotConfigured", &["not yet known"]).await?;
+    assert!(!tenant.secret().exists().await?);
+    serve_with(Profile::named("etcd").only_for_servers()).await?;
+    tenant.works().await.map(drop)
+}

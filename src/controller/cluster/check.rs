@@ -102,7 +102,7 @@ impl Checker {
             Problem::invalid_field("spec.gatewayRef", fault)
         });
         let policy_error = policy_error.or(too_old);
-        let issuer = results.ca_fault.map(Err).or(config.issuer);
+        let issuer = results.obstacle_to_issuing().map(Err).or(config.issuer);
         scope.set(ConditionType::PeerIsolated, results.peer_isolation);
         let can_issue = issuer.as_ref().map(status::can_issue);
         scope.set_or_remove(ConditionType::CanIssueCertificates, can_issue);

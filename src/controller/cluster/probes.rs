@@ -22,10 +22,34 @@ pub struct ProbeResults {
     pub demands_certificate: bool,
     pub peer_isolation: ConditionUpdate,
     /// Why the CA for tenants cannot be used.
-    pub ca_fault: Option<Problem>,
+    ca_fault: Option<Problem>,
     /// Whether etcd takes the largest requests of a gateway. Absent if it has none, or did not answer.
     pub has_room_for_gateway: Option<bool>,
     is_conclusive: bool,
+    /// Why it is not known whether etcd's JSON gateway would give tenants a user's rights.
+    unanswered: Option<Error>,
+}
+
+impl ProbeResults {
+    /// Keeps from `earlier` what this probe could not find out.
+    fn fill_in(&mut self, earlier: Self, [old, new]: [Option<&Issuer>; 2]) {
+        self.demands_certificate |= earlier.demands_certificate;
+        if old.is_some() && earlier.obstacle_to_issuing().is_none() {
+            self.unanswered = None;
+        }
+        self.ca_fault = self.ca_fault.take().or(earlier.ca_fault.filter(|_| old == new));
+    }
+
+    /// Why no certificate may be issued. One cannot be taken back, so a doubt is enough.
+    pub fn obstacle_to_issuing(&self) -> Option<Problem> {
+        let doubt = |error| {
+            Reason::Unreachable.because(format!(
+                "it is not yet known whether etcd's JSON gateway would let a certificate's holder act as an etcd user: {error}; \
+                 if this lasts, reissue the server's certificate with a common name that is no etcd user"
+            ))
+        };
+        self.ca_fault.clone().or_else(|| self.unanswered.as_ref().map(doubt))
+    }
 }
 
 #[derive(PartialEq)]
@@ -64,9 +88,7 @@ impl Probes {
         }
         let mut results = probe(&inputs, connection, health).await;
         if let Some((known, _, earlier)) = self.0.take().filter(|_| !results.is_conclusive) {
-            results.demands_certificate |= earlier.demands_certificate;
-            results.ca_fault =
-                results.ca_fault.or(earlier.ca_fault.filter(|_| known.issuer == inputs.issuer));
+            results.fill_in(earlier, [known.issuer.as_ref(), inputs.issuer.as_ref()]);
         }
         let settings = &context.settings;
         // Probe again soon, since tenants wait until etcd trusts their CA.
@@ -108,6 +130,8 @@ async fn probe(inputs: &Inputs, connection: &Connection, health: &Health) -> Pro
     };
     let errors = anonymous.iter().filter_map(|answer| answer.as_ref().err());
     let mut errors = errors.chain(certified.iter().filter_map(|answer| answer.as_ref().err()));
+    let is_transient = |error: &Error| error.is_member_failure() || *error == Error::AuthChanged;
+    let unanswered = certified.iter().filter_map(|answer| answer.clone().err()).find(is_transient);
     let has_room_for_gateway = match inputs.has_gateway {
         true => connection.has_room_for_gateway().await.ok(),
         false => None,
@@ -115,7 +139,8 @@ async fn probe(inputs: &Inputs, connection: &Connection, health: &Health) -> Pro
     ProbeResults {
         has_room_for_gateway,
         demands_certificate: anonymous.contains(&Err(Error::CertificateRequired)),
-        is_conclusive: !errors.any(|it| it.is_member_failure() || *it == Error::AuthChanged),
+        is_conclusive: !errors.any(is_transient),
+        unanswered: unanswered.filter(|_| !certified.iter().any(Result::is_ok)),
         peer_isolation,
         ca_fault: ca_fault.map(|message| Reason::InvalidSecret.because(message)),
     }
