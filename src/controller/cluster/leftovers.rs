@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use api::{EtcdTenant, Leftover, LeftoverKind, ObjectKey, Purge, Usage, names};
 use etcd::record::{Record, State};
+use futures::future::{AbortHandle, abortable};
 use kube::ResourceExt;
 use tokio::time::Instant;
 
@@ -17,6 +18,7 @@ use crate::runtime::{BackgroundTask, Outcome, PendingEvent, ReconcileError};
 #[derive(Default)]
 pub struct Census {
     task: Option<BackgroundTask<Outcome<Vec<Leftover>>>>,
+    abort: Option<AbortHandle>,
     /// When the last one began, and the number of tenants then.
     began: Option<(Instant, i64)>,
     found: Option<Arc<Vec<Leftover>>>,
@@ -25,6 +27,11 @@ pub struct Census {
 }
 
 impl Census {
+    /// Ends a listing that is under way. It only reads, so it can stop anywhere.
+    pub fn stop(&mut self) {
+        self.abort.take().inspect(AbortHandle::abort);
+    }
+
     pub async fn reconcile(
         &mut self,
         scope: &mut ClusterScope<'_>,
@@ -60,9 +67,10 @@ impl Census {
                 Arc::clone(store),
                 self.found.clone().unwrap_or_default(),
             );
-            self.task = Some(BackgroundTask::spawn(scope.waker, async move {
-                list(&context, &store, &known).await
-            }));
+            let (listing, abort) = abortable(async move { list(&context, &store, &known).await });
+            let listing = async { listing.await.unwrap_or(Err(ReconcileError::Stale)) };
+            (self.task, self.abort) =
+                (Some(BackgroundTask::spawn(scope.waker, listing)), Some(abort));
             self.began = Some((Instant::now(), tenants));
         }
         self.began.iter_mut().for_each(|(_, most)| *most = tenants.max(*most));

@@ -120,6 +120,7 @@ impl Reconciler for ClusterReconciler {
     /// Tenants and migrations wait too, so that the operator makes no call to this etcd.
     async fn while_paused(&mut self, scope: &mut ClusterScope<'_>) -> Outcome<()> {
         self.backup.pause(scope);
+        self.census.stop();
         // Certificates go on expiring, and their alerts must go on too.
         let expiries = self.checker.metrics.expiries.clone();
         let metrics = ClusterMetrics { expiries, ..ClusterMetrics::default() };
