@@ -48,6 +48,8 @@ pub struct MigrationReconciler {
     copy_task: Option<CopyTask>,
     /// Whether this process has kept the target's leases alive up to the end of the cutover.
     are_leases_fresh: bool,
+    /// How long its cutover held writes. It outlasts a write of the status that fails.
+    pause_milliseconds: Option<i64>,
 }
 
 impl Reconciler for MigrationReconciler {
@@ -79,7 +81,12 @@ impl Reconciler for MigrationReconciler {
 
 impl MigrationReconciler {
     pub fn new(queue: &Arc<MigrationQueue>) -> Self {
-        Self { queue: Arc::clone(queue), copy_task: None, are_leases_fresh: false }
+        Self {
+            queue: Arc::clone(queue),
+            copy_task: None,
+            are_leases_fresh: false,
+            pause_milliseconds: None,
+        }
     }
 
     /// Waits for a cutover that has begun.
@@ -96,7 +103,10 @@ impl MigrationReconciler {
             let Some(end) = end else { return Err(supervise(scope, task)) };
             self.copy_task = None;
             match end {
-                End::Moved => self.are_leases_fresh = true,
+                End::Moved => {
+                    self.are_leases_fresh = true;
+                    self.pause_milliseconds = scope.status.pause_milliseconds;
+                }
                 End::Failed(problem) => return ending::fail(scope, &problem).await,
                 End::Interrupted => {}
             }
@@ -116,6 +126,8 @@ impl MigrationReconciler {
         }
         let source = source?;
         if has_moved {
+            scope.status.pause_milliseconds =
+                self.pause_milliseconds.or(scope.status.pause_milliseconds);
             return ending::complete(scope, source, self.are_leases_fresh).await;
         }
         let tenant = match tenant {
