@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::Shared;
 use crate::{Chain, Error, Window};
 
@@ -13,6 +15,8 @@ pub struct Progress {
     pub earlier_windows: Option<Vec<Window>>,
     /// Why the log last stopped, until it goes on.
     pub failure: Option<Error>,
+    /// When and why a chain was last given up. It stays, since the next chain soon clears `failure`.
+    pub gap: Option<(Instant, Error)>,
     /// Why a base could not be taken, verified or deleted, until that works.
     pub maintenance_failure: Option<Error>,
     /// The damage that was last found.

@@ -202,7 +202,14 @@ impl Shared {
                 if matches!(error, Error::Gap(_)) { LONGEST_BASE_RETRY } else { LONGEST_RETRY };
             let may_be_full = matches!(error, Error::Unreachable(_) | Error::AccessDenied(_))
                 && pause > FIRST_RETRY;
-            self.report(|progress| progress.failure = Some(error));
+            self.report(|progress| {
+                if matches!(error, Error::Gap(_))
+                    && !matches!(progress.failure, Some(Error::Gap(_)))
+                {
+                    progress.gap = Some((Instant::now(), error.clone()));
+                }
+                progress.failure = Some(error);
+            });
             if may_be_full
                 && room_made.is_none_or(|it| it.elapsed() >= self.settings().audit_interval)
             {

@@ -21,6 +21,7 @@ pub struct Reporter {
     written_at: Option<Instant>,
     /// The failures that have had their Event.
     announced: [Option<Error>; 3],
+    announced_gap: Option<Instant>,
 }
 
 impl Reporter {
@@ -54,6 +55,12 @@ impl Reporter {
     }
 
     fn announce(&mut self, scope: &mut ClusterScope<'_>, progress: &Progress) {
+        if let Some((time, error)) = &progress.gap
+            && self.announced_gap.replace(*time) != Some(*time)
+        {
+            let message = format!("{error}, so a new base is taken");
+            scope.emit(PendingEvent::warning("BackupGap", message));
+        }
         let failures = [&progress.failure, &progress.maintenance_failure, &progress.damage];
         for (failure, announced) in failures.into_iter().zip(&mut self.announced) {
             let kind = |error: &Option<Error>| error.as_ref().map(std::mem::discriminant);
@@ -62,9 +69,7 @@ impl Reporter {
             announced.clone_from(failure);
             let Some(error) = failure.as_ref().filter(|_| is_new) else { continue };
             scope.emit(match error {
-                Error::Gap(_) => {
-                    PendingEvent::warning("BackupGap", format!("{error}, so a new base is taken"))
-                }
+                Error::Gap(_) => continue,
                 Error::Damaged(_) => PendingEvent::warning(
                     "BackupDamaged",
                     format!("{error}; the time that needs it cannot be restored"),
