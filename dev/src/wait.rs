@@ -12,9 +12,18 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const LONG_WAIT: Duration = Duration::from_secs(5);
 
+tokio::task_local! {
+    static LIMIT: Duration;
+}
+
+/// Runs `work` with `limit` in place of [`PATIENCE`] for each [`eventually`] in it.
+pub async fn with_patience<T>(limit: Duration, work: impl Future<Output = T>) -> T {
+    LIMIT.scope(limit, work).await
+}
+
 /// Repeats `check` until it passes. On timeout, reports `what` was awaited and the last failure.
 pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-    within(PATIENCE, what, check).await
+    within(LIMIT.try_with(|limit| *limit).unwrap_or(PATIENCE), what, check).await
 }
 
 /// [`eventually`] with a limit of your own.

@@ -7,11 +7,13 @@ use std::{
     time::Instant,
 };
 
-use testbed::Faults;
+use testbed::{Faults, wait::with_patience};
 
 use crate::support::*;
 
 const MOST_CRASHES: usize = 1500;
+/// Each write costs a restart, which takes seconds on busy cores, and one step may have dozens.
+const PATIENCE: Duration = Duration::from_secs(600);
 const IMAGE: &str = "localhost/mortal-etcdetcetc";
 const KILL_PORT: u16 = 9999;
 
@@ -97,7 +99,7 @@ async fn with_crashes(
         anyhow::bail!("the writes never end")
     };
     let outcome = tokio::select! {
-        outcome = story(&mortal) => outcome,
+        outcome = with_patience(PATIENCE, story(&mortal)) => outcome,
         outcome = crash => outcome,
     };
     let account = format!(
