@@ -47,7 +47,8 @@ impl Operator {
         builder
             .set("--listen", "127.0.0.1:0")
             .set("--gateway-image", "localhost/etcdetcetc")
-            .set("--health-interval", "500ms")
+            // At rest, checks are most of what a test costs, and several tests share the cores.
+            .set("--health-interval", "1s")
             .set("--resync-interval", &format!("{}s", RESYNC.as_secs()))
             .set("--rotation-grace", &format!("{}s", ROTATION_GRACE.as_secs()))
     }

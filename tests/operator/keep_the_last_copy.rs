@@ -112,7 +112,7 @@ async fn the_source_is_kept_when_the_target_goes_back_to_before_the_move() -> Re
     source.etcd.stop();
     source.cluster.not_ready("Unreachable").await?;
     returns
-        .throughout(Duration::from_secs(1), "a copy that cannot be seen still counts", async || {
+        .throughout(A_RESYNC, "a copy that cannot be seen still counts", async || {
             ensure!(returns.condition("Ready").await?.reason == "DataLost");
             Ok(())
         })

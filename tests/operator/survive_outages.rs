@@ -148,7 +148,7 @@ async fn what_changed_while_the_api_server_was_cut_off_is_caught_up_on() -> Resu
 
     wiretap.api_server.cut();
     let tenant = scene.apply_tenant(&hub, "app", json!({})).await?;
-    hub.throughout(Duration::from_secs(1), "the operator waits", async || {
+    hub.throughout(A_RESYNC, "the operator waits", async || {
         ensure!(scene.operator.is_running() && !tenant.is_ready().await?);
         Ok(())
     })

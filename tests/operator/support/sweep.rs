@@ -11,6 +11,8 @@ static RUNNING: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(CONCU
 
 /// With no write for this long, a step is over.
 const LULL: Duration = Duration::from_millis(700);
+/// The others are compared with the clean run, so a stall must not end one of its steps early.
+const CLEAN_LULL: Duration = Duration::from_secs(3);
 
 /// One telling of a story, on an etcd and an operator of its own.
 pub struct Run<'a> {
@@ -93,7 +95,7 @@ impl Run<'_> {
                 operator.restart()?;
             }
             goal(&subject).await?;
-            faults.quiet_for(LULL).await?;
+            faults.quiet_for(if self.trial.is_some() { LULL } else { CLEAN_LULL }).await?;
             let state = self.state().await?;
             if let Some((.., clean)) = self.trial {
                 let expected = &clean[index].end_state;
