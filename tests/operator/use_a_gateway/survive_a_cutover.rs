@@ -29,9 +29,15 @@ async fn strike(
     let (id, has_struck) = (victim.id(), Arc::<AtomicBool>::default());
     let done = Arc::clone(&has_struck);
     let is_due = move |writes: &[String]| {
+        let Some((last, earlier)) = writes.split_last() else { return false };
+        if step != "(open)" {
+            return last.ends_with(step);
+        }
         // A slow cutover that is given up opens a gate too: the source's.
-        let is_in_turn = step != "(open)" || writes.iter().any(|it| it.ends_with("(commit)"));
-        is_in_turn && writes.last().is_some_and(|write| write.ends_with(step))
+        let is_committed = earlier.iter().any(|it| it.ends_with("(commit)"));
+        // A replica may open the gate first, and the proxy may see that before the commit's reply,
+        // or never. The migration's status always follows.
+        is_committed && (last.ends_with(step) || last.contains("/etcdtenantmigrations/"))
     };
     shuttle
         .faults
