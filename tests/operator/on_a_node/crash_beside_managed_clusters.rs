@@ -12,8 +12,6 @@ use testbed::{Faults, wait::with_patience};
 use crate::support::*;
 
 const MOST_CRASHES: usize = 1500;
-/// Each write costs a restart, which takes seconds on busy cores, and one step may have dozens.
-const PATIENCE: Duration = Duration::from_secs(600);
 const IMAGE: &str = "localhost/mortal-etcdetcetc";
 const KILL_PORT: u16 = 9999;
 
@@ -99,7 +97,8 @@ async fn with_crashes(
         anyhow::bail!("the writes never end")
     };
     let outcome = tokio::select! {
-        outcome = with_patience(PATIENCE, story(&mortal)) => outcome,
+        // Each write costs a restart, so any wait may be as long as one for pods.
+        outcome = with_patience(MANAGED_PATIENCE, story(&mortal)) => outcome,
         outcome = crash => outcome,
     };
     let account = format!(

@@ -8,7 +8,7 @@ use super::*;
 
 /// For a change that starts several pods, one after another. A CA's rotation replaces a lone member
 /// three times, and each takes up to 100 s on busy cores while the operator dies after every write.
-const PATIENCE: Duration = Duration::from_secs(600);
+pub const MANAGED_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Has every method of [`Cluster`].
 #[derive(Clone, Debug)]
@@ -174,7 +174,7 @@ impl Managed {
 
     /// [`Object::eventually`], for changes that take several pods.
     pub async fn in_time<T>(&self, what: &str, check: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        self.explain(within(PATIENCE, what, check).await).await
+        self.explain(within(MANAGED_PATIENCE, what, check).await).await
     }
 
     pub async fn settled(&self) -> Result<()> {

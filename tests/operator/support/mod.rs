@@ -39,7 +39,7 @@ pub use self::{
     cert_manager::{CertManager, ensure_serves},
     cluster::Cluster,
     gated::*,
-    managed::{Managed, managed_spec},
+    managed::{MANAGED_PATIENCE, Managed, managed_spec},
     moving::{Moving, Side, cut_over, import_manifest, migrate},
     node::*,
     plugin::Plugin,

@@ -195,15 +195,15 @@ async fn lost_keys_are_replaced_and_the_saved_ones_can_be_put_back() -> Result<(
     for access in [&password, &certificate] {
         access.put("key", "kept").await?;
     }
+    let keys = gated.kube.secret(&gated.platform, "main-gateway-keys");
     let ensure_served = async || {
-        let ca = gated.kube.secret(&gated.platform, "main-gateway-keys").data().await?;
+        let ca = keys.data().await?;
         for tenant in [&by_password, &by_certificate] {
             tenant.secret().wait_key("ca.crt", &ca["tls.crt"]).await?;
             assert_eq!(tenant.works().await?.get("key").await?.as_deref(), Some("kept"));
         }
         anyhow::Ok(())
     };
-    let keys = gated.kube.secret(&gated.platform, "main-gateway-keys");
     let mut saved = keys.get().await?;
 
     gated.operator.kill();
